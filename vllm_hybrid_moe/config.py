@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -62,6 +63,13 @@ def _budget(text: str) -> Budget:
     return Budget(size=round(number))
 
 
+def _file(text: str) -> Path:
+    path = Path(text).expanduser().absolute()
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(text)
+    return path
+
+
 class _Syntax(NamedTuple):
     words: tuple[str, ...]
     parse: Callable[[str], Any] | None = None
@@ -70,11 +78,14 @@ class _Syntax(NamedTuple):
 
 _BUDGET = _Syntax(("auto",), _budget, 'a size with its unit, such as "12GiB" or "25%", or 0')
 _COUNT = _Syntax(("auto",), _count, "a whole number from 1")
+_FILE = _Syntax((), _file, "the path of a file in a folder that exists")
 _SYNTAX = {
     "critical": _Syntax(("auto", "all"), lambda text: _count(text, 0), "a whole number from 0"),
-    "width": _Syntax(("auto", "full")),
+    "width": _Syntax(("auto", "full", "tiers")),
     "recipe": _Syntax(
-        ("auto",), _recipe, 'base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"'
+        ("auto", "source", "paper"),
+        _recipe,
+        'base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"',
     ),
     "device_budget": _BUDGET,
     "host_budget": _BUDGET,
@@ -83,6 +94,9 @@ _SYNTAX = {
     "units": _COUNT,
     "threads": _COUNT,
     "dense": _Syntax(("auto", "source")),
+    "remote_units": _Syntax((), lambda text: _count(text, 0), "a whole number from 0"),
+    "routing_file": _FILE,
+    "trace_file": _FILE,
 }
 
 
@@ -92,7 +106,9 @@ def _parse_value(key: str, value: Any) -> Any:
         hint = f"Did you mean {close[0]!r}?" if close else f"Use any of {', '.join(_SYNTAX)}."
         raise HybridMoEError(f"There is no {SECTION} setting {key!r}. {hint}")
     words, parse, otherwise = _SYNTAX[key]
-    text = str(value).strip().lower()
+    text = str(value).strip()
+    if parse is not _file:
+        text = text.lower()
     if text in words:
         return text
     try:
@@ -109,8 +125,8 @@ class Settings:
     """docs/settings.md explains each."""
 
     critical: Literal["auto", "all"] | int = "auto"
-    width: Literal["auto", "full"] = "auto"
-    recipe: Literal["auto"] | Recipe = "auto"
+    width: Literal["auto", "full", "tiers"] = "auto"
+    recipe: Literal["auto", "source", "paper"] | Recipe = "auto"
     device_budget: Literal["auto"] | Budget = "auto"
     host_budget: Literal["auto"] | Budget = "auto"
     stream_from: Literal["auto", "never"] | int = "auto"
@@ -118,6 +134,9 @@ class Settings:
     units: Literal["auto"] | int = "auto"
     threads: Literal["auto"] | int = "auto"
     dense: Literal["auto", "source"] = "auto"
+    remote_units: int = 0
+    routing_file: Path | None = None
+    trace_file: Path | None = None
 
     @classmethod
     def parse(cls, values: Any) -> Self:
