@@ -53,72 +53,149 @@ void select_experts(const Router& router, const float* logits, int32_t* experts,
   for (float& gate : gates) gate = (router.renormalise ? gate / total : gate) * router.scale;
 }
 
-// Calls visit(pair, flags, share, rank) for every pair.
+bool is_expert(const Router& router, int id) { return 0 <= id && id < router.experts; }
+
+struct Pair {
+  int index, flags, rank;
+  int opposite;  // the rank of its partner: the other expert of its couple
+  int expert, partner;
+  float share;
+};
+
 template <class Visit>
-void for_each_pair(const float* gates, const uint8_t* flags, int tokens, int top_k, Visit visit) {
-  for (int token = 0; token < tokens; ++token, gates += top_k) {
-    const float total = std::accumulate(gates, gates + top_k, 0.f);
+void for_each_pair(const Channel& channel, const uint8_t* flags, int tokens, Visit visit) {
+  const int top_k = channel.top_k;
+  thread_local std::vector<int> ranks, ranked;
+  ranks.resize(top_k), ranked.resize(top_k);
+  for (int token = 0; token < tokens; ++token) {
+    const float* gates = channel.round.gates + token * top_k;
+    const int32_t* experts = channel.round.experts + token * top_k;
+    // Gates that are NaN share a rank, which leaves others empty.
+    std::ranges::fill(ranked, -1);
     for (int i = 0; i < top_k; ++i) {
       int rank = 0;
       for (int j = 0; j < top_k; ++j)
         rank += gates[j] > gates[i] || (gates[j] == gates[i] && j < i);
-      visit(token * top_k + i, flags[token], gates[i] / total, rank);
+      ranks[i] = rank, ranked[rank] = experts[i];
+    }
+    const float total = std::accumulate(gates, gates + top_k, 0.f);
+    for (int i = 0; i < top_k; ++i) {
+      const int opposite = top_k - 1 - ranks[i];
+      visit(Pair{token * top_k + i, flags[token], ranks[i], opposite, experts[i], ranked[opposite],
+                 gates[i] / total});
     }
   }
 }
 
-void make_plan(const HostLayer& layer, const uint8_t* all_flags, int tokens) {
+float weighted(float share, const float* weights, int expert) {
+  return weights ? share * weights[expert] : share;
+}
+
+int width(const HostLayer& layer, const Pair& pair) {
   const Rule& rule = layer.rule;
-  const Round& round = layer.channel->round;
-  const int top_k = layer.channel->top_k;
+  int blocks = layer.blocks;
+  if (pair.flags & kFirst) return blocks;
+  const float worth = weighted(pair.share, rule.width_weights, pair.expert);
+  for (float least : std::span(rule.width_thresholds, rule.width_count)) blocks -= worth < least;
+  if (!rule.tiers || !is_expert(layer.router, pair.partner)) return blocks;
+  const size_t experts = layer.router.experts;
+  const size_t row = (pair.rank > pair.opposite) * experts + pair.expert;
+  return std::min(blocks, (layer.blocks * (2 - rule.tiers[row * experts + pair.partner]) + 1) / 2);
+}
+
+struct Counts {
+  int64_t *tokens, *critical, *uses, *blocks, *critical_blocks, *couples;
+
+  Counts(int64_t* all, size_t experts)
+      : tokens(all),
+        critical(tokens + 2),
+        uses(critical + 2),
+        blocks(uses + experts),
+        critical_blocks(blocks + experts),
+        couples(critical_blocks + experts) {}
+};
+
+void count(const HostLayer& layer, const Pair& pair, int blocks, bool critical) {
+  const size_t experts = layer.router.experts;
+  const Counts counts(layer.counts, experts);
+  counts.critical[bool(pair.flags & kDecode)] += critical && blocks;
+  counts.uses[pair.expert] += 1;
+  counts.blocks[pair.expert] += blocks;
+  counts.critical_blocks[pair.expert] += critical * blocks;
+  if (pair.rank <= pair.opposite && is_expert(layer.router, pair.partner))
+    counts.couples[pair.expert * experts + pair.partner] += 1;
+}
+
+void make_plan(const HostLayer& layer, const uint8_t* flags, int tokens) {
+  const Rule& rule = layer.rule;
+  const Channel& channel = *layer.channel;
+  const Round& round = channel.round;
   struct Mean {
     float sum, count;
   };
-  std::vector<Mean> means(rule.token_averaged ? 2 * top_k : 0);
-  const auto mean = [&](int flags, int rank) -> Mean& {
-    return means[2 * rank + !(flags & kDecode)];
+  std::vector<Mean> means(rule.token_averaged ? 2 * channel.top_k : 0);
+  const auto mean = [&](const Pair& pair) -> Mean& {
+    return means[2 * pair.rank + !(pair.flags & kDecode)];
   };
   if (rule.token_averaged)
-    for_each_pair(round.gates, all_flags, tokens, top_k,
-                  [&](int, int flags, float share, int rank) {
-                    if (!(flags & kPadding))
-                      mean(flags, rank).sum += share, mean(flags, rank).count += 1;
-                  });
+    for_each_pair(channel, flags, tokens, [&](const Pair& pair) {
+      if (!(pair.flags & kPadding)) mean(pair).sum += pair.share, mean(pair).count += 1;
+    });
 
-  for_each_pair(
-      round.gates, all_flags, tokens, top_k, [&](int pair, int flags, float share, int rank) {
-        const float judged =
-            rule.token_averaged ? mean(flags, rank).sum / mean(flags, rank).count : share;
-        const float threshold = flags & kDecode ? rule.decode_threshold : rule.prefill_threshold;
-        const bool critical = flags & kFirst || rank < rule.count || judged >= threshold;
-        int blocks = flags & kPadding ? 0 : layer.blocks;
-        for (float least : std::span(rule.width_thresholds, rule.width_count))
-          blocks -= share < least && !(flags & (kFirst | kPadding));
-        round.blocks[pair] = blocks;
-        round.work[pair] = blocks == 0 ? Work::kSkip : critical ? Work::kFull : Work::kBase;
-      });
+  const Counts counts(layer.counts, layer.router.experts);
+  for (int token = 0; token < tokens; ++token)
+    counts.tokens[bool(flags[token] & kDecode)] += !(flags[token] & kPadding);
+
+  for_each_pair(channel, flags, tokens, [&](const Pair& pair) {
+    round.blocks[pair.index] = 0, round.work[pair.index] = Work::kSkip;
+    if (pair.flags & kPadding || !is_expert(layer.router, pair.expert)) return;
+    const float judged = rule.token_averaged ? mean(pair).sum / mean(pair).count : pair.share;
+    const float threshold = pair.flags & kDecode ? rule.decode_threshold : rule.prefill_threshold;
+    const bool critical = pair.flags & kFirst || pair.rank < rule.count ||
+                          weighted(judged, rule.precision_weights, pair.expert) >= threshold;
+    const int blocks = round.blocks[pair.index] = width(layer, pair);
+    if (blocks) round.work[pair.index] = critical ? Work::kFull : Work::kBase;
+    count(layer, pair, blocks, critical);
+  });
+}
+
+// choose(token, experts, gates) writes a token's top-k.
+template <class Choose>
+Status run(const HostLayer& layer, const float* x, const uint8_t* flags, float* y, int tokens,
+           Choose choose) {
+  const Channel& channel = *layer.channel;
+  const Round& round = channel.round;
+  const size_t top_k = channel.top_k, row = channel.row_floats(), hidden = layer.hidden;
+  for (int first = 0; first < tokens; first += channel.most_tokens) {
+    const int count = std::min(channel.most_tokens, tokens - first);
+    for (int t = 0; t < count; ++t) {
+      std::copy_n(x + (first + t) * hidden, hidden, round.x + t * row);
+      choose(first + t, round.experts + t * top_k, std::span(round.gates + t * top_k, top_k));
+    }
+    make_plan(layer, flags + first, count);
+    channel.post(layer.index, count);
+    if (const Status status = channel.collect(count); status != Status::kOpen) return status;
+    for (int t = 0; t < count; ++t)
+      std::copy_n(round.y + t * row, hidden, y + (first + t) * hidden);
+  }
+  return Status::kOpen;
 }
 
 }  // namespace
 
 Status HostLayer::forward(const float* x, const float* logits, const uint8_t* flags, float* y,
                           int tokens) const {
-  const Round& round = channel->round;
-  const size_t top_k = channel->top_k, row = channel->row_floats();
-  for (int first = 0; first < tokens; first += channel->most_tokens) {
-    const int count = std::min(channel->most_tokens, tokens - first);
-    for (int t = 0; t < count; ++t) {
-      std::copy_n(x + size_t(first + t) * hidden, hidden, round.x + t * row);
-      select_experts(router, logits + size_t(first + t) * router.experts, round.experts + t * top_k,
-                     {round.gates + t * top_k, top_k});
-    }
-    make_plan(*this, flags + first, count);
-    channel->post(index, count);
-    if (const Status status = channel->collect(count); status != Status::kOpen) return status;
-    for (int t = 0; t < count; ++t)
-      std::copy_n(round.y + t * row, hidden, y + size_t(first + t) * hidden);
-  }
-  return Status::kOpen;
+  return run(*this, x, flags, y, tokens, [&](size_t token, int32_t* ids, std::span<float> gates) {
+    select_experts(router, logits + token * router.experts, ids, gates);
+  });
+}
+
+Status HostLayer::routed(const float* x, const int32_t* experts, const float* chosen_gates,
+                         const uint8_t* flags, float* y, int tokens) const {
+  return run(*this, x, flags, y, tokens, [&](size_t token, int32_t* ids, std::span<float> gates) {
+    std::copy_n(experts + token * gates.size(), gates.size(), ids);
+    std::copy_n(chosen_gates + token * gates.size(), gates.size(), gates.begin());
+  });
 }
 
 }  // namespace hm
@@ -127,4 +204,10 @@ HM_EXPORT hm::Status hm_host_layer_forward(const hm::HostLayer* layer, const flo
                                            const float* logits, const uint8_t* flags, float* y,
                                            int tokens) {
   return layer->forward(x, logits, flags, y, tokens);
+}
+
+HM_EXPORT hm::Status hm_host_layer_routed(const hm::HostLayer* layer, const float* x,
+                                          const int32_t* experts, const float* gates,
+                                          const uint8_t* flags, float* y, int tokens) {
+  return layer->routed(x, experts, gates, flags, y, tokens);
 }

@@ -1,12 +1,14 @@
 """UMIA: from a token's gates to the precision and width of each of its experts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag, Work
 
 
@@ -16,7 +18,9 @@ class Plan(NamedTuple):
     experts: Tensor  # int32
     gates: Tensor  # float32: the weight of the expert's output
     critical: Tensor  # bool: base plus residual, or the base alone
-    blocks: Tensor  # int32: the prefix of neuron blocks to run; 0 for a padding token
+    blocks: (
+        Tensor  # int32: the prefix of neuron blocks to run; 0 for a padding token or a skipped pair
+    )
 
     def pool_work(self) -> Tensor:
         """The uint8 Work of each pair when no base is on a device."""
@@ -36,14 +40,62 @@ class Rule:
     token_averaged: bool = False
     # Ascending, one for each block: block b runs if the share reaches the b-th. Empty: all run.
     width_thresholds: tuple[float, ...] = ()
+    # One for each expert: its shares count this many times against those thresholds. Empty: once.
+    precision_weights: tuple[float, ...] = ()
+    width_weights: tuple[float, ...] = ()
+    # uint8 [is the weaker of its couple, expert, partner]: how many halves of its width are cut.
+    tiers: bytes = field(default=b"", repr=False)
+
+    def require_fit(self, experts: int, blocks: int) -> None:
+        """Kernels index these tables unchecked."""
+        if (
+            len(self.width_thresholds) > blocks
+            or {len(self.precision_weights), len(self.width_weights)} - {0, experts}
+            or len(self.tiers) not in (0, 2 * experts**2)
+        ):
+            raise HybridMoEError(
+                f"The rule's tables are not for {experts} experts of {blocks} blocks. Use the "
+                "profile made for this model."
+            )
+
+
+def couples(experts: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    """The stronger and the weaker expert of each couple, as int64 [tokens, ⌈top_k / 2⌉].
+
+    A token's strongest expert goes with its weakest, and so on inwards. A middle one has itself.
+    """
+    ranked = experts.long().gather(1, _by_share(gates)[2])
+    count = (experts.shape[1] + 1) // 2
+    return ranked[:, :count], ranked.flip(1)[:, :count]
+
+
+def _by_share(gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The shares, the same with the strongest first, and that order."""
+    share = gates.float() / gates.float().sum(-1, keepdim=True)
+    ordered, order = share.sort(dim=-1, descending=True, stable=True)
+    return share, ordered, order
+
+
+def _weighted(shares: Tensor, weights: tuple[float, ...], experts: Tensor) -> Tensor:
+    return shares * shares.new_tensor(weights)[experts] if weights else shares
+
+
+def _halves_cut(tiers: bytes, experts: Tensor, order: Tensor, rank: Tensor) -> Tensor:
+    count, mirrored = math.isqrt(len(tiers) // 2), rank.shape[1] - 1 - rank
+    table = torch.tensor(np.frombuffer(tiers, np.uint8), device=experts.device)
+    partners = experts.gather(1, order.gather(1, mirrored))
+    return table.view(2, count, count)[(rank > mirrored).long(), experts, partners] * (
+        partners >= 0
+    )
 
 
 def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks: int) -> Plan:
-    """`flags` holds each token's TokenFlag as uint8, and `blocks` is an expert's full width."""
-    gates = gates.float()
+    """`flags` holds each token's TokenFlag as uint8, and `blocks` is an expert's full width.
+
+    A negative id is no expert's, and gets no work.
+    """
     first, decode, padding = ((flags & flag.value).bool()[:, None] for flag in TokenFlag)
-    share = gates / gates.sum(-1, keepdim=True)
-    ordered, order = share.sort(dim=-1, descending=True, stable=True)
+    share, ordered, order = _by_share(gates)
     rank = order.argsort(-1)
 
     judged = share
@@ -53,10 +105,15 @@ def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks:
             for rows in (decode & ~padding, ~decode & ~padding)
         )
         judged = torch.where(decode, decode_mean[rank], prefill_mean[rank])
+    judged = _weighted(judged, rule.precision_weights, experts)
     threshold = torch.where(decode, rule.decode_threshold, rule.prefill_threshold)
     critical = (first | (rank < rule.count) | (judged >= threshold)) & ~padding
 
     width = torch.full_like(experts, blocks, dtype=torch.int32)
+    worth = _weighted(share, rule.width_weights, experts)
     for width_threshold in rule.width_thresholds:
-        width -= ((share < width_threshold) & ~first).int()
-    return Plan(experts.int(), gates, critical, width * ~padding)
+        width -= ((worth < width_threshold) & ~first).int()
+    if rule.tiers:
+        halves = 2 - _halves_cut(rule.tiers, experts, order, rank).int() * ~first
+        width = width.minimum((blocks * halves + 1) // 2)
+    return Plan(experts.int(), gates.float(), critical, width * (~padding & (experts >= 0)))
