@@ -7,7 +7,15 @@
 namespace hm {
 
 // Anything but kOpen is final, and voids the round in flight.
-enum class Status : uint32_t { kOpen, kClosed, kBadPlan, kStalled, kLost };
+enum class Status : uint32_t {
+  kOpen,
+  kClosed,
+  kBadPlan,
+  kStalled,
+  kLost,
+  kReadFailed,
+  kPackChanged
+};
 
 // The device fills the round's buffers, writes a request, and waits until the word is 0 again.
 // That takes no counter, so a captured GPU graph can replay it.
@@ -18,6 +26,8 @@ struct Mailbox {
   alignas(64) std::atomic<uint32_t> progress;
   // Other processes would go on with a failed round's result, so the watchdog ends this one.
   std::atomic<bool> is_vital;
+  // Written by the unit, for anybody to read. The first ten are those of scheduler.h.
+  alignas(64) std::atomic<uint64_t> counters[16];
 
   void finish_request() {
     request = 0;
@@ -31,7 +41,7 @@ struct Mailbox {
     asked.ring();
   }
 };
-static_assert(sizeof(Mailbox) == 128);
+static_assert(sizeof(Mailbox) == 256);
 
 constexpr int kTokenBits = 16;
 constexpr uint32_t make_request(int layer, int tokens) { return layer << kTokenBits | tokens; }

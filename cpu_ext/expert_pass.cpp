@@ -130,15 +130,20 @@ void ExpertPass::quantise_inputs(int tokens) {
 Tiles ExpertPass::tiles(const Batch& batch, Projection projection) const {
   const ExpertPlanes& expert = layer_.experts[batch.expert];
   const ptrdiff_t down_tiles = shape_.groups * kGroup / kTileRows;
-  const ptrdiff_t gate_ups_before = 2 * down_tiles * (batch.block + (projection == kDown));
-  const ptrdiff_t downs_before = down_tiles * batch.block;
+  const auto [base, residual, scales] =
+      (layer_.places ? layer_.places[batch.expert * layer_.blocks + batch.block]
+                     : BlockPlanes{{expert.base, expert.residual, expert.scales}})
+          .planes;
+  const int blocks_before = layer_.places ? 0 : batch.block;
+  const ptrdiff_t gate_ups_before = 2 * down_tiles * (blocks_before + (projection == kDown));
+  const ptrdiff_t downs_before = down_tiles * blocks_before;
   const auto offset = [&](int plane) {
     return gate_ups_before * tile_bytes(expert.bits[kGateUp][plane]) +
            downs_before * tile_bytes(expert.bits[kDown][plane]);
   };
-  const Tiles both{expert.scales + (gate_ups_before + downs_before) * kTileRows,
-                   expert.base + offset(0),
-                   expert.residual + offset(1),
+  const Tiles both{scales + (gate_ups_before + downs_before) * kTileRows,
+                   base + offset(0),
+                   residual + offset(1),
                    expert.bits[projection][0],
                    expert.bits[projection][1],
                    1.f};

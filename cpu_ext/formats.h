@@ -70,11 +70,18 @@ struct ExpertPlanes {
 };
 static_assert(sizeof(ExpertPlanes) == 32);
 
+// Where one block starts in the base, residual and scales planes.
+struct BlockPlanes {
+  const uint8_t* planes[3];
+};
+
 struct Layer {
   const ExpertPlanes* experts;
   const float* input_scale;  // [groups * kGroup]
   int32_t expert_count;
   int32_t blocks;
+  // [expert][block], for a unit that keeps its blocks apart. If null, they lie as in the pack.
+  const BlockPlanes* places = nullptr;
 };
 
 enum class Work : uint8_t { kSkip, kBase, kFull, kFinish };

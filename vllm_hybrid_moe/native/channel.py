@@ -14,7 +14,8 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.native.library import destroy_with, function
 
-MAILBOX_WORDS = 32
+MAILBOX_WORDS = 64
+FIRST_COUNTER_WORD = 32
 TOKEN_BITS = 16
 
 
@@ -24,6 +25,8 @@ class Status(IntEnum):
     BAD_PLAN = 2
     STALLED = 3
     LOST = 4
+    READ_FAILED = 5
+    PACK_CHANGED = 6
 
 
 _FAILURES = {
@@ -31,6 +34,11 @@ _FAILURES = {
     Status.BAD_PLAN: "The CPU pool was sent a layer, expert or width that its pack does not have",
     Status.STALLED: "A unit of the CPU pool has stopped answering",
     Status.LOST: "A unit of the CPU pool has died, perhaps killed for lack of memory",
+    Status.READ_FAILED: "The pack could not be read from its disk (the log says why)",
+    Status.PACK_CHANGED: (
+        "The pack was truncated, overwritten or damaged while serving (the log says where; "
+        "`hybrid-moe inspect` checks it)"
+    ),
 }
 
 
@@ -100,6 +108,8 @@ class Channel:
         self.memory = np.frombuffer(mmap.mmap(file, layout.itemsize), np.uint8)
         for name in _BUFFERS:
             setattr(self, name, self.memory.view(layout)[name][0])
+        # uint64 [unit, 16]
+        self.counters = self.mailboxes[:, FIRST_COUNTER_WORD:].view(np.uint64)
         self.view = _View(*(getattr(self, name).ctypes.data for name in _BUFFERS), *shape[:4])
         self.address = ctypes.addressof(self.view)
 

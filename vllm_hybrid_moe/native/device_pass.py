@@ -8,7 +8,8 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import destroy_with, function, kernels
-from vllm_hybrid_moe.native.unit import WHOLE, LayerTable, NativeLayer
+from vllm_hybrid_moe.native.tables import LayerTable, native_layer
+from vllm_hybrid_moe.native.unit import WHOLE
 
 
 class DevicePass:
@@ -34,8 +35,7 @@ class DevicePass:
     def _call(
         self, name: str, result: Any, table: LayerTable, x: Tensor, *others: Tensor | None
     ) -> Any:
-        experts, input_scale, blocks = table
-        layer = NativeLayer(experts.ctypes.data, input_scale.ctypes.data, len(experts), blocks)
+        layer = native_layer(table)
         buffers = (c_void_p * 7)(*(None if t is None else t.data_ptr() for t in (x, *others)))
         call = function(name, result, c_void_p, c_void_p, c_void_p, c_int)
         return call(self._handle, ctypes.addressof(layer), buffers, len(x))

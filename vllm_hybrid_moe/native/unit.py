@@ -1,26 +1,14 @@
 """The native loop that answers one mailbox: cpu_ext/unit.h."""
 
-import ctypes
 from collections.abc import Mapping
 from ctypes import c_int, c_int32, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.channel import Channel
 from vllm_hybrid_moe.native.library import destroy_with, function, instruction_sets
+from vllm_hybrid_moe.native.tables import LayerTable, NativeLayer, native_layer
 from vllm_hybrid_moe.native.team import Team
-
-EXPERT_PLANES = np.dtype([("planes", np.int64, 3), ("bits", np.uint8, (2, 2))], align=True)
-
-
-class LayerTable(NamedTuple):
-    """A layer as plain numbers, which can be sent to another process."""
-
-    experts: np.ndarray  # EXPERT_PLANES, with addresses counted from the unit's `origin`
-    input_scale: np.ndarray  # float32, padded to whole groups
-    blocks: int
 
 
 class Shard(NamedTuple):
@@ -50,15 +38,6 @@ class Waiting(NamedTuple):
     nap: int
 
 
-class NativeLayer(ctypes.Structure):
-    _fields_ = (
-        ("experts", c_void_p),
-        ("input_scale", c_void_p),
-        ("expert_count", c_int32),
-        ("blocks", c_int32),
-    )
-
-
 class Unit:
     def __init__(
         self,
@@ -72,12 +51,9 @@ class Unit:
     ) -> None:
         layers = (NativeLayer * (max(tables) + 1))()
         kept: list[object] = [channel, team, tables, layers]
-        for index, (relative, input_scale, blocks) in tables.items():
-            kept.append(experts := relative.copy())
-            experts["planes"] += origin
-            layers[index] = NativeLayer(
-                experts.ctypes.data, input_scale.ctypes.data, len(experts), blocks
-            )
+        for index, table in tables.items():
+            layers[index] = layer = native_layer(table, origin)
+            kept.append(layer)
         pass_shape = (c_int32 * 6)(*channel.shape[1:], *shard)
         create = function("hm_unit_create", c_void_p, *[c_void_p] * 4, c_int, c_void_p, c_int)
         kernels = instruction_sets()[instruction_set]

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
 from vllm_hybrid_moe.native.memory import map_file
+from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.team import Team
-from vllm_hybrid_moe.native.unit import LayerTable, Shard, Unit, Waiting
+from vllm_hybrid_moe.native.unit import Shard, Unit, Waiting
 
 
 class Assignment(NamedTuple):

@@ -11,7 +11,8 @@ from torch import Tensor
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status, Watchdog
 from vllm_hybrid_moe.native.library import instruction_set
-from vllm_hybrid_moe.native.unit import EXPERT_PLANES, LayerTable, Waiting
+from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
+from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.routing.plan import Plan
 
@@ -30,7 +31,7 @@ def layer_table(layer: PackedLayer, origin: int = 0) -> LayerTable:
     experts["planes"] = shape.offsets[:, :-1].T + starts
     experts["bits"] = shape.bits
     input_scale = np.pad(layer.input_scale.numpy(), (0, shape.padded_hidden - shape.hidden))
-    return LayerTable(experts, input_scale, shape.blocks)
+    return LayerTable(experts, input_scale, shape.blocks, shape.block_bytes)
 
 
 class Pool:

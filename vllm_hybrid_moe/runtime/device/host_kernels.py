@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 
 from vllm_hybrid_moe.layout import GROUP, Work, groups_in
 from vllm_hybrid_moe.native.device_pass import DevicePass
-from vllm_hybrid_moe.native.unit import EXPERT_PLANES, WHOLE, LayerTable, Shard
+from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
+from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts

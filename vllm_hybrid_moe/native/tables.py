@@ -1,0 +1,40 @@
+"""A layer as the native code is told of it: cpu_ext/formats.h."""
+
+import ctypes
+from ctypes import c_int32, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+
+EXPERT_PLANES = np.dtype([("planes", np.int64, 3), ("bits", np.uint8, (2, 2))], align=True)
+
+
+class LayerTable(NamedTuple):
+    """A layer as plain numbers, which can be sent to another process."""
+
+    experts: np.ndarray  # EXPERT_PLANES, with addresses counted from some origin
+    input_scale: np.ndarray  # float32, padded to whole groups
+    blocks: int
+    # int64 [plane, expert], for whoever moves blocks about. The pass does not read it.
+    block_bytes: np.ndarray = np.empty((3, 0), np.int64)
+
+
+class NativeLayer(ctypes.Structure):
+    _fields_ = (
+        ("experts", c_void_p),
+        ("input_scale", c_void_p),
+        ("expert_count", c_int32),
+        ("blocks", c_int32),
+        ("places", c_void_p),
+    )
+
+
+def native_layer(table: LayerTable, origin: int = 0) -> NativeLayer:
+    """It keeps alive the arrays that it points to."""
+    experts = table.experts.copy()
+    experts["planes"] += origin
+    layer = NativeLayer(
+        experts.ctypes.data, table.input_scale.ctypes.data, len(experts), table.blocks
+    )
+    layer.kept = table, experts
+    return layer
