@@ -4,14 +4,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from torch import Tensor
 
-from vllm_hybrid_moe.layout import GROUP, groups_in
+from vllm_hybrid_moe.layout import (
+    EXACT_BITS,
+    GGML,
+    GGML_BITS,
+    GGML_BYTES,
+    GROUP,
+    NESTED,
+    SUPERBLOCK,
+    SWIGLU,
+    Code,
+    Mathematics,
+    groups_in,
+)
+from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.rotation import rotate
-from vllm_hybrid_moe.pack.tiles import scale_values, unpack_codes, unpack_scales
+from vllm_hybrid_moe.pack.tiles import nested_values
 
 GATE_UP, DOWN = 0, 1
 
@@ -22,24 +35,29 @@ class Plane(IntEnum):
     SCALES = 2
 
 
-class Expert(NamedTuple):
-    """Plain weights: gate and up are [neurons, hidden], down is [hidden, neurons]."""
-
-    gate: Tensor
-    up: Tensor
-    down: Tensor
-
-
 @dataclass(frozen=True, eq=False)
 class LayerShape:
     hidden: int
     intermediate: int
     # uint8 [expert, GATE_UP or DOWN, Plane.BASE or Plane.RESIDUAL]
     bits: np.ndarray
+    mathematics: Mathematics = SWIGLU
+    code: Code = NESTED
 
     @classmethod
-    def uniform(cls, experts: int, hidden: int, intermediate: int, bits: tuple[int, int]) -> Self:
-        return cls(hidden, intermediate, np.tile(np.array(bits, np.uint8), (experts, 2, 1)))
+    def uniform(
+        cls,
+        experts: int,
+        hidden: int,
+        intermediate: int,
+        recipe: tuple[int, int] | Code,
+        mathematics: Mathematics = SWIGLU,
+    ) -> Self:
+        """`recipe` is the nested code's base and residual bits, or another code."""
+        code = recipe if isinstance(recipe, Code) else NESTED
+        bits = np.empty((experts, 2, 2), np.uint8)
+        bits[:] = {NESTED: recipe, GGML: GGML_BITS}.get(code, EXACT_BITS)
+        return cls(hidden, intermediate, bits, mathematics, code)
 
     @property
     def experts(self) -> int:
@@ -55,19 +73,41 @@ class LayerShape:
 
     @property
     def expert_weights(self) -> int:
-        return 3 * self.hidden * self.intermediate
+        return (self.mathematics.input_matrices + 1) * self.hidden * self.intermediate
 
     @cached_property
     def part_bytes(self) -> np.ndarray:
         """int64 [plane, expert, projection]: a block holds its gate/up part, then its down part."""
-        weights = np.array([2, 1], np.int64) * GROUP * self.padded_hidden
-        codes = self.bits.transpose(2, 0, 1) * weights // 8
-        return np.concatenate([codes, np.tile(weights // GROUP, (1, self.experts, 1))])
+        matrices = np.array([self.mathematics.input_matrices, 1], np.int64)
+        return self.group_bytes * matrices * self.padded_hidden
+
+    @cached_property
+    def group_bytes(self) -> np.ndarray:
+        """int64 [plane, expert, projection], for one group of one row."""
+        sizes = np.full((len(Plane), self.experts, 2), self.code.scale_bytes, np.int64)
+        if self.code == GGML:
+            sizes[: Plane.SCALES] = np.array(GGML_BYTES).T[:, None] * GROUP // SUPERBLOCK
+        else:
+            sizes[: Plane.SCALES] = self.bits.transpose(2, 0, 1) * (GROUP // 8)
+        return sizes
 
     @cached_property
     def block_bytes(self) -> np.ndarray:
         """int64 [plane, expert]"""
         return self.part_bytes.sum(-1)
+
+    @cached_property
+    def read_bytes(self) -> np.ndarray:
+        """int64 [critical or not, expert]: what a pair reads of each block, at index `critical`."""
+        base, residual, scales = self.block_bytes
+        # The paper's precise down projection is a second copy, which needs no base.
+        unread = self.part_bytes[Plane.BASE, :, DOWN] * (self.code == GGML)
+        return np.stack([base + scales, base + scales + residual - unread])
+
+    @property
+    def bias_floats(self) -> int:
+        """Of one expert: gate's and up's for each block, then down's. All are padded."""
+        return self.blocks * self.mathematics.input_matrices * GROUP + self.padded_hidden
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -91,38 +131,47 @@ class PackedLayer:
     input_scale: Tensor
     # Flat uint8, indexed by Plane.
     planes: tuple[Tensor, ...]
+    # float32 [expert, shape.bias_floats], if the mathematics has biases.
+    biases: Tensor | None = None
+    # int8 CODEBOOK_SHAPE: IQ1_M's grid, in the paper's recipe.
+    codebook: Tensor | None = None
 
     def expert_bytes(self, plane: Plane, expert: int) -> Tensor:
         start, end = self.shape.offsets[plane, expert : expert + 2]
         return self.planes[plane][start:end]
 
-    def rotated(self, expert: int, projection: int, precise: bool) -> Tensor:
-        """Stored values: gate/up [blocks * 2 * GROUP, hidden] or down [blocks * hidden, GROUP]."""
+    def stored(self, expert: int, projection: int, precise: bool) -> Tensor:
+        """Stored values: gate/up [rows of every block, hidden] or down [blocks * hidden, GROUP]."""
         shape = self.shape
 
         def part(plane: Plane) -> Tensor:
-            blocks = self.expert_bytes(plane, expert).view(shape.blocks, -1)
+            size = int(shape.block_bytes[plane, expert])
+            blocks = self.expert_bytes(plane, expert).view(shape.blocks, size)
             return blocks.split(shape.part_bytes[plane, expert].tolist(), 1)[projection].flatten()
 
-        rows, columns = shape.blocks * 2 * GROUP, shape.padded_hidden
+        size = shape.blocks * shape.mathematics.input_matrices * GROUP, shape.padded_hidden
         if projection == DOWN:
-            rows, columns = shape.blocks * shape.padded_hidden, GROUP
-
-        def centred(plane: Plane) -> Tensor:
-            bits = int(shape.bits[expert, projection, plane])
-            return unpack_codes(part(plane), bits, rows, columns).float() - (2**bits - 1) / 2
-
-        steps = centred(Plane.BASE) * 2 ** int(shape.bits[expert, projection, Plane.RESIDUAL])
-        if precise:
-            steps += centred(Plane.RESIDUAL)
-        scales = scale_values(unpack_scales(part(Plane.SCALES), rows, columns))
-        return (steps.view(rows, -1, GROUP) * scales[..., None]).view(rows, columns)
+            size = shape.blocks * shape.padded_hidden, GROUP
+        base, residual, scales = map(part, Plane)
+        bits = shape.bits[expert, projection].tolist()
+        return nested_values(base, residual if precise else None, scales, bits, size)
 
     def dequantise(self, expert: int, precise: bool) -> Expert:
         """W^Q, or W^Q + W^R if `precise`, with the rotation and the padding undone."""
-        hidden, neurons, blocks = self.shape.hidden, self.shape.intermediate, self.shape.blocks
-        gate_up = rotate(self.rotated(expert, GATE_UP, precise))[:, :hidden] * self.input_scale
-        gate, up = gate_up.view(blocks, 2, GROUP, hidden).transpose(0, 1).flatten(1, 2)
-        down = rotate(self.rotated(expert, DOWN, precise)).view(blocks, -1, GROUP)
-        down = down.transpose(0, 1).flatten(1)
-        return Expert(gate[:neurons], up[:neurons], down[:hidden, :neurons])
+        shape = self.shape
+        gate_up, down = (self.stored(expert, part, precise) for part in (GATE_UP, DOWN))
+        if shape.code == NESTED:
+            gate_up, down = rotate(gate_up), rotate(down)
+        gate, up = self._gate_and_up(gate_up[:, : shape.hidden] * self.input_scale)
+        down = down.view(shape.blocks, -1, GROUP).transpose(0, 1).flatten(1)
+        down = down[: shape.hidden, : shape.intermediate]
+        if self.biases is None:
+            return Expert(gate, up, down)
+        neurons, outputs = self.biases[expert].tensor_split([-shape.padded_hidden])
+        return Expert(gate, up, down, Biases(*self._gate_and_up(neurons), outputs[: shape.hidden]))
+
+    def _gate_and_up(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        shape = self.shape
+        matrices = rows.unflatten(0, (shape.blocks, -1, GROUP)).transpose(0, 1).flatten(1, 2)
+        gate_rows = shape.intermediate if shape.mathematics.gated else 0
+        return matrices[0, :gate_rows], matrices[-1, : shape.intermediate]

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_hybrid_moe.layout import GROUP
+from vllm_hybrid_moe.layout import GROUP, groups_in
 from vllm_hybrid_moe.native.rounding import round_groups
-from vllm_hybrid_moe.pack.layer import Expert, LayerShape, PackedLayer
+from vllm_hybrid_moe.pack.expert import Biases, Expert
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.pack.rotation import random_signs, rotate
 from vllm_hybrid_moe.pack.tiles import pack_codes, pack_scales
 
@@ -25,32 +26,50 @@ class Codes(NamedTuple):
     scales: Tensor
 
 
+def stack_expert(expert: Expert, padding: int = 0) -> tuple[Tensor, Tensor]:
+    """Gate over up [2 * neurons, hidden], and down [hidden, neurons], with the rows padded."""
+    inputs = [matrix for matrix in (expert.gate, expert.up) if len(matrix)]
+    gate_up = pad(torch.stack(inputs), (0, 0, 0, -len(expert.up) % GROUP), value=padding)
+    down = pad(expert.down, (0, 0, 0, -len(expert.down) % GROUP), value=padding)
+    return gate_up.flatten(0, 1), down
+
+
 def rotate_expert(expert: Expert, input_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """The two matrices to round: gate over up [2 * neurons, hidden], and down [hidden, neurons]."""
-    neurons, hidden = expert.gate.shape
-    gate_up = pad(torch.stack([expert.gate, expert.up]), (0, 0, 0, -neurons % GROUP))
-    down = pad(expert.down, (0, 0, 0, -hidden % GROUP))
-    return rotate(gate_up.flatten(0, 1) / input_scale), rotate(down)
+    """The two matrices of `stack_expert` as they are rounded."""
+    gate_up, down = stack_expert(expert)
+    return rotate(gate_up / input_scale), rotate(down)
+
+
+def gate_up_by_block(matrix: Tensor, blocks: int) -> Tensor:
+    return matrix.unflatten(0, (-1, blocks, GROUP)).transpose(0, 1).flatten(0, 2)
+
+
+def down_by_block(matrix: Tensor, blocks: int) -> Tensor:
+    return matrix.unflatten(1, (blocks, -1)).transpose(0, 1).flatten(0, 1)
+
+
+def join_parts(gate_up: Sequence[Tensor], down: Sequence[Tensor], blocks: int) -> ExpertPlanes:
+    """From each projection's planes, whose rows are in the order of the blocks."""
+    return tuple(
+        torch.cat([part.view(blocks, len(part) // blocks) for part in plane], 1).flatten()
+        for plane in zip(gate_up, down, strict=True)
+    )
 
 
 def encode_expert(gate_up: Codes, down: Codes, bits: np.ndarray) -> ExpertPlanes:
     """Lay out the rounded results of `rotate_expert`. `bits` is one row of LayerShape.bits."""
     blocks = down.scales.shape[1]
-
-    def gate_up_by_block(matrix: Tensor) -> Tensor:
-        return matrix.view(2, blocks, GROUP, -1).transpose(0, 1).flatten(0, 2)
-
-    def down_by_block(matrix: Tensor) -> Tensor:
-        return matrix.unflatten(1, (blocks, -1)).transpose(0, 1).flatten(0, 1)
-
-    parts = [
-        encode_matrix(Codes(*map(gate_up_by_block, gate_up)), *bits[0].tolist()),
-        encode_matrix(Codes(*map(down_by_block, down)), *bits[1].tolist()),
-    ]
-    return tuple(
-        torch.cat([part.view(blocks, len(part) // blocks) for part in plane], 1).flatten()
-        for plane in zip(*parts, strict=True)
+    return join_parts(
+        encode_matrix(Codes(*(gate_up_by_block(m, blocks) for m in gate_up)), *bits[0].tolist()),
+        encode_matrix(Codes(*(down_by_block(m, blocks) for m in down)), *bits[1].tolist()),
+        blocks,
     )
+
+
+def encode_biases(biases: Biases) -> Tensor:
+    """One row of PackedLayer.biases."""
+    gate_up, down = stack_expert(Expert(*(bias.float()[:, None] for bias in biases)))
+    return torch.cat([gate_up_by_block(gate_up, groups_in(len(biases.up))), down]).flatten()
 
 
 def encode_matrix(matrix: Codes, base_bits: int, residual_bits: int) -> tuple[Tensor, ...]:
@@ -81,4 +100,18 @@ def quantise_layer(
         quantise_expert(expert, input_scale, bits)
         for expert, bits in zip(experts, shape.bits, strict=True)
     ]
-    return PackedLayer(shape, input_scale, tuple(map(torch.cat, zip(*quantised, strict=True))))
+    return assemble_layer(shape, input_scale, quantised, [expert.biases for expert in experts])
+
+
+def assemble_layer(
+    shape: LayerShape,
+    input_scale: Tensor,
+    experts: Sequence[ExpertPlanes],
+    biases: Sequence[Biases | None],
+    codebook: Tensor | None = None,
+) -> PackedLayer:
+    planes = tuple(map(torch.cat, zip(*experts, strict=True)))
+    rows = [encode_biases(row) for row in biases if row is not None]
+    if len(rows) != shape.experts * shape.mathematics.biased:
+        raise ValueError("the experts' biases do not match the layer's mathematics")
+    return PackedLayer(shape, input_scale, planes, torch.stack(rows) if rows else None, codebook)

@@ -50,3 +50,18 @@ def unpack_scales(data: Tensor, rows: int, columns: int) -> Tensor:
 
 def scale_values(scales: Tensor) -> Tensor:
     return (scales.to(torch.int16) << SCALE_SHIFT).view(torch.float16).float() * SCALE_UNIT
+
+
+def nested_values(
+    base: Tensor, residual: Tensor | None, scales: Tensor, bits: list[int], size: tuple[int, int]
+) -> Tensor:
+    """The matrix that the nested code's tiles stand for, still rotated."""
+
+    def centred(plane: Tensor, width: int) -> Tensor:
+        return unpack_codes(plane, width, *size).float() - (2**width - 1) / 2
+
+    steps = centred(base, bits[0]) * 2 ** bits[1]
+    if residual is not None:
+        steps += centred(residual, bits[1])
+    factors = scale_values(unpack_scales(scales, *size))
+    return (steps.view(size[0], -1, GROUP) * factors[..., None]).view(size)

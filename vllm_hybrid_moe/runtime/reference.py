@@ -4,14 +4,17 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from vllm_hybrid_moe.layout import GROUP
-from vllm_hybrid_moe.pack.layer import Expert
+from vllm_hybrid_moe.pack.expert import Expert
+from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Plan
 
 
 class Weights(Protocol):
+    @property
+    def shape(self) -> LayerShape: ...
+
     def dequantise(self, expert: int, precise: bool) -> Expert: ...
 
 
@@ -25,8 +28,8 @@ def reference(x: Tensor, plan: Plan, layer: Weights) -> Tensor:
             if not pairs.any():
                 continue
             tokens = pairs.nonzero()[:, 0]
-            gate, up, down = layer.dequantise(expert, precise)
-            neurons = silu(x[tokens] @ gate.T) * (x[tokens] @ up.T)
-            in_width = torch.arange(len(gate), device=x.device) < plan.blocks[pairs, None] * GROUP
-            y.index_add_(0, tokens, (neurons * in_width) @ down.T * plan.gates[pairs, None])
+            weights = layer.dequantise(expert, precise)
+            widths = plan.blocks[pairs] * GROUP
+            outputs = weights.run(x[tokens], plan.gates[pairs], layer.shape.mathematics, widths)
+            y.index_add_(0, tokens, outputs)
     return y
