@@ -1,45 +1,166 @@
-"""For a long batch: which experts to move to the device, and which to leave to the pool."""
+"""Near-data placement: move an expert's weights to the device, or its activations to the units."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
+from vllm_hybrid_moe.native.unit import WHOLE, Shard
+from vllm_hybrid_moe.pack.layer import DOWN, LayerShape, Plane
+
 # Below this, a step belongs in a CUDA graph, where nothing can be streamed.
 LEAST_STREAMED_TOKENS = 129
 # Link and pool draw on the same memory, so streaming must promise a clear gain: it starts where
 # the link takes this share of the pool's work off it.
 LEAST_LINK_SHARE = 1 / 3
+# So many experts around the greedy cut are tried in every combination.
+CORE = 10
+_COMBINATIONS = (np.arange(2**CORE)[:, None] >> np.arange(CORE) & 1).astype(float)
 
 
 class Costs(NamedTuple):
-    """Seconds. The device computes one wave while the next arrives, so it has no cost here."""
+    """Seconds, for one worker. The pool's hold when every unit is busy: the slowest sets them."""
 
     link_byte: float
     pool_byte: float  # reading, with few tokens for each expert
     pool_pair: float  # computing, with many
+    device_pair: float = 0.0
+    pool_token: float = 0.0  # sending a token's activations, and collecting its result
+    pool_round: float = 0.0  # a round with nothing to do
+    units: int = 1
 
     def on_pool(self, pairs: np.ndarray, read_bytes: np.ndarray) -> np.ndarray:
         return np.maximum(pairs * self.pool_pair, read_bytes * self.pool_byte) * (pairs > 0)
+
+    def to_reach_pool(self, tokens: int, rounds: int) -> float:
+        return tokens * self.pool_token + rounds * self.pool_round
+
+
+class Demand:
+    """What one step asks of one layer. The arguments are [tokens, top_k], as in a Plan."""
+
+    def __init__(
+        self,
+        shape: LayerShape,
+        experts: np.ndarray,
+        critical: np.ndarray,
+        blocks: np.ndarray,
+        shard: Shard = WHOLE,
+    ) -> None:
+        self.shape, self.shard, self.tokens = shape, shard, len(experts)
+        live, size = blocks > 0, (2, shape.experts, shape.blocks)
+        kinds = np.ravel_multi_index((critical[live], experts[live], blocks[live] - 1), size)
+        by_width = np.bincount(kinds, minlength=math.prod(size)).reshape(size)
+        runs = by_width[..., ::-1].cumsum(-1)[..., ::-1]
+        # int [base or residual, experts]: the longest prefix of blocks that any pair needs.
+        self.widths = np.stack([runs.any(0), runs[1] > 0]).sum(-1)
+        # int [experts, blocks]: the pairs that run each of the shard's blocks.
+        self.plain, self.critical = runs * self._blocks_of(shard)
+
+    def _blocks_of(self, shard: Shard) -> np.ndarray:
+        first = shard.first_block(np.arange(self.shape.experts))
+        return np.arange(self.shape.blocks) % shard.shards == first[:, None]
+
+    def pairs(self, runs: np.ndarray) -> np.ndarray:
+        """From runs of blocks, in pairs of full width."""
+        return runs.sum(-1) * self.shard.shards / self.shape.blocks
+
+    def missing_bytes(self, resident: np.ndarray) -> np.ndarray:
+        """For each expert, what the device lacks to run all of its pairs."""
+        sizes = self.shape.block_bytes
+        base = (self.plain + self.critical > 0).sum(1) * (sizes[Plane.BASE] + sizes[Plane.SCALES])
+        return base * ~resident + (self.critical > 0).sum(1) * sizes[Plane.RESIDUAL]
+
+    def near_seconds(
+        self, resident: np.ndarray, costs: Costs, rounds: int = 1, partials: bool = False
+    ) -> np.ndarray:
+        """[units, experts], if nothing is moved. A resident base's plain pairs are the device's.
+
+        With `partials`, so is the base's gate and up of its critical pairs.
+        """
+        sizes, runs = self.shape.block_bytes, self.plain * ~resident[:, None] + self.critical
+        down = self.shape.part_bytes[Plane.BASE, :, DOWN]
+        base = np.where(resident & partials, down, sizes[Plane.BASE]) + sizes[Plane.SCALES]
+        read = base[:, None] * np.minimum(runs, rounds)
+        read += sizes[Plane.RESIDUAL, :, None] * np.minimum(self.critical, rounds)
+        owned = np.stack(
+            [self._blocks_of(self.shard.part(unit, costs.units)) for unit in range(costs.units)]
+        )
+        return costs.units * costs.on_pool(self.pairs(runs * owned), (read * owned).sum(-1))
+
+
+class Loads(NamedTuple):
+    """Seconds for each expert. Link, device and units all work at once."""
+
+    near: np.ndarray  # [units, experts], if it stays
+    link: np.ndarray  # if it is moved
+    device: np.ndarray  # if it is moved
+    on_device: float = 0.0  # whatever is moved
+    to_reach_pool: float = 0.0  # unless all are moved
+
+    @classmethod
+    def of(cls, demand: Demand, resident: np.ndarray, costs: Costs, round_tokens: int) -> "Loads":
+        rounds = -(-demand.tokens // round_tokens)
+        plain, critical = demand.pairs(demand.plain), demand.pairs(demand.critical)
+        return cls(
+            demand.near_seconds(resident, costs, rounds),
+            demand.missing_bytes(resident) * costs.link_byte,
+            (critical + plain * ~resident) * costs.device_pair,
+            float(plain[resident].sum() * costs.device_pair),
+            costs.to_reach_pool(demand.tokens, rounds),
+        )
+
+    def seconds(self, moved: np.ndarray) -> float:
+        """When the layer finishes."""
+        return float(self._finish(moved @ self._changes()))
+
+    def _changes(self) -> np.ndarray:
+        """[experts, ...]: what moving each adds to link and device, and takes off the units."""
+        return np.vstack([self.link, self.device, self.near.any(0), self.near]).T
+
+    def _finish(self, changes: np.ndarray) -> np.ndarray:
+        link, device, count, *relieved = changes.T
+        left = [whole - part for whole, part in zip(self.near.sum(1), relieved, strict=True)]
+        pool = (np.max(left, 0) + self.to_reach_pool) * (count < self.near.any(0).sum())
+        return np.maximum(np.maximum(link, device + self.on_device), pool)
+
+    def best(self) -> np.ndarray:
+        """bool [experts]: those to move. Never slower than moving all, or none.
+
+        Experts move in the order of the pool's time that each saves for what it costs. That is
+        the best but for the few at the cut, which are then settled exactly.
+        """
+        needed, changes = np.flatnonzero(self.near.any(0)), self._changes()
+
+        def settle(price: np.ndarray) -> np.ndarray:
+            order = needed[np.argsort(price[needed] / self.near[:, needed].sum(0), kind="stable")]
+            prefixes = np.pad(changes[order].cumsum(0), ((1, 0), (0, 0)))
+            cut = int(self._finish(prefixes).argmin())
+            first = max(0, min(cut - CORE // 2, len(order) - CORE))
+            core = order[first : first + CORE]
+            choices = _COMBINATIONS[: 2 ** len(core), : len(core)]
+            choice = choices[self._finish(prefixes[first] + choices @ changes[core]).argmin()]
+            moved = np.zeros(len(changes), bool)
+            moved[order[:first]], moved[core] = True, choice
+            return moved
+
+        # Which of link and device is the scarcer depends on the choice itself.
+        prices = (self.link, self.link + self.device, self.device) if self.device.any() else ()
+        return min(map(settle, prices or [self.link]), key=self.seconds)
+
+
+def place(demand: Demand, resident: np.ndarray, costs: Costs, round_tokens: int) -> np.ndarray:
+    """bool [experts]: those to move, so that the layer finishes as early as it can."""
+    return Loads.of(demand, resident, costs, round_tokens).best()
 
 
 def break_even(costs: Costs, experts: int, top_k: int, expert_bytes: float) -> int:
     """The fewest tokens in a step for which streaming pays, if they spread evenly."""
     odds = LEAST_LINK_SHARE / (1 - LEAST_LINK_SHARE)
-    pairs = odds * expert_bytes * costs.link_byte / costs.pool_pair
-    return max(LEAST_STREAMED_TOKENS, math.ceil(pairs * experts / top_k))
+    token = costs.pool_pair * top_k + costs.pool_token
+    tokens = odds * experts * expert_bytes * costs.link_byte / token
+    return max(LEAST_STREAMED_TOKENS, math.ceil(tokens))
 
 
 def choose_moved(pool_seconds: np.ndarray, link_seconds: np.ndarray) -> np.ndarray:
-    """bool [experts], so that link and pool, working at once, finish as early as they can.
-
-    Experts move in the order of the pool's time that each second of the link saves.
-    """
-    needed = np.flatnonzero(pool_seconds > 0)
-    order = needed[np.argsort(link_seconds[needed] / pool_seconds[needed], kind="stable")]
-    link, saved = (
-        np.append(0, seconds[order].cumsum()) for seconds in (link_seconds, pool_seconds)
-    )
-    moved = np.zeros(len(pool_seconds), bool)
-    moved[order[: np.maximum(link, saved[-1] - saved).argmin()]] = True
-    return moved
+    return Loads(pool_seconds[None], link_seconds, np.zeros_like(link_seconds)).best()

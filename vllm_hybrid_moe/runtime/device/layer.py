@@ -8,9 +8,10 @@ from torch import Tensor
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
+from vllm_hybrid_moe.runtime.device.costs import measure_device
 from vllm_hybrid_moe.runtime.device.streaming import Streamer, divide
 from vllm_hybrid_moe.runtime.device.workspace import Workspace
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat
+from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Store
 
 # The router's `route` or `plan`: either takes tensors with a row for each token, then the rest.
 Route = Callable[..., None]
@@ -35,6 +36,8 @@ class SplitLayer:
         )
         if not workspace.engine.is_host:
             self._warm_up()
+            if workspace.streamer and not workspace.costs.device_pair:
+                workspace.costs = workspace.costs._replace(device_pair=self.pair_seconds())
 
     def __call__(self, x: Tensor, logits: Tensor, flags: Tensor) -> Tensor:
         return self._forward(x, self._router.route, logits, flags)
@@ -90,6 +93,17 @@ class SplitLayer:
         step = work.scratch.begin(x, self.format, routes, grouped=True)
         streamer.run(step, self.index, self.layout, bases, division, y)
         return True
+
+    def pair_seconds(self) -> float:
+        """What the device takes for a pair of the longest step. Only while no step is running."""
+        work, routes = self.workspace, self.workspace.routes
+        size = len(routes.experts), self.format.hidden
+        x = torch.zeros(size, dtype=work.engine.dtype, device=work.device.place)
+
+        def run(bases: Store) -> None:
+            work.scratch.begin(x, self.format, routes, grouped=True).run_base(bases)
+
+        return measure_device(work.device, self.layout, routes, run)
 
     def _warm_up(self) -> None:
         """Compile and load both forms of the kernels, so that no graph or request has to."""

@@ -11,7 +11,7 @@ from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pool.base import FOR_GPU, FOR_HOST, Pool
 from vllm_hybrid_moe.routing.placement import Costs, break_even
 from vllm_hybrid_moe.runtime.device.cache import ExpertCache
-from vllm_hybrid_moe.runtime.device.costs import measure_costs
+from vllm_hybrid_moe.runtime.device.costs import measure_link, measure_pool
 from vllm_hybrid_moe.runtime.device.interface import Device
 from vllm_hybrid_moe.runtime.device.slots import Gatherer, SlotLayout
 from vllm_hybrid_moe.runtime.device.streaming import Streamer
@@ -77,7 +77,8 @@ class Workspace:
         (device, most_tokens, dtype), pool = self.engine, self.pool
         layouts = list(self.layouts.values())
         streamer = Streamer(device, pool, layouts, gatherer, most_tokens, dtype)
-        self.costs = measure_costs(streamer, pool, *next(iter(self.layouts.items())))
+        index = next(iter(self.layouts))
+        self.costs = measure_pool(pool, index, layouts[0], measure_link(streamer, layouts[0]))
         if stream_from == "auto":
             sizes = np.stack([layout.base_bytes + layout.residual_bytes for layout in layouts])
             top_k = pool.channel.shape.top_k
