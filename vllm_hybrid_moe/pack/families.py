@@ -7,6 +7,23 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import SWIGLU, Activation, Mathematics
+
+# By the start of `model_type`: what a family's code does, unless config.json says otherwise.
+_MATHEMATICS = {
+    "deepseek_v4": Mathematics(limit=10.0),
+    "gemma4": Mathematics(Activation.GELU_TANH),
+    "gpt_oss": Mathematics(limit=7.0, alpha=1.702, beta=1.0, biased=True),
+    "llama4": Mathematics(gate_on_input=True),
+    "minimax_m3": Mathematics(limit=7.0, alpha=1.702, beta=1.0),
+    "nemotron_h": Mathematics(Activation.RELU2, gated=False),
+}
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish", "swigluoai"), Activation.SILU),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), Activation.GELU_TANH),
+    "gelu": Activation.GELU,
+    "relu2": Activation.RELU2,
+}
 
 # DeepSeek-V4 numbers its prediction layers as `mtp.0`.
 _LAYER = re.compile(r"\b(?:layers|mtp)\.(\d+)")
@@ -97,7 +114,7 @@ class Family:
 
     @property
     def matrices(self) -> int:
-        return 2 if self._is("nemotron_h") else 3
+        return self.mathematics.input_matrices + 1
 
     @property
     def depth(self) -> int:
@@ -132,9 +149,24 @@ class Family:
             if (layer + 1) % step == 0 and layer % period == 0 and layer not in dense
         ]
 
-    @property
-    def has_biases(self) -> bool:
-        return self._is("gpt_oss")
+    @cached_property
+    def mathematics(self) -> Mathematics:
+        """The plugin and the Transformers adapter each check this against the model they build."""
+        usual = next((own for family, own in _MATHEMATICS.items() if self._is(family)), SWIGLU)
+        name = self._setting("mlp_hidden_act", "hidden_activation", "hidden_act")
+        if name and str(name) not in _ACTIVATIONS:
+            raise self._unsupported(f"the activation {name!r}")
+        return usual._replace(
+            activation=_ACTIVATIONS.get(name, usual.activation),
+            limit=self._positive("swiglu_limit", usual.limit),
+            alpha=self._positive("swiglu_alpha", usual.alpha),
+        )
+
+    def _positive(self, key: str, default: float) -> float:
+        value = self._setting(key) or default
+        if not (isinstance(value, int | float) and value > 0):
+            raise self._unsupported(f"a {key} of {value!r}")
+        return float(value)
 
     def check(self) -> None:
         """Stops unless the model has experts that a pack can hold."""
@@ -144,11 +176,7 @@ class Family:
             )
         if self.top_k > self.experts:
             raise self._unsupported(f"{self.top_k} experts a token out of {self.experts}")
-        activation = self._setting("mlp_hidden_act", "hidden_act", "hidden_activation")
-        if activation not in ("silu", None):
-            raise self._unsupported(f"the activation {activation!r}")
-        if self.has_biases:
-            raise self._unsupported("expert biases")
+        _ = self.mathematics
 
     def _unsupported(self, what: str) -> HybridMoEError:
         return HybridMoEError(
@@ -191,9 +219,9 @@ class Family:
     def _sizes(self) -> dict[str, tuple[int, ...]]:
         """Of each part of an expert."""
         inward = self.intermediate, self.hidden
-        sizes: dict[str, tuple[int, ...]] = {"gate": inward} if self.matrices == 3 else {}
+        sizes: dict[str, tuple[int, ...]] = {"gate": inward} if self.mathematics.gated else {}
         sizes |= {"up": inward, "down": inward[::-1]}
-        if self.has_biases:
+        if self.mathematics.biased:
             sizes |= {f"{part}_bias": size[:1] for part, size in sizes.items()}
         return sizes
 

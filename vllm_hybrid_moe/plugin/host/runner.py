@@ -21,6 +21,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.plugin.host import bookkeeping, sampling, speculation
 from vllm_hybrid_moe.plugin.host.layers import NativeLayers
+from vllm_hybrid_moe.plugin.host.routing import supply_routing
 
 
 def _supply_ops() -> None:
@@ -38,6 +39,7 @@ def _supply_ops() -> None:
         setattr(_cpu_ops, f"{op.__name__}_cpu", op)
     _cpu_ops.gumbel_sample_cpu = sampling.sample
     sampler.apply_top_k_top_p = sampling.apply_top_k_top_p
+    supply_routing()
 
 
 def _untouched_zeros(size: int, device: torch.device) -> Tensor:
