@@ -1,6 +1,6 @@
-"""The fused router: scoring, top-k, UMIA, widths and the cache look-up, for TOKENS tokens.
+"""The fused router: scoring, top-k, UMIA, widths, tiers, counts and the cache look-up.
 
-It equals routing/router.py followed by routing/plan.py. Tensors here are [token, rank].
+It equals routing/router.py, plan.py and counts.py in turn. Tensors here are [token, rank].
 """
 
 import triton
@@ -100,6 +100,34 @@ def shares_and_ranks(gates, valid):
 
 
 @triton.jit
+def weighted(shares, weights, experts, known):
+    if weights is not None:
+        shares *= tl.load(weights + experts, known, 1.0)
+    return shares
+
+
+@triton.jit
+def partners_of(experts, ranks, TOP_K: tl.constexpr):
+    """The strongest expert is coupled with the weakest, and so on inwards."""
+    coupled = ranks[:, None, :] == TOP_K - 1 - ranks[:, :, None]
+    return tl.sum(tl.where(coupled, experts[:, None, :], 0), 2)
+
+
+@triton.jit
+def add_counts(counts, experts, partners, critical, blocks, live, leads, phase, EXPERTS):
+    """`leads` marks the stronger pair of each couple."""
+    precise = live & critical & (blocks > 0)
+    precise_pairs = tl.sum(precise.to(tl.int32), 1, keep_dims=True)
+    tl.atomic_add(counts + 2 + phase, precise_pairs, precise_pairs > 0, sem="relaxed")
+    rows = counts + 4 + experts
+    tl.atomic_add(rows, 1, live, sem="relaxed")
+    tl.atomic_add(rows + EXPERTS, blocks, live, sem="relaxed")
+    tl.atomic_add(rows + 2 * EXPERTS, blocks, precise, sem="relaxed")
+    couples = counts + 4 + (3 + experts) * EXPERTS + partners
+    tl.atomic_add(couples, 1, live & leads, sem="relaxed")
+
+
+@triton.jit
 def store_plan(routes, pairs, kept, experts, gates, blocks, pool_work):
     tl.store(routes.experts + pairs, experts, kept)
     tl.store(routes.gates + pairs, gates, kept)
@@ -120,11 +148,15 @@ def route(
     prefill_threshold,
     decode_threshold,
     mean_shares,
+    precision_weights,
     width_thresholds,
+    width_weights,
+    tiers,
     offsets,
     out,
     sent,
     uses,
+    counts,
     tokens,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -155,20 +187,29 @@ def route(
         experts = tl.load(chosen_experts + pairs, valid, 0).to(tl.int32)
         gates = tl.load(chosen_gates + pairs, valid, 0.0).to(tl.float32)
     known = (experts >= 0) & (experts < EXPERTS)
-    live = known & (flag & PADDING == 0)
+    real = flag & PADDING == 0
+    live = known & real
     first, decode = flag & FIRST != 0, flag & DECODE != 0
 
     shares, ranks = shares_and_ranks(gates, valid)
     judged = shares
     if mean_shares is not None:
         judged = tl.load(mean_shares + decode.to(tl.int32) * RANKS + ranks)
+    judged = weighted(judged, precision_weights, experts, known)
     threshold = tl.where(decode, decode_threshold, prefill_threshold)
     critical = first | (ranks < count) | (judged >= threshold)
 
     blocks = tl.full((TOKENS, RANKS), BLOCKS, tl.int32)
     if width_thresholds is not None:
         bars = tl.load(width_thresholds + tl.arange(0, BLOCK_LANES))[None, None, :]
-        blocks -= tl.where(first, 0, tl.sum((shares[:, :, None] < bars).to(tl.int32), 2))
+        merits = weighted(shares, width_weights, experts, known)[:, :, None]
+        blocks -= tl.where(first, 0, tl.sum((merits < bars).to(tl.int32), 2))
+    partners, weaker = partners_of(experts, ranks, TOP_K), ranks > TOP_K - 1 - ranks
+    coupled = valid & known & (partners >= 0) & (partners < EXPERTS)
+    if tiers is not None:
+        entry = (weaker.to(tl.int32) * EXPERTS + experts) * EXPERTS + partners
+        cut = tl.load(tiers + entry, coupled & ~first, 0).to(tl.int32)
+        blocks = tl.minimum(blocks, (BLOCKS * (2 - cut) + 1) // 2)
     blocks = tl.where(live, blocks, 0)
 
     resident = tl.load(offsets + experts, known, -1) >= 0
@@ -188,3 +229,8 @@ def route(
         store_plan(sent, pairs, kept, experts, gates, blocks, pool_work)
     if uses is not None:
         tl.atomic_add(uses + experts, 1, kept & live, sem="relaxed")
+    if counts is not None:
+        phase = decode.to(tl.int32)
+        tl.atomic_add(counts + phase, 1, (slots < tokens)[:, None] & real, sem="relaxed")
+        leads = coupled & ~weaker
+        add_counts(counts, experts, partners, critical, blocks, kept & live, leads, phase, EXPERTS)

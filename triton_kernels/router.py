@@ -28,32 +28,42 @@ class DeviceRouter:
         blocks: int,
         device: torch.device | str,
         shard: tuple[int, int] = (0, 1),
+        counts: Tensor | None = None,
     ) -> None:
         """`router` is a routing.Router, or None if top-k is chosen elsewhere. `rule` is a Rule.
 
-        `blocks` is an expert's whole width, and `shard` is (number, shards).
+        `blocks` is an expert's whole width, and `shard` is (number, shards). `counts`, as in
+        routing/counts.py, grows with every call that is given `uses`.
         """
-        if not 0 < top_k <= experts or len(rule.width_thresholds) > blocks:
+        if not 0 < top_k <= experts:
             raise HybridMoEError(
-                f"Cannot route to {top_k} of {experts} experts with {len(rule.width_thresholds)} "
-                f"width thresholds for {blocks} blocks. Use the profile made for this model."
+                f"Cannot route to {top_k} of {experts} experts. Check the model's configuration."
             )
+        rule.require_fit(experts, blocks)
         self.experts, self.top_k, self.router, self.rule = experts, top_k, router, rule
         self._sizes = {"TOP_K": top_k, "RANKS": next_power_of_2(top_k)}
         self._blocks = {"BLOCKS": blocks, "BLOCK_LANES": next_power_of_2(blocks), "SHARD": shard}
         self._scoring = {} if router is None else _scoring_constants(router, experts)
 
-        def floats(values: Any) -> Tensor:
-            return torch.tensor(values, dtype=torch.float32, device=device)
+        def table(values: Any, dtype: torch.dtype = torch.float32) -> Tensor | None:
+            return torch.tensor(list(values), dtype=dtype, device=device) if values else None
 
-        self._bias = self._widths = self._means = None
+        self._bias = self._means = None
         if router is not None and router.bias is not None:
             self._bias = router.bias.to(device, torch.float32).contiguous()
             require_buffer("The router's bias", self._bias, torch.float32, experts)
-        if bars := rule.width_thresholds:
-            self._widths = floats([*bars] + [-math.inf] * (next_power_of_2(blocks) - len(bars)))
         if rule.token_averaged:
-            self._means = floats([0.0] * 2 * next_power_of_2(top_k))
+            self._means = table([0.0] * 2 * next_power_of_2(top_k))
+        bars = rule.width_thresholds
+        self._tables = (
+            table(rule.precision_weights),
+            table(bars and (*bars, *[-math.inf] * (next_power_of_2(blocks) - len(bars)))),
+            table(rule.width_weights),
+            table(rule.tiers, torch.uint8),
+        )
+        if counts is not None:
+            require_buffer("counts", counts, torch.int64, 4 + (3 + experts) * experts)
+        self._counts = counts
 
     def route(
         self,
@@ -122,7 +132,8 @@ class DeviceRouter:
         launch(
             route,
             (cdiv(tokens, PROGRAM_TOKENS),),
-            *(*source, flags, *thresholds, means, self._widths, offsets, out, sent, uses, tokens),
+            *(*source, flags, *thresholds, means, *self._tables, offsets, out, sent),
+            *(uses, None if uses is None else self._counts, tokens),
             **self._sizes,
             **self._blocks,
             **scoring,

@@ -1,6 +1,7 @@
 """The fused router against the host's and against vLLM's own top-k."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support.kernels import DEVICES
 from support.layers import generator
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag, Work
+from vllm_hybrid_moe.routing.counts import Counts, add_plan, counts_size
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
 from vllm_hybrid_moe.triton_kernels.launch import recording
@@ -39,6 +41,16 @@ RULES = {
 }
 
 
+def with_tables(rule, experts):
+    """Tiers, and a worth for each expert."""
+    random = generator(3)
+    tiers = torch.randint(3, (2 * experts**2,), generator=random, dtype=torch.uint8)
+    precision, width = map(tuple, (torch.rand(2, experts, generator=random) + 0.5).tolist())
+    return replace(
+        rule, tiers=bytes(tiers.numpy()), precision_weights=precision, width_weights=width
+    )
+
+
 def random_logits(experts, tied=False):
     logits = torch.randn(TOKENS, experts, generator=generator(experts))
     if tied:
@@ -59,7 +71,8 @@ def residency(experts):
 
 def run(model, rule, device, flags, logits=None, chosen=None):
     experts, router = MODELS[model]
-    device_router = DeviceRouter(router, rule, experts, router.top_k, BLOCKS, device)
+    counts = torch.full((counts_size(experts),), 2**32 - 1, device=device)
+    device_router = DeviceRouter(router, rule, experts, router.top_k, BLOCKS, device, counts=counts)
     out = Routes.empty(len(flags), router.top_k, device)
     uses = torch.ones(experts, dtype=torch.int32, device=device)
     rest = (flags.to(device), residency(experts).to(device), out, uses)
@@ -67,10 +80,11 @@ def run(model, rule, device, flags, logits=None, chosen=None):
         device_router.route(logits.to(device), *rest)
     else:
         device_router.plan(*(field.to(device) for field in chosen), *rest)
-    return Routes(*(field.cpu() for field in out)), uses.cpu() - 1
+    return Routes(*(field.cpu() for field in out)), (uses.cpu() - 1, counts.cpu() - (2**32 - 1))
 
 
-def assert_is_plan(routes, uses, plan, flags):
+def assert_is_plan(routes, totals, plan, flags):
+    uses, counts = totals
     assert torch.equal(routes.experts, plan.experts)
     torch.testing.assert_close(routes.gates, plan.gates, rtol=1e-5, atol=0)
     assert torch.equal(routes.blocks, plan.blocks)
@@ -81,6 +95,8 @@ def assert_is_plan(routes, uses, plan, flags):
     assert torch.equal(routes.device_work, split * hit)
     counted = plan.experts[flags & TokenFlag.PADDING.value == 0].flatten()
     assert uses.tolist() == counted.bincount(minlength=len(uses)).tolist()
+    add_plan(expected := torch.zeros_like(counts), plan, flags)
+    assert torch.equal(counts, expected)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -94,15 +110,29 @@ def test_the_plan_is_the_host_routers(device, model, rule, tied):
     assert_is_plan(*run(model, RULES[rule], device, flags, logits), plan, flags)
 
 
+@pytest.mark.parametrize("model", ["mixtral", "qwen3", "odd groups"])
+@pytest.mark.parametrize("tied", [False, True], ids=["distinct", "tied"])
+def test_tiers_and_worths_are_the_host_routers(device, model, tied):
+    experts, router = MODELS[model]
+    rule = with_tables(RULES["thresholds"], experts)
+    logits, flags = random_logits(experts, tied), random_flags()
+    chosen = select_experts(logits, router)
+    plan = make_plan(*chosen, flags, rule, BLOCKS)
+    for table in ("tiers", "width_weights"):
+        without = make_plan(*chosen, flags, replace(rule, **{table: ()}), BLOCKS)
+        assert not torch.equal(plan.blocks, without.blocks)
+    assert_is_plan(*run(model, rule, device, flags, logits), plan, flags)
+
+
 @pytest.mark.parametrize("rule", RULES)
-def test_a_top_k_chosen_elsewhere(device, rule):
+@pytest.mark.parametrize("has_tables", [False, True], ids=["plain", "tables"])
+def test_a_top_k_chosen_elsewhere(device, rule, has_tables):
+    rule = with_tables(RULES[rule], 160) if has_tables else RULES[rule]
     experts = torch.rand(TOKENS, 160, generator=generator(0)).argsort(-1)[:, :6].contiguous()
     gates = torch.randint(1, 8, (TOKENS, 6), generator=generator(1)).sqrt()
     flags = random_flags()
-    plan = make_plan(experts, gates, flags, RULES[rule], BLOCKS)
-    assert_is_plan(
-        *run("deepseek-v2", RULES[rule], device, flags, None, (experts, gates)), plan, flags
-    )
+    plan = make_plan(experts, gates, flags, rule, BLOCKS)
+    assert_is_plan(*run("deepseek-v2", rule, device, flags, None, (experts, gates)), plan, flags)
 
 
 def vllm_top_k(logits, router):
@@ -167,10 +197,13 @@ def test_garbage_logits_still_name_distinct_experts(device, model):
 
 def test_an_id_that_is_no_experts_gets_no_work(device):
     chosen = torch.tensor([[-1, 3], [8, 1]]), torch.full((2, 2), 0.5)
-    routes, uses = run("mixtral", Rule(), device, torch.zeros(2, dtype=torch.uint8), None, chosen)
+    rule, flags = Rule(tiers=bytes([2]) * 128), torch.zeros(2, dtype=torch.uint8)
+    routes, (uses, counts) = run("mixtral", rule, device, flags, None, chosen)
     assert routes.device_work.tolist() == [[Work.SKIP, Work.BASE], [Work.SKIP, Work.SKIP]]
     assert routes.pool_work.tolist() == [[Work.SKIP, Work.SKIP], [Work.SKIP, Work.BASE]]
     assert uses.nonzero().flatten().tolist() == [1, 3]
+    counts = Counts.of(counts.numpy())
+    assert counts.uses.tolist() == uses.tolist() and not counts.couples.any()
 
 
 def test_routing_is_one_launch(device):
@@ -182,7 +215,7 @@ def test_routing_is_one_launch(device):
 def test_what_the_kernel_cannot_route_is_refused(device):
     with pytest.raises(HybridMoEError, match="7 groups"):
         DeviceRouter(Router(2, groups=7), Rule(), 8, 2, 1, device)
-    with pytest.raises(HybridMoEError, match="2 width thresholds for 1 blocks"):
+    with pytest.raises(HybridMoEError, match="not for 8 experts of 1 blocks"):
         DeviceRouter(None, Rule(width_thresholds=(0.1, 0.2)), 8, 2, 1, device)
     with pytest.raises(HybridMoEError, match="logits"):
         run("mixtral", Rule(), device, random_flags(), random_logits(9))

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vllm_hybrid_moe.layout import GROUP, groups_in
+from vllm_hybrid_moe.routing.counts import counts_size
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
@@ -45,7 +46,9 @@ def router_launches(tokens, router, rule, experts, blocks):
     flags, offsets = empty(tokens, dtype=torch.uint8), empty(experts, dtype=torch.int64)
     out, uses = Routes.empty(tokens, router.top_k, "meta"), empty(experts, dtype=torch.int32)
     with recording() as launches:
-        device_router = DeviceRouter(router, rule, experts, router.top_k, blocks, "meta", (1, 2))
+        counts = empty(counts_size(experts), dtype=torch.int64)
+        sizes = (experts, router.top_k, blocks)
+        device_router = DeviceRouter(router, rule, *sizes, "meta", (1, 2), counts)
         logits = empty(tokens, experts, dtype=torch.bfloat16)
         device_router.route(logits, flags, offsets, out, uses, sent=out)
     return launches
@@ -106,7 +109,7 @@ def describe(launch, *at_other_token_counts):
 
 def all_launches(tokens, settings):
     deepseek = Router(8, "sigmoid", scale=2.5, bias=empty(256), groups=8, top_groups=4)
-    rule = Rule(2, 0.2, 0.3, width_thresholds=(0.1,) * 16)
+    rule = Rule(2, 0.2, 0.3, False, (0.1,) * 16, (1.0,) * 256, (1.0,) * 256, bytes(2 * 256**2))
     return [
         *router_launches(tokens, deepseek, rule, 256, 16),
         *router_launches(tokens, Router(6), Rule(token_averaged=True), 64, 11),

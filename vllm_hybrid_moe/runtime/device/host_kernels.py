@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vllm_hybrid_moe.layout import GROUP, Work, groups_in
+from vllm_hybrid_moe.layout import GROUP, TokenFlag, Work, groups_in
 from vllm_hybrid_moe.native.device_pass import DevicePass
 from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.routing.counts import add_plan
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
 from vllm_hybrid_moe.runtime.device.interface import Kernels
@@ -30,6 +31,7 @@ class HostRouter:
     blocks: int
     device: torch.device
     shard: Shard = WHOLE
+    counts: Tensor | None = None
 
     def route(
         self,
@@ -53,8 +55,7 @@ class HostRouter:
         sent: Routes,
     ) -> None:
         known = (experts >= 0) & (experts < self.experts)
-        plan = make_plan(experts * known, gates, flags, self.rule, self.blocks)
-        plan = plan._replace(blocks=plan.blocks * known)
+        plan = make_plan(experts.where(known, -1), gates, flags, self.rule, self.blocks)
         resident = offsets[plan.experts] >= 0
         finish = torch.where(plan.critical, Work.FINISH.value, Work.SKIP.value) * (plan.blocks > 0)
         pool_work = torch.where(resident, finish, plan.pool_work())
@@ -68,7 +69,10 @@ class HostRouter:
         for field, values in fields:
             field.copy_(values)
         if uses is not None:
-            uses += torch.bincount(plan.experts[plan.blocks > 0], minlength=self.experts).int()
+            live = known & (flags & TokenFlag.PADDING.value == 0)[:, None]
+            uses += torch.bincount(plan.experts[live], minlength=self.experts).int()
+            if self.counts is not None:
+                add_plan(self.counts, plan, flags)
 
 
 class HostPass:

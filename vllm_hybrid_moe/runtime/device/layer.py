@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.runtime.device.costs import measure_device
+from vllm_hybrid_moe.runtime.device.counts import DeviceCounts
 from vllm_hybrid_moe.runtime.device.streaming import Streamer, divide
 from vllm_hybrid_moe.runtime.device.workspace import Workspace
 from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Store
@@ -31,13 +33,19 @@ class SplitLayer:
             device.place, shape.hidden, layout.blocks, shape.bits, layout.layer.input_scale, shard
         )
         top_k = workspace.pool.channel.shape.top_k
+        self._counts = counts = DeviceCounts(device, shape.experts)
         self._router = device.kernels.router(
-            router, rule, shape.experts, top_k, shape.blocks, device.place, shard
+            router, rule, shape.experts, top_k, shape.blocks, device.place, shard, counts.tensor
         )
         if not workspace.engine.is_host:
             self._warm_up()
             if workspace.streamer and not workspace.costs.device_pair:
                 workspace.costs = workspace.costs._replace(device_pair=self.pair_seconds())
+
+    @property
+    def counts(self) -> np.ndarray:
+        """As in routing/counts.py. They lag by one reading, and only the first reading waits."""
+        return self._counts.latest()
 
     def __call__(self, x: Tensor, logits: Tensor, flags: Tensor) -> Tensor:
         return self._forward(x, self._router.route, logits, flags)
