@@ -17,19 +17,44 @@ enum class Status : uint32_t {
   kPackChanged
 };
 
+constexpr int kTokenBits = 16;
+constexpr uint32_t make_request(int layer, int tokens) { return layer << kTokenBits | tokens; }
+
+// Nanoseconds of CLOCK_MONOTONIC. The first and last are 0 where a GPU works the mailbox itself.
+struct RoundTimes {
+  uint32_t number, request;
+  int64_t posted, started, ended, collected;
+};
+constexpr int kRecentRounds = 4096;
+
 // The device fills the round's buffers, writes a request, and waits until the word is 0 again.
 // That takes no counter, so a captured GPU graph can replay it.
 struct Mailbox {
   alignas(64) std::atomic<uint32_t> request;
   std::atomic<Status> status;
   Bell asked, answered;
+  int64_t posted;
+  std::atomic<int64_t> waited_nanoseconds;
   alignas(64) std::atomic<uint32_t> progress;
   // Other processes would go on with a failed round's result, so the watchdog ends this one.
   std::atomic<bool> is_vital;
+  // How long the watchdog has seen a request and no progress.
+  std::atomic<uint32_t> silent_milliseconds;
+  std::atomic<uint32_t> restarts;
+  std::atomic<uint64_t> rounds;
+  std::atomic<int64_t> busy_nanoseconds;
+  int64_t started;
   // Written by the unit, for anybody to read. The first ten are those of scheduler.h.
   alignas(64) std::atomic<uint64_t> counters[16];
+  RoundTimes recent[kRecentRounds];
 
-  void finish_request() {
+  // The unit calls these around its work.
+  void start_request();
+  void finish_request();
+  // The device calls this when it has its answer.
+  void note_wait(int64_t since);
+
+  void release() {
     request = 0;
     answered.ring();
   }
@@ -41,10 +66,7 @@ struct Mailbox {
     asked.ring();
   }
 };
-static_assert(sizeof(Mailbox) == 256);
-
-constexpr int kTokenBits = 16;
-constexpr uint32_t make_request(int layer, int tokens) { return layer << kTokenBits | tokens; }
+static_assert(sizeof(Mailbox) == 256 + 40 * kRecentRounds);
 
 class Unit;
 

@@ -20,6 +20,9 @@ HM_EXPORT void hm_handoff_post(const hm::Ticket* ticket) {
 }
 
 HM_EXPORT void hm_handoff_wait(const hm::Channel* channel) {
-  for (hm::Mailbox& mailbox : std::span(channel->mailboxes, channel->units))
+  for (hm::Mailbox& mailbox : std::span(channel->mailboxes, channel->units)) {
+    const int64_t since = hm::nanoseconds_now();
     mailbox.answered.wait([&] { return mailbox.request == 0; }, hm::kHandoffSpin);
+    mailbox.note_wait(since);
+  }
 }

@@ -61,3 +61,8 @@ HM_EXPORT hm::Team* hm_team_create(int threads) try {
 }
 
 HM_EXPORT void hm_team_destroy(hm::Team* team) { delete team; }
+
+// 0, or why the system refused. Thread 0 is the caller. `mask` has a bit for each CPU.
+HM_EXPORT int hm_team_pin(hm::Team* team, int thread, const cpu_set_t* mask, size_t mask_bytes) {
+  return pthread_setaffinity_np(thread ? team->helper(thread) : pthread_self(), mask_bytes, mask);
+}

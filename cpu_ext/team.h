@@ -17,6 +17,8 @@ class Team {
 
   int size() const { return static_cast<int>(helpers_.size()) + 1; }
 
+  pthread_t helper(int thread) { return helpers_[thread - 1].native_handle(); }
+
   // Calls body(task, thread) for every task below `tasks`. It waits for the tasks and not for the
   // threads, so a helper that sleeps or has lost its core delays nothing.
   template <class Body>

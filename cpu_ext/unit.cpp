@@ -15,6 +15,7 @@ Unit::Unit(const Kernels& kernels, Team& team, const PassShape& shape,
 void Unit::answer() {
   const uint32_t request = mailbox_.request;
   if (request == 0) return;
+  mailbox_.start_request();
   const uint32_t layer = request >> kTokenBits, tokens = request & ((1 << kTokenBits) - 1);
   if (layer >= layers_.size() || !pass_.run(layers_[layer], round_, tokens))
     return mailbox_.end(Status::kBadPlan);

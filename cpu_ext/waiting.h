@@ -16,6 +16,10 @@ namespace hm {
 using Clock = std::chrono::steady_clock;
 using Microseconds = std::chrono::microseconds;
 
+inline int64_t nanoseconds_now() {
+  return std::chrono::nanoseconds(Clock::now().time_since_epoch()).count();
+}
+
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -64,6 +68,9 @@ class Bell {
       while (!sleep(ready, nap) && !ready()) {
       }
   }
+
+  // After its only sleeper was killed, and so never took itself off the count.
+  void forget_sleeper() { sleepers_ = 0; }
 
  private:
   std::atomic<uint32_t> rings_{0};

@@ -45,11 +45,12 @@ class Watchdog {
         const uint32_t before = std::exchange(progress[unit], mailbox.progress.load());
         const bool is_asked = mailbox.request != 0;
         stuck_ticks[unit] = is_asked && progress[unit] == before ? stuck_ticks[unit] + 1 : 0;
+        mailbox.silent_milliseconds = stuck_ticks[unit] * kTick.count();
         if (status != Status::kOpen || stuck_ticks[unit] > patience_ticks_) {
           mailbox.end(status != Status::kOpen ? status : Status::kStalled);
           if (mailbox.is_vital && mailbox.status != Status::kClosed) stop_process();
           // After the end, a GPU still has the rest of its step's layers to get through.
-          if (is_asked) mailbox.finish_request(), released = true;
+          if (is_asked) mailbox.release(), released = true;
         }
       }
       bell_.sleep([this] { return dismissed_.load(); }, released ? kTick / 50 : kTick);

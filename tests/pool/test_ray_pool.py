@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from support.layers import random_input, random_layer, random_plan, relative_error
-from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import write_pack
@@ -59,27 +58,21 @@ def test_actors_give_the_local_pools_answer_from_one_copy(pack, units):
     assert psutil.wait_procs(actors, timeout=30)[1] == []
 
 
-def test_a_dead_unit_fails_the_round(pack):
-    with RayPool(pack, pack.layers, 2, 1) as pool:
-        actors_of(pack)[0].kill()
-        with pytest.raises(HybridMoEError, match="has died"):
-            run(pool, pack)
-
-
-def test_a_stopped_unit_fails_the_round_and_its_late_answer_is_not_used(pack):
-    with RayPool(pack, pack.layers, 2, 1) as pool:
-        pool.watch(patience=0.5)
-        (actor,) = actors_of(pack)
-        actor.suspend()
-        while actor.status() != psutil.STATUS_STOPPED:
+@pytest.mark.parametrize("fault", ["kill", "suspend"])
+def test_a_dead_or_stopped_unit_is_replaced_and_the_round_repeated(pack, fault):
+    with RayPool(pack, pack.layers, 2, 2, units=2, hang_seconds=1) as pool:
+        right, victim = run(pool, pack), pool.members[1].process
+        run(pool, pack, layer=0)
+        getattr(victim, fault)()
+        while fault == "suspend" and victim.status() != psutil.STATUS_STOPPED:
             time.sleep(0.01)
-        try:
-            with pytest.raises(HybridMoEError, match="stopped answering"):
-                run(pool, pack)
-        finally:
-            actor.resume()
-        with pytest.raises(HybridMoEError, match="stopped answering"):
-            run(pool, pack)
+        assert torch.equal(run(pool, pack), right)
+        assert victim not in actors_of(pack)
+        assert [(unit.rounds, unit.restarts) for unit in pool.channel.totals()] == [(3, 0), (3, 1)]
+        rounds = pool.channel.recent_rounds(1, since=1)
+        assert rounds[["number", "layer", "tokens"]].tolist() == [(1, 0, 9), (2, 2, 9)]
+        for *_, posted, started, ended, collected in rounds.tolist():
+            assert 0 < posted < started < ended < collected < time.monotonic_ns()
 
 
 def test_the_embedded_ray_has_no_dashboard_and_reports_nothing(cluster):

@@ -14,9 +14,27 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.native.library import destroy_with, function
 
-MAILBOX_WORDS = 64
-FIRST_COUNTER_WORD = 32
 TOKEN_BITS = 16
+RECENT_ROUNDS = 4096
+
+_TIMES = [(name, np.int64) for name in ("posted", "started", "ended", "collected")]
+# A request's low half is its tokens, and its high half its layer.
+_ROUND = np.dtype([("number", np.uint32), ("tokens", np.uint16), ("layer", np.uint16), *_TIMES])
+# What Python reads of struct Mailbox: each field's type and offset.
+_MAILBOX = np.dtype(
+    {
+        "words": ((np.uint32, 32), 0),
+        "request": (np.uint32, 0),
+        "waited_ns": (np.int64, 32),
+        "progress": (np.uint32, 64),
+        "silent_ms": (np.uint32, 72),
+        "restarts": (np.uint32, 76),
+        "rounds": (np.uint64, 80),
+        "busy_ns": (np.int64, 88),
+        "counters": ((np.uint64, 16), 128),
+        "recent": ((_ROUND, RECENT_ROUNDS), 256),
+    }
+)
 
 
 class Status(IntEnum):
@@ -33,7 +51,7 @@ _FAILURES = {
     Status.CLOSED: "The CPU pool has been shut down",
     Status.BAD_PLAN: "The CPU pool was sent a layer, expert or width that its pack does not have",
     Status.STALLED: "A unit of the CPU pool has stopped answering",
-    Status.LOST: "A unit of the CPU pool has died, perhaps killed for lack of memory",
+    Status.LOST: "A unit of the CPU pool has died and could not be restarted (the log says why)",
     Status.READ_FAILED: "The pack could not be read from its disk (the log says why)",
     Status.PACK_CHANGED: (
         "The pack was truncated, overwritten or damaged while serving (the log says where; "
@@ -57,6 +75,16 @@ class ChannelShape(NamedTuple):
     blocks: int
 
 
+class UnitTotals(NamedTuple):
+    """Since the channel was made, through any restarts."""
+
+    rounds: int
+    busy_ns: int
+    # By the device, once the units before this one had answered. A GPU's own waits are not seen.
+    waited_ns: int
+    restarts: int
+
+
 # In the order of struct Channel.
 _BUFFERS = ("mailboxes", "x", "experts", "gates", "blocks", "work", "partial", "y")
 
@@ -76,7 +104,7 @@ class Channel:
     the size of /dev/shm does not matter. Pages that are never touched take no room.
     """
 
-    # uint32 [unit, MAILBOX_WORDS]. Word 0 is the request: `layer << TOKEN_BITS | tokens`.
+    # uint32 [unit, word]. Word 0 is the request: `layer << TOKEN_BITS | tokens`.
     mailboxes: np.ndarray
     x: np.ndarray
     experts: np.ndarray
@@ -91,7 +119,7 @@ class Channel:
         pairs, row = (shape.most_tokens, shape.top_k), shape.groups * GROUP
         layout = np.dtype(
             [
-                ("mailboxes", np.uint32, (shape.units, MAILBOX_WORDS)),
+                ("mailboxes", _MAILBOX, (shape.units,)),
                 ("x", np.float32, (shape.most_tokens, row)),
                 ("y", np.float32, (shape.units, shape.most_tokens, row)),
                 ("partial", np.float32, (*pairs, shape.blocks, 2, GROUP)),
@@ -108,8 +136,8 @@ class Channel:
         self.memory = np.frombuffer(mmap.mmap(file, layout.itemsize), np.uint8)
         for name in _BUFFERS:
             setattr(self, name, self.memory.view(layout)[name][0])
-        # uint64 [unit, 16]
-        self.counters = self.mailboxes[:, FIRST_COUNTER_WORD:].view(np.uint64)
+        self._boxes, self.mailboxes = self.mailboxes, self.mailboxes["words"]
+        self.counters = self._boxes["counters"]  # uint64 [unit, 16]
         self.view = _View(*(getattr(self, name).ctypes.data for name in _BUFFERS), *shape[:4])
         self.address = ctypes.addressof(self.view)
 
@@ -135,6 +163,46 @@ class Channel:
 
     def end(self, why: Status) -> None:
         function("hm_channel_end", None, c_void_p, c_uint32)(self.address, why)
+
+    def take(
+        self, mailbox: int, seconds: float, spin: int = 100, nap: int = 5000
+    ) -> tuple[int, int] | None:
+        """For a unit in Python: the pending request's layer and tokens, if one comes in time.
+
+        `spin` and `nap` are those of `Waiting`.
+        """
+        take = function("hm_mailbox_take", c_uint32, c_void_p, c_int, c_int, c_int)
+        request = take(self.mailboxes[mailbox].ctypes.data, spin, nap, round(seconds * 1000))
+        return divmod(request, 1 << TOKEN_BITS) if request else None
+
+    def report_progress(self, mailbox: int) -> None:
+        self._boxes["progress"][mailbox : mailbox + 1] += 1
+
+    def answer(self, mailbox: int) -> None:
+        """Once `y[mailbox]` holds the result of the request that was taken."""
+        function("hm_mailbox_answer", None, c_void_p)(self.mailboxes[mailbox].ctypes.data)
+
+    def is_asked(self, mailbox: int) -> bool:
+        return bool(self._boxes["request"][mailbox])
+
+    def silent_seconds(self, mailbox: int) -> float:
+        """How long the watchdog has seen a request there, and no progress."""
+        return int(self._boxes["silent_ms"][mailbox]) / 1000
+
+    def note_restart(self, mailbox: int) -> None:
+        """Between the end of one unit and the start of the next."""
+        function("hm_mailbox_note_restart", None, c_void_p)(self.mailboxes[mailbox].ctypes.data)
+
+    def totals(self) -> list[UnitTotals]:
+        return [UnitTotals(*(int(box[n]) for n in UnitTotals._fields)) for box in self._boxes]
+
+    def recent_rounds(self, mailbox: int, since: int = 0) -> np.ndarray:
+        """Those from number `since` on that are still kept. See RoundTimes in cpu_ext/channel.h."""
+        box = self._boxes[mailbox]
+        end, ring = int(box["rounds"]), box["recent"].copy()
+        # The unit went on writing over the oldest while they were copied.
+        first = max(since, int(box["rounds"]) + 1 - RECENT_ROUNDS)
+        return ring[np.arange(first, end) % RECENT_ROUNDS]
 
 
 class Watchdog:

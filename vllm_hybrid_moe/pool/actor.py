@@ -1,5 +1,6 @@
 """A unit as a Ray actor. It imports no torch, so it starts in a moment and stays small."""
 
+import os
 from typing import NamedTuple
 
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
@@ -21,13 +22,15 @@ class Assignment(NamedTuple):
 
 
 class UnitActor:
-    def attach(self, job: Assignment) -> None:
+    def attach(self, job: Assignment) -> int:
+        """Returns the process's id."""
         self._weights = map_file(job.pack_path)
         channel = Channel(job.channel_shape, job.channel_path)
         origin, team = self._weights.ctypes.data, Team(job.threads)
         self._unit = Unit(
             channel, job.mailbox, job.tables, origin, team, job.shard, job.instruction_set
         )
+        return os.getpid()
 
     def serve(self, waiting: Waiting) -> None:
         self._unit.serve(waiting)

@@ -18,7 +18,8 @@ from vllm_hybrid_moe.routing.plan import Plan
 
 # Longer batches go in several rounds, which bounds all scratch.
 ROUND_TOKENS = 1024
-STALL_SECONDS = 20.0
+# With no progress on a request, restarts included.
+STALL_SECONDS = 25.0
 # The host rings a bell with each request. A GPU cannot, so its units stay alert through a step.
 FOR_HOST = Waiting(spin=100, nap=1_000_000)
 FOR_GPU = Waiting(spin=20_000, nap=5_000)

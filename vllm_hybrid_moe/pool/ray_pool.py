@@ -1,20 +1,19 @@
-"""The pool as Ray actors on this machine. Ray starts and stops them; tokens take the channel."""
+"""The pool as Ray actors. Ray starts them; tokens take the channel."""
 
-from collections.abc import Iterable
-from contextlib import suppress
-from threading import Thread
-from typing import Any
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.channel import Channel, Status
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pool.actor import Assignment, UnitActor
-from vllm_hybrid_moe.pool.base import FOR_HOST, ROUND_TOKENS, Pool, layer_table
-from vllm_hybrid_moe.pool.cluster import start_ray
+from vllm_hybrid_moe.pool.base import FOR_HOST, ROUND_TOKENS, Pool
+from vllm_hybrid_moe.pool.local_actor import LocalActor
+from vllm_hybrid_moe.pool.member import Duty, Member
+from vllm_hybrid_moe.pool.supervisor import HANG_SECONDS, Supervisor
 
 
 class RayPool(Pool):
+    """`units` actors on this machine share the `threads`. `others` take the last mailboxes."""
+
     kind = "ray"
 
     def __init__(
@@ -25,47 +24,30 @@ class RayPool(Pool):
         threads: int,
         *,
         units: int = 1,
+        others: Sequence[Member] = (),
         shard: Shard = WHOLE,
         waiting: Waiting | None = None,
         round_tokens: int = ROUND_TOKENS,
+        hang_seconds: float = HANG_SECONDS,
     ) -> None:
-        super().__init__({n: pack.layers[n] for n in layers}, top_k, units, threads, round_tokens)
-        ray = start_ray()
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-        # vLLM's placement groups reserve no CPUs, so asking for any could wait for ever.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor_class = ray.remote(num_cpus=0, scheduling_strategy=here)(UnitActor)
-        actors = [actor_class.remote() for _ in range(units)]
-        tables = {n: layer_table(layer, pack.data.ctypes.data) for n, layer in self.layers.items()}
-
-        def assignment(unit: int) -> Assignment:
-            return Assignment(
-                pack_path=str(pack.path.resolve()),
-                tables=tables,
-                channel_path=self.channel.path,
-                channel_shape=self.channel.shape,
-                mailbox=unit,
-                shard=shard.part(unit, units),
-                threads=(threads + unit) // units,
-                instruction_set=self.instruction_set,
-            )
-
+        count = units + len(others)
+        super().__init__({n: pack.layers[n] for n in layers}, top_k, count, threads, round_tokens)
+        self.members: list[Member] = [
+            *(LocalActor(f"unit {n}", (threads + n) // units) for n in range(units)),
+            *others,
+        ]
+        duties = [
+            Duty(pack, self.layers, self.channel, n, shard.part(n, count), waiting or FOR_HOST)
+            for n in range(count)
+        ]
         try:
-            ray.get([actor.attach.remote(assignment(n)) for n, actor in enumerate(actors)])
-        except ray.exceptions.RayError as error:
-            raise HybridMoEError(
-                f"A unit could not start on Ray: {error}\nRay's workers need this package, and to "
-                'run as this user in this container. Otherwise use pool="local".'
-            ) from None
-        for actor in actors:
-            arguments = ray, actor, self.channel, waiting or FOR_HOST
-            Thread(target=_keep_serving, args=arguments, daemon=True).start()
+            with ThreadPoolExecutor(count) as starters:
+                list(starters.map(lambda member, duty: member.start(duty), self.members, duties))
+        except BaseException:
+            self.close()
+            for member in self.members:
+                member.fence()
+            raise
         self.watch()
-
-
-def _keep_serving(ray: Any, actor: Any, channel: Channel, waiting: Waiting) -> None:
-    """Holds the actor alive until the channel ends, and ends the channel if the actor dies."""
-    with suppress(ray.exceptions.RayError):
-        ray.get(actor.serve.remote(waiting))
-    channel.end(Status.LOST)
+        for member, duty in zip(self.members, duties, strict=True):
+            Supervisor(member, duty, hang_seconds).start()
