@@ -131,8 +131,8 @@ def test_a_cache_that_cannot_be_made(model, monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda t, name: t[name].view(-1)[7:8].fill_(torch.nan), "expert 7 of layer 2.*NaN"),
-        (lambda t, name: t[name].view(-1)[7:8].fill_(torch.inf), "expert 7 of layer 2.*infinite"),
+        (lambda t, name: t[name].view(-1)[7:8].fill_(torch.nan), r"NaN.*2\..*experts\.7\.w3"),
+        (lambda t, name: t[name].view(-1)[7:8].fill_(torch.inf), r"infinite.*experts\.7\.w3"),
         (lambda t, name: t.pop(name), "lacks the up weights of expert 7 in layer 2"),
         (lambda t, name: t.update({name: t[name].to(torch.int8)}), r"w3\.weight of type I8"),
         (lambda t, name: t.update({name + "_lut": torch.ones(1)}), r"tensor .*weight_lut"),

@@ -1,0 +1,157 @@
+"""Weights as the model means them, each decoded from the one or more tensors that store it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_hybrid_moe.pack.sources.stored import FLOATS, Stored
+
+Block = tuple[int, int]
+FP8 = ("F8_E4M3", "F8_E5M2")
+EXPONENTS = ("F8_E8M0", "U8")
+MX_GROUP = 32
+
+_FP4_VALUES = (
+    0.0,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    3.0,
+    4.0,
+    6.0,
+    -0.0,
+    -0.5,
+    -1.0,
+    -1.5,
+    -2.0,
+    -3.0,
+    -4.0,
+    -6.0,
+)
+# An E4M3 number, moved into the bits of an fp16, reads this many times too small.
+_E4M3_AS_HALF = 256
+
+
+class Unpacked(NamedTuple):
+    """A matrix [out, in] of uint8 codes, and for each group of a row its scale and zero point."""
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None = None
+
+
+class Weight:
+    """One plain tensor. `index` picks an expert where the first dimension stacks them."""
+
+    def __init__(self, stored: Stored, *others: Stored | None) -> None:
+        self.stored, self.shape = stored, stored.shape
+        self.parts = [stored, *filter(None, others)]
+
+    @property
+    def files(self) -> frozenset[Path]:
+        return frozenset(part.file for part in self.parts)
+
+    def decode(self, index: int | None = None) -> Tensor:
+        """In float32, and finite."""
+        return self.stored.require_finite(self.stored.at(index).read().float())
+
+
+class Scaled(Weight):
+    """FP8 or int8, with a scale for the tensor, for each row, or for each block."""
+
+    def __init__(self, stored: Stored, scale: Stored, blocks: Sequence[Block]) -> None:
+        super().__init__(stored, scale)
+        self._scale, stacked = scale, stored.shape[:-2]
+        if len(stored.shape) < 2 or scale.shape[: len(stacked)] != stacked:
+            raise scale.unsupported(f"as the scale of {stored.name}")
+        self._grid = (*scale.shape[len(stacked) :], 1, 1)[:2]
+        self._block = block_of(self.shape, self._grid, blocks, scale)
+
+    def decode(self, index: int | None = None) -> Tensor:
+        scales = scale_values(self._scale, self._scale.at(index).read())
+        values = self.stored.at(index).read()
+        if values.dtype == torch.float8_e4m3fn and not _has_nan(values):
+            # Thrice as fast as torch's own conversion.
+            values = (values.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.half)
+            scales = scales * _E4M3_AS_HALF
+        scales = scales.reshape(*values.shape[:-2], *self._grid)
+        return self.stored.require_finite(scale_blocks(values.float(), scales, self._block))
+
+
+class Mxfp4(Weight):
+    """Two E2M1 numbers a byte, the low half first, and a power of two for every 32."""
+
+    def __init__(self, stored: Stored, scale: Stored, transposed: bool = False) -> None:
+        """If `transposed`, the unquantised checkpoint holds it as [in, out]."""
+        super().__init__(stored, scale)
+        self._scale, self.transposed = scale, transposed
+        if (
+            len(scale.shape) < 2
+            or scale.type not in EXPONENTS
+            or stored.shape[: len(scale.shape) - 1] != scale.shape[:-1]
+            or 2 * stored.size != MX_GROUP * scale.size
+        ):
+            raise scale.unsupported(f"as the MXFP4 scale of {stored.name}")
+        *stacked, rows, groups = scale.shape
+        matrix = rows, groups * MX_GROUP
+        self.shape = (*stacked, *(matrix[::-1] if transposed else matrix))
+
+    def unpack(self, index: int | None = None) -> Unpacked:
+        exponents = self._scale.at(index).read().view(torch.float8_e8m0fnu)
+        scale_values(self._scale, exponents)
+        packed = self.stored.at(index).data().view(*exponents.shape[:-1], -1)
+        return Unpacked(unpack_fields(packed, 4), exponents)
+
+    def decode(self, index: int | None = None) -> Tensor:
+        codes, exponents, _ = self.unpack(index)
+        table = torch.tensor(_FP4_VALUES, dtype=torch.float32, device="cpu")
+        values = table.index_select(0, codes.flatten().int()).view(codes.shape)
+        self._scale.require_finite(scale_blocks(values, exponents.float(), (1, MX_GROUP)))
+        return values.mT if self.transposed else values
+
+
+def _has_nan(e4m3: Tensor) -> bool:
+    return bool(e4m3.view(torch.uint8).max() == 0xFF or e4m3.view(torch.int8).max() == 0x7F)
+
+
+def scale_values(stored: Stored, scales: Tensor) -> Tensor:
+    if stored.type not in (*FLOATS, *EXPONENTS):
+        raise stored.unsupported("as a scale")
+    if stored.type in EXPONENTS:
+        scales = scales.view(torch.float8_e8m0fnu)
+    return stored.require_finite(scales.float())
+
+
+def unpack_fields(packed: Tensor, bits: int) -> Tensor:
+    """Along the last dimension, the lowest bits first, as uint8."""
+    data = packed.contiguous().view(torch.uint8)
+    fields = [(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(fields, -1).flatten(-2)
+
+
+def block_of(
+    shape: Sequence[int], grid: Sequence[int], stated: Sequence[Block], scale: Stored
+) -> Block:
+    """The rows and columns that share a scale. Only a stated block may be cut by the edge."""
+    (rows, columns), (down, across) = shape[-2:], grid
+    if rows and columns and down and across and len(scale.shape) <= len(shape):
+        for height, width in (block for block in stated if min(block) > 0):
+            if (-(-rows // height), -(-columns // width)) == (down, across):
+                return height, width
+        if rows % down == columns % across == 0:
+            return rows // down, columns // across
+    raise scale.unsupported(f"as the scale of a matrix of shape {list(shape)}")
+
+
+def scale_blocks(values: Tensor, scales: Tensor, block: Block) -> Tensor:
+    """In place."""
+    (rows, columns), (height, width) = values.shape[-2:], block
+    scales = scales.repeat_interleave(min(height, rows), -2)[..., :rows, :]
+    if columns % width:
+        return values.mul_(scales.repeat_interleave(min(width, columns), -1)[..., :columns])
+    values.unflatten(-1, (-1, width)).mul_(scales[..., None])
+    return values
