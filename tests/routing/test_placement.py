@@ -34,9 +34,9 @@ def random_case(seed, count, shard=WHOLE):
         random.random(size) < 0.6, shape.blocks, random.integers(0, shape.blocks, size)
     )
     plan = experts, random.random(size) < random.random(), blocks
-    byte, scales = experts.size / shape.nbytes, 10 ** random.uniform(-1, 0.7, 5)
-    rates = scales * [byte, byte / 3, 1, 0.3, 0.05]
-    costs = Costs(*rates, pool_round=random.random(), units=int(random.integers(1, 5)))
+    byte, scales = experts.size / shape.nbytes, 10 ** random.uniform(-1, 0.7, 6)
+    rates = scales * [byte, byte / 3, 1, byte / 9, 0.05, 1]
+    costs = Costs(*rates, device_pair=random.random(), units=int(random.integers(1, 5)))
     return Demand(shape, *plan, shard), random.random(count) < random.random(), costs, plan
 
 

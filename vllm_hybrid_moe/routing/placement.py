@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
-from vllm_hybrid_moe.pack.layer import DOWN, LayerShape, Plane
+from vllm_hybrid_moe.pack.layer import GATE_UP, LayerShape, Plane
 
 # Below this, a step belongs in a CUDA graph, where nothing can be streamed.
 LEAST_STREAMED_TOKENS = 129
@@ -22,15 +22,19 @@ class Costs(NamedTuple):
     """Seconds, for one worker. The pool's hold when every unit is busy: the slowest sets them."""
 
     link_byte: float
-    pool_byte: float  # reading, with few tokens for each expert
-    pool_pair: float  # computing, with many
-    device_pair: float = 0.0
+    pool_byte: float  # reading, for a lone token
+    pool_pair: float  # multiplying
+    pool_unpacking: float = 0.0  # of a byte: the cores do this and the multiplying in turn
     pool_token: float = 0.0  # sending a token's activations, and collecting its result
     pool_round: float = 0.0  # a round with nothing to do
+    device_pair: float = 0.0
     units: int = 1
 
-    def on_pool(self, pairs: np.ndarray, read_bytes: np.ndarray) -> np.ndarray:
-        return np.maximum(pairs * self.pool_pair, read_bytes * self.pool_byte) * (pairs > 0)
+    def on_pool(
+        self, pairs: np.ndarray, read: np.ndarray, unpacked: np.ndarray | int = 0
+    ) -> np.ndarray:
+        computing = pairs * self.pool_pair + unpacked * self.pool_unpacking
+        return np.maximum(computing, read * self.pool_byte) * (pairs > 0)
 
     def to_reach_pool(self, tokens: int, rounds: int) -> float:
         return tokens * self.pool_token + rounds * self.pool_round
@@ -78,15 +82,18 @@ class Demand:
 
         With `partials`, so is the base's gate and up of its critical pairs.
         """
-        sizes, runs = self.shape.block_bytes, self.plain * ~resident[:, None] + self.critical
-        down = self.shape.part_bytes[Plane.BASE, :, DOWN]
-        base = np.where(resident & partials, down, sizes[Plane.BASE]) + sizes[Plane.SCALES]
-        read = base[:, None] * np.minimum(runs, rounds)
-        read += sizes[Plane.RESIDUAL, :, None] * np.minimum(self.critical, rounds)
+        plain, critical = self.plain * ~resident[:, None], self.critical
+        base, full = self.shape.read_bytes[..., None]
+        full = full - (self.shape.part_bytes[Plane.BASE, :, GATE_UP] * resident * partials)[:, None]
+        # A round unpacks a block once for each precision, and reads it once for both.
+        coarse, precise = np.minimum(plain, rounds), np.minimum(critical, rounds)
+        read = full * precise + base * np.minimum(coarse, rounds - precise)
+        unpacked = full * precise + base * coarse
         owned = np.stack(
             [self._blocks_of(self.shard.part(unit, costs.units)) for unit in range(costs.units)]
         )
-        return costs.units * costs.on_pool(self.pairs(runs * owned), (read * owned).sum(-1))
+        pairs, sizes = self.pairs((plain + critical) * owned), (read * owned, unpacked * owned)
+        return costs.units * costs.on_pool(pairs, *(size.sum(-1) for size in sizes))
 
 
 class Loads(NamedTuple):

@@ -19,7 +19,7 @@ from vllm_hybrid_moe.triton_kernels.operands import Routes, Store
 
 TRIALS = 5
 # Enough for one expert that the pool is bound by its arithmetic.
-BUSY_TOKENS = 64
+FEW_TOKENS, BUSY_TOKENS = 8, 64
 WAVES_IN_A_TRIAL = 4
 # On a tiny layer, noise could otherwise leave nothing once the empty round is taken off.
 LEAST_WORKING_SHARE = 0.1
@@ -69,15 +69,18 @@ def measure_pool(pool: Pool, index: int, layout: SlotLayout, link_byte: float) -
     def empty_round(tokens: int) -> float:
         return _median_seconds(lambda: len(run(tokens, blocks=0)) / top_k)
 
-    short, long = empty_round(1), empty_round(BUSY_TOKENS)
-    return Costs(
-        link_byte,
-        pool_byte=_median_seconds(lambda: sizes[run(1)].sum(), short),
-        pool_pair=_median_seconds(lambda: len(run(BUSY_TOKENS)) * BUSY_TOKENS, long),
-        pool_token=max(long - short, 0) / (BUSY_TOKENS - 1),
-        pool_round=short,
-        units=channel.units,
-    )
+    def for_a_byte(tokens: int) -> float:
+        idle = pool_round + (tokens - 1) * pool_token
+        return _median_seconds(lambda: sizes[run(tokens)].sum(), idle)
+
+    pool_round = empty_round(1)
+    pool_token = max(empty_round(BUSY_TOKENS) - pool_round, 0) / (BUSY_TOKENS - 1)
+    lone, few, busy = map(for_a_byte, (1, FEW_TOKENS, BUSY_TOKENS))
+    # The line through the last two starts at the time to unpack.
+    slope = (busy - few) / (BUSY_TOKENS - FEW_TOKENS)
+    unpacking = float(np.clip(few - slope * FEW_TOKENS, 0, min(lone, busy / 2)))
+    pool_pair = (busy - unpacking) / BUSY_TOKENS * float(sizes.mean())
+    return Costs(link_byte, lone, pool_pair, unpacking, pool_token, pool_round, units=channel.units)
 
 
 def measure_device(
