@@ -2,11 +2,28 @@
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
-from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS, SWIGLU, Activation, Mathematics
+from vllm_hybrid_moe.layout import (
+    BASE_BITS,
+    DOWN,
+    GATE_UP,
+    GGML,
+    GGML_BYTES,
+    GGML_TYPES,
+    MXFP4,
+    NESTED,
+    RESIDUAL_BITS,
+    SWIGLU,
+    Activation,
+    Mathematics,
+)
+from vllm_hybrid_moe.pack.blocks import join_parts
+from vllm_hybrid_moe.pack.exact import CodedExpert, CodedMatrix, encode_exactly, int4_code
 from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.pack.quantise import quantise_layer
+from vllm_hybrid_moe.pack.paper import codebook
+from vllm_hybrid_moe.pack.quantise import assemble_layer, quantise_layer
 from vllm_hybrid_moe.routing.plan import Plan
 
 # Two roundings to int8 (the input, and the neurons) cost about 0.7 % each, and gate and up
@@ -23,6 +40,15 @@ MATHEMATICS = {
     "gate-on-input": Mathematics(gate_on_input=True),
     "gate-on-input-biased": Mathematics(gate_on_input=True, biased=True),
 }
+CODES = {
+    "nested": NESTED,
+    "mxfp4": MXFP4,
+    "int4-32-bf16": int4_code(32, torch.bfloat16, zero_points=False),
+    "int4-64-fp32-zeros": int4_code(64, torch.float32, zero_points=True),
+    "int4-128-fp16-zeros": int4_code(128, torch.float16, zero_points=True),
+    "paper": GGML,
+}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def generator(seed):
@@ -57,6 +83,77 @@ def random_layer(experts=4, hidden=256, intermediate=256, bits=None, seed=0, mat
     input_scale = input_scale.sign() * (0.7 + 0.3 * input_scale.abs())
     weights = random_experts(experts, hidden, intermediate, seed, mathematics)
     return quantise_layer(weights, shape, input_scale)
+
+
+def random_coded_expert(code, hidden, intermediate, seed=0, mathematics=SWIGLU, group=None):
+    """Bell-shaped weights rounded as a 4-bit source would, and the floats that they stand for."""
+    (expert,) = random_experts(1, hidden, intermediate, seed, mathematics)
+    random, group = generator(seed + 3000), group or code.span
+
+    def rounded(matrix):
+        rows, columns = matrix.shape
+        size = columns if group < 0 else group
+        spans = pad(matrix, (0, -columns % size)).view(rows, -(-columns // size), size)
+        largest, zeros = spans.abs().amax(-1, keepdim=True), None
+        if code == MXFP4:
+            exponents = largest.log2().floor() - 2
+            nibbles = (spans[..., None] / exponents.exp2()[..., None] - E2M1).abs().argmin(-1)
+            codes, scales, values = (
+                nibbles,
+                (exponents + 127).byte(),
+                E2M1[nibbles] * exponents.exp2(),
+            )
+        else:
+            scales = (largest / 7).to(getattr(torch, code.scale_type.name.lower()))
+            points = torch.randint(6, 10, scales.shape, generator=random) if code.zero_points else 8
+            codes = ((spans / scales).round() + points).clamp(0, 15)
+            values = (codes - points) * scales.float()
+            zeros = points[..., 0].byte() if code.zero_points else None
+        coded = CodedMatrix(codes.flatten(1)[:, :columns].byte(), scales[..., 0], zeros, size)
+        return coded, values.flatten(1)[:, :columns]
+
+    (gate, up, down), values = zip(*map(rounded, expert), strict=True)
+    coded = CodedExpert(gate if mathematics.gated else None, up, down, expert.biases)
+    return coded, Expert(*values, expert.biases)
+
+
+def _random_superblocks(shape, seed):
+    """Any bytes are valid, but for the float16 scales. So this needs no quantiser."""
+    random = generator(seed)
+
+    def part(plane, projection):
+        name, size = GGML_TYPES[projection][plane], GGML_BYTES[projection][plane]
+        count = shape.blocks * int(shape.part_bytes[plane, 0, projection]) // size
+        data = torch.randint(256, (count, size), generator=random, dtype=torch.uint8)
+        scale = (1 + torch.rand(count, generator=random) / 2) * shape.hidden**-0.5
+        if name == "IQ1_M":
+            digits = (scale / 9).half().view(torch.int16)[:, None] >> torch.tensor([0, 4, 8, 12])
+            data[:, 49::2] = data[:, 49::2] & 15 | (digits.byte() & 15) << 4
+        else:
+            start, step, middle = (80, 48, 1.5) if name == "Q2_K" else (0, 320, 7.5)
+            pair = torch.stack([scale, scale * middle], 1) / step
+            data[:, start : start + 4] = pair.half().view(torch.uint8)
+        return data.flatten()
+
+    empty = torch.empty(0, dtype=torch.uint8)
+    return join_parts(*((part(0, n), part(1, n), empty) for n in (GATE_UP, DOWN)), shape.blocks)
+
+
+def random_coded_layer(code, experts=4, hidden=256, intermediate=256, seed=0, mathematics=SWIGLU):
+    if code == NESTED:
+        return random_layer(experts, hidden, intermediate, None, seed, mathematics)
+    shape = LayerShape.uniform(experts, hidden, intermediate, code, mathematics)
+    seeds = range(seed * experts, (seed + 1) * experts)
+    if code == GGML:
+        planes = [_random_superblocks(shape, n) for n in seeds]
+        weights = random_experts(experts, hidden, intermediate, seed, mathematics)
+    else:
+        weights = [
+            random_coded_expert(code, hidden, intermediate, n, mathematics)[0] for n in seeds
+        ]
+        planes = [encode_exactly(expert, code) for expert in weights]
+    biases, grid = [expert.biases for expert in weights], codebook() if code == GGML else None
+    return assemble_layer(shape, torch.ones(hidden), planes, biases, grid)
 
 
 def random_input(tokens, hidden, seed=0):

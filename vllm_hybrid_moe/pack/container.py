@@ -1,17 +1,20 @@
 """What a pack's GGUF file holds: its keys, its tensors and their checksums."""
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, GGML, NESTED, SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 
 ARCHITECTURE = "hybrid-moe"
 FORMAT_VERSION = 1
 # Tensors start on a page, as direct I/O and pinning need.
 ALIGNMENT = 4096
+# A layer's tensors other than its planes, in the order in which its seal covers them.
+TABLES = ("bits", "input_scale", "checksums", "mathematics", "code", "biases", "codebook")
 
 
 class Origin(NamedTuple):
@@ -26,19 +29,39 @@ def key(name: str) -> str:
     return f"{ARCHITECTURE}.{name}"
 
 
+def part_name(part: str | Plane) -> str:
+    return part.name.lower() if isinstance(part, Plane) else part
+
+
 def tensor_name(layer: int, part: str | Plane) -> str:
-    return f"blk.{layer}.{part.name.lower() if isinstance(part, Plane) else part}"
+    return f"blk.{layer}.{part_name(part)}"
+
+
+def shape_tables(shape: LayerShape) -> dict[str, np.ndarray]:
+    """What has its default value is left out."""
+    tables = {"bits": shape.bits.view(np.int8)}
+    if shape.mathematics != SWIGLU:
+        tables["mathematics"] = np.array(shape.mathematics, np.float64)
+    if shape.code != NESTED:
+        tables["code"] = np.array(shape.code, np.int32)
+    return tables
 
 
 def layer_tensors(shape: LayerShape) -> dict[str | Plane, tuple[tuple[int, ...], np.dtype]]:
     """GGUF has no unsigned tensor types, so bytes and checksums are stored as signed."""
-    return {
-        "bits": (shape.bits.shape, np.dtype(np.int8)),
+    tensors: dict[str | Plane, tuple[tuple[int, ...], np.dtype]] = {
+        **{name: (table.shape, table.dtype) for name, table in shape_tables(shape).items()},
         "input_scale": ((shape.hidden,), np.dtype(np.float32)),
         # One for each expert, then the layer's seal.
         "checksums": ((shape.experts + 1,), np.dtype(np.int32)),
-        **{plane: ((int(shape.offsets[plane, -1]),), np.dtype(np.int8)) for plane in Plane},
     }
+    if shape.mathematics.biased:
+        tensors["biases"] = (shape.experts, shape.bias_floats), np.dtype(np.float32)
+    if shape.code == GGML:
+        tensors["codebook"] = CODEBOOK_SHAPE, np.dtype(np.int8)
+    for plane in Plane:
+        tensors[plane] = (int(shape.offsets[plane, -1]),), np.dtype(np.int8)
+    return tensors
 
 
 def checksum(arrays: Iterable[np.ndarray]) -> int:
@@ -48,7 +71,17 @@ def checksum(arrays: Iterable[np.ndarray]) -> int:
     return crc
 
 
-def seal(shape: LayerShape, input_scale: np.ndarray, expert_checksums: np.ndarray) -> int:
-    """Written last, so a layer whose seal is right is whole."""
+def seal(shape: LayerShape, tables: Mapping[str, np.ndarray]) -> int:
+    """Written last, so a layer whose seal is right is whole. `tables` are as the file has them."""
+    covered = {**tables, "checksums": tables["checksums"][: shape.experts]}
     sizes = np.array([shape.hidden, shape.intermediate], np.int64)
-    return checksum([sizes, shape.bits, input_scale, expert_checksums])
+    return checksum([sizes, *(covered[name] for name in TABLES if name in covered)])
+
+
+def is_sealed(shape: LayerShape, tables: Mapping[str, np.ndarray]) -> bool:
+    return tables["checksums"].view(np.uint32)[-1] == seal(shape, tables)
+
+
+def header_checksum(origin: Origin, layers: Iterable[int]) -> int:
+    """Of what no seal covers."""
+    return zlib.crc32("\0".join([*origin, *map(str, sorted(layers))]).encode())

@@ -1,20 +1,27 @@
-"""From a stock checkpoint to a pack, with no calibration data."""
+"""From a stock checkpoint to a pack, an expert at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from tqdm import tqdm
 
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import GGML, NESTED, SWIGLU, Code
 from vllm_hybrid_moe.machine import total_memory, usable_cores
+from vllm_hybrid_moe.native.ggml import ggml
+from vllm_hybrid_moe.pack.blocks import ExpertPlanes
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.container import Origin
+from vllm_hybrid_moe.pack.exact import CodedExpert, encode_exactly
+from vllm_hybrid_moe.pack.expert import Expert
 from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.paper import Importance, codebook, quantise_as_paper
 from vllm_hybrid_moe.pack.quantise import quantise_expert
 from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.pack.writer import PackWriter
@@ -22,9 +29,28 @@ from vllm_hybrid_moe.pack.writer import PackWriter
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
 
 
-def uniform_shape(checkpoint: Checkpoint, recipe: Recipe) -> LayerShape:
+# Base and residual bits of the nested code, or another code by its name.
+AnyRecipe = Recipe | Literal["source", "paper"]
+
+
+def resolve_recipe(
+    checkpoint: Checkpoint, recipe: AnyRecipe | Literal["auto"]
+) -> AnyRecipe | Literal["auto"]:
+    """A source that is 4-bit already is not rounded again, unless that is asked for."""
+    return "source" if recipe == "auto" and getattr(checkpoint, "four_bit", None) else recipe
+
+
+def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
+    code: Recipe | Code | None = (
+        GGML if recipe == "paper" else recipe if isinstance(recipe, Recipe) else checkpoint.four_bit
+    )
+    if code is None:
+        raise HybridMoEError(
+            f'Recipe "source" keeps MXFP4 or int4 experts as they are, but {checkpoint.name} has '
+            f"{checkpoint.inexact or 'experts of another type'}. Leave `recipe` out."
+        )
     sizes = checkpoint.experts, checkpoint.hidden, checkpoint.intermediate
-    return LayerShape.uniform(*sizes, recipe)
+    return LayerShape.uniform(*sizes, code, getattr(checkpoint, "mathematics", SWIGLU))
 
 
 @contextmanager
@@ -40,30 +66,57 @@ def _workers(shape: LayerShape) -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(threads)
 
 
-def convert(checkpoint: Checkpoint, path: Path, recipe: Recipe) -> None:
+def convert(
+    checkpoint: Checkpoint,
+    path: Path,
+    recipe: AnyRecipe,
+    importance: Callable[[int, int], Importance] | None = None,
+) -> None:
+    """`importance`, of a layer and an expert, guides the paper's recipe."""
     shape = uniform_shape(checkpoint, recipe)
-    input_scale = random_signs(shape.hidden)
+    input_scale = random_signs(shape.hidden) if shape.code == NESTED else torch.ones(shape.hidden)
     origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
+    grid = None
+    if shape.code == GGML:
+        ggml()  # so that its lack is found before the disk is claimed
+        grid = codebook()
+
+    def encode(layer: int, expert: int, weights: Expert | CodedExpert) -> ExpertPlanes:
+        if weights.biases and not all(bias.isfinite().all() for bias in weights.biases):
+            raise HybridMoEError("a bias is NaN or infinite")
+        if isinstance(weights, CodedExpert):
+            return encode_exactly(weights, shape.code)
+        if shape.code == GGML:
+            return quantise_as_paper(weights, importance(layer, expert) if importance else None)
+        return quantise_expert(weights, input_scale, shape.bits[expert])
 
     def convert_expert(layer: int, expert: int) -> None:
-        weights = checkpoint.expert(layer, expert)
+        weights = (checkpoint.expert_codes if recipe == "source" else checkpoint.expert)(
+            layer, expert
+        )
         try:
-            planes = quantise_expert(weights, input_scale, shape.bits[expert])
+            planes = encode(layer, expert, weights)
         except HybridMoEError as error:
             raise HybridMoEError(
                 f"Cannot convert expert {expert} of layer {layer} in {checkpoint.folder}: {error}. "
                 "Fetch the model again."
             ) from None
-        writer.write_expert(layer, expert, planes)
+        writer.write_expert(layer, expert, planes, weights.biases)
 
     shapes = dict.fromkeys(checkpoint.layers, shape)
     with PackWriter(path, origin, shapes) as writer, _workers(shape) as workers:
-        missing = writer.missing_layers()
-        total, done = len(shapes) * shape.experts, (len(shapes) - len(missing)) * shape.experts
+        left = dict.fromkeys(writer.missing_layers(), shape.experts)
+        total = len(shapes) * shape.experts
+        done = total - sum(left.values())
+        order = getattr(
+            checkpoint, "reading_order", lambda ns: [(n, range(shape.experts)) for n in ns]
+        )
         with tqdm(
             desc="Converting", total=total, initial=done, unit="expert", mininterval=1
         ) as bar:
-            for layer in missing:
-                for _ in workers.map(partial(convert_expert, layer), range(shape.experts)):
+            for layer, experts in order(list(left)):
+                for _ in workers.map(partial(convert_expert, layer), experts):
+                    left[layer] -= 1
                     bar.update()
-                writer.finish_layer(layer, input_scale)
+                if not left[layer]:
+                    writer.finish_layer(layer, input_scale, grid)

@@ -10,7 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from vllm_hybrid_moe.layout import (
+    DOWN,
     EXACT_BITS,
+    GATE_UP,
     GGML,
     GGML_BITS,
     GGML_BYTES,
@@ -22,11 +24,11 @@ from vllm_hybrid_moe.layout import (
     Mathematics,
     groups_in,
 )
+from vllm_hybrid_moe.pack.exact import exact_values
 from vllm_hybrid_moe.pack.expert import Biases, Expert
+from vllm_hybrid_moe.pack.paper import paper_values
 from vllm_hybrid_moe.pack.rotation import rotate
 from vllm_hybrid_moe.pack.tiles import nested_values
-
-GATE_UP, DOWN = 0, 1
 
 
 class Plane(IntEnum):
@@ -127,7 +129,7 @@ def bits_for_each_weight(shapes: Sequence[LayerShape], *planes: Plane) -> float:
 @dataclass(frozen=True, eq=False)
 class PackedLayer:
     shape: LayerShape
-    # float32 [hidden]. Gate and up are stored for the input rotate(x * input_scale).
+    # float32 [hidden]. Gate and up are stored for x * input_scale, rotated if nested.
     input_scale: Tensor
     # Flat uint8, indexed by Plane.
     planes: tuple[Tensor, ...]
@@ -153,8 +155,12 @@ class PackedLayer:
         if projection == DOWN:
             size = shape.blocks * shape.padded_hidden, GROUP
         base, residual, scales = map(part, Plane)
-        bits = shape.bits[expert, projection].tolist()
-        return nested_values(base, residual if precise else None, scales, bits, size)
+        low = residual if precise else None
+        if shape.code == NESTED:
+            return nested_values(base, low, scales, shape.bits[expert, projection].tolist(), size)
+        if shape.code == GGML:
+            return paper_values(base, low, projection == DOWN).view(size)
+        return exact_values(base, low, scales, shape.code, size)
 
     def dequantise(self, expert: int, precise: bool) -> Expert:
         """W^Q, or W^Q + W^R if `precise`, with the rotation and the padding undone."""

@@ -6,17 +6,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from vllm_hybrid_moe.layout import GROUP, groups_in
 from vllm_hybrid_moe.native.rounding import round_groups
+from vllm_hybrid_moe.pack.blocks import (
+    ExpertPlanes,
+    down_by_block,
+    encode_biases,
+    gate_up_by_block,
+    join_parts,
+    stack_expert,
+)
 from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.pack.rotation import random_signs, rotate
 from vllm_hybrid_moe.pack.tiles import pack_codes, pack_scales
-
-# One expert's bytes, indexed by Plane.
-ExpertPlanes = tuple[Tensor, ...]
 
 
 class Codes(NamedTuple):
@@ -26,34 +29,10 @@ class Codes(NamedTuple):
     scales: Tensor
 
 
-def stack_expert(expert: Expert, padding: int = 0) -> tuple[Tensor, Tensor]:
-    """Gate over up [2 * neurons, hidden], and down [hidden, neurons], with the rows padded."""
-    inputs = [matrix for matrix in (expert.gate, expert.up) if len(matrix)]
-    gate_up = pad(torch.stack(inputs), (0, 0, 0, -len(expert.up) % GROUP), value=padding)
-    down = pad(expert.down, (0, 0, 0, -len(expert.down) % GROUP), value=padding)
-    return gate_up.flatten(0, 1), down
-
-
 def rotate_expert(expert: Expert, input_scale: Tensor) -> tuple[Tensor, Tensor]:
     """The two matrices of `stack_expert` as they are rounded."""
     gate_up, down = stack_expert(expert)
     return rotate(gate_up / input_scale), rotate(down)
-
-
-def gate_up_by_block(matrix: Tensor, blocks: int) -> Tensor:
-    return matrix.unflatten(0, (-1, blocks, GROUP)).transpose(0, 1).flatten(0, 2)
-
-
-def down_by_block(matrix: Tensor, blocks: int) -> Tensor:
-    return matrix.unflatten(1, (blocks, -1)).transpose(0, 1).flatten(0, 1)
-
-
-def join_parts(gate_up: Sequence[Tensor], down: Sequence[Tensor], blocks: int) -> ExpertPlanes:
-    """From each projection's planes, whose rows are in the order of the blocks."""
-    return tuple(
-        torch.cat([part.view(blocks, len(part) // blocks) for part in plane], 1).flatten()
-        for plane in zip(gate_up, down, strict=True)
-    )
 
 
 def encode_expert(gate_up: Codes, down: Codes, bits: np.ndarray) -> ExpertPlanes:
@@ -64,12 +43,6 @@ def encode_expert(gate_up: Codes, down: Codes, bits: np.ndarray) -> ExpertPlanes
         encode_matrix(Codes(*(down_by_block(m, blocks) for m in down)), *bits[1].tolist()),
         blocks,
     )
-
-
-def encode_biases(biases: Biases) -> Tensor:
-    """One row of PackedLayer.biases."""
-    gate_up, down = stack_expert(Expert(*(bias.float()[:, None] for bias in biases)))
-    return torch.cat([gate_up_by_block(gate_up, groups_in(len(biases.up))), down]).flatten()
 
 
 def encode_matrix(matrix: Codes, base_bits: int, residual_bits: int) -> tuple[Tensor, ...]:

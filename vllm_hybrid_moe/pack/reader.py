@@ -1,9 +1,12 @@
 """Opening a pack. Nothing in the file is trusted until it has been checked."""
 
 import hashlib
+import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,20 @@ import torch
 from tqdm import tqdm
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS
+from vllm_hybrid_moe.layout import (
+    BASE_BITS,
+    EXACT_BITS,
+    GGML,
+    GGML_BITS,
+    NESTED,
+    RESIDUAL_BITS,
+    SWIGLU,
+)
 from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.native.memory import map_file
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION, Origin
+from vllm_hybrid_moe.pack.exact import is_exact_code
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 
 _LARGEST_HEADER = 2**20
@@ -24,6 +36,9 @@ _LARGEST_HEADER = 2**20
 _MOST_EXPERTS, _LARGEST_SIZE = 2**16, 2**18
 # Enough reads in flight to keep a disk busy.
 _LEAST_READERS = 4
+_KEYS = {"format_version", "hidden", "intermediate", "header_checksum", *Origin._fields}
+_PARTS = {*container.TABLES, *map(container.part_name, Plane)}
+_TENSOR_NAME = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(\w+)")
 
 
 def _read_header(path: Path) -> Any:
@@ -56,7 +71,7 @@ class Pack:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.layers: dict[int, PackedLayer] = {}
-        self._checksums: dict[int, np.ndarray] = {}
+        self.checksums: dict[int, np.ndarray] = {}
         try:
             self._parse(_read_header(self.path))
         except OSError as error:
@@ -74,42 +89,100 @@ class Pack:
             "cache, delete it and the next start will convert the model afresh."
         )
 
-    def _parse(self, header: Any) -> None:
-        def value(name: str) -> Any:
-            return header.fields[container.key(name)].contents()
+    def _newer(self, what: str) -> HybridMoEError:
+        return HybridMoEError(
+            f"The pack {self.path} has {what}, which this release cannot read. Upgrade "
+            "vllm-hybrid-moe; if no newer release wrote the pack, it is damaged."
+        )
 
-        if (version := value("format_version")) != FORMAT_VERSION:
-            raise HybridMoEError(
-                f"The pack {self.path} has format {version}, and this release reads format "
-                f"{FORMAT_VERSION}. Upgrade vllm-hybrid-moe."
-            )
-        self.origin = Origin(*(str(value(name)) for name in Origin._fields))
+    def _parse(self, header: Any) -> None:
+        prefix = container.key("")
+        fields = {
+            name.removeprefix(prefix): field.contents()
+            for name, field in header.fields.items()
+            if not name.startswith(("GGUF.", "general."))
+        }
+        if (version := fields["format_version"]) != FORMAT_VERSION:
+            raise self._newer(f"format {version}")
+        if unknown := fields.keys() - _KEYS:
+            raise self._newer(f"the key {min(unknown)!r}")
+        self.origin = Origin(*(str(fields[name]) for name in Origin._fields))
         self.data = map_file(self.path)
-        tensors = {tensor.name: tensor for tensor in header.tensors}
-        for index in sorted({int(name.split(".")[1]) for name in tensors}):
-            bits = np.array(tensors[container.tensor_name(index, "bits")].data).view(np.uint8)
-            shape = LayerShape(int(value("hidden")), int(value("intermediate")), bits)
-            if not _is_sound(shape):
-                raise ValueError(f"layer {index} has impossible sizes or bits")
-            self._map_layer(index, shape, tensors)
+        by_layer: dict[int, dict[str, np.ndarray]] = defaultdict(dict)
+        for tensor in header.tensors:
+            match = _TENSOR_NAME.fullmatch(tensor.name)
+            if not match or match[2] not in _PARTS:
+                raise self._newer(f"the tensor {tensor.name!r}")
+            start, size = int(tensor.data_offset), int(tensor.n_bytes)
+            if start % container.ALIGNMENT:
+                raise ValueError(f"{tensor.name} is in the wrong place")
+            data = self.data[start : start + size].view(tensor.data.dtype)
+            by_layer[int(match[1])][match[2]] = data.reshape(tensor.data.shape)
+        for index, parts in sorted(by_layer.items()):
+            try:
+                shape = self._shape(index, fields["hidden"], fields["intermediate"], parts)
+                self._add_layer(index, shape, parts)
+            except KeyError as error:
+                raise ValueError(f"it lacks {container.tensor_name(index, *error.args)}") from None
         if len({layer.shape.experts for layer in self.layers.values()}) != 1:
             raise ValueError("its layers are missing, or differ in size")
+        checksum = container.header_checksum(self.origin, self.layers)
+        if fields.get("header_checksum", checksum) != checksum:
+            raise ValueError("its header does not match its checksum")
 
-    def _map_layer(self, index: int, shape: LayerShape, tensors: dict[str, Any]) -> None:
-        parts = {}
-        for part, expected in container.layer_tensors(shape).items():
-            tensor = tensors[container.tensor_name(index, part)]
-            start, size = int(tensor.data_offset), int(tensor.n_bytes)
-            if (tensor.data.shape, tensor.data.dtype) != expected or start % container.ALIGNMENT:
-                raise ValueError(f"{tensor.name} has the wrong size, type or place")
-            parts[part] = self.data[start : start + size]
-        checksums = self._checksums[index] = parts["checksums"].view(np.uint32)
-        input_scale = parts["input_scale"].view(np.float32)
-        if checksums[-1] != container.seal(shape, input_scale, checksums[:-1]):
-            raise ValueError(f"the tables of layer {index} do not match their checksum")
+    def _shape(
+        self, index: int, hidden: Any, intermediate: Any, parts: dict[str, np.ndarray]
+    ) -> LayerShape:
+        def described(name: str, default: Any) -> Any:
+            """A named tuple like `default`, from the tensor that holds its fields."""
+            if name not in parts:
+                return default
+            values = parts[name].ravel()[: len(default) + 1].tolist()
+            try:
+                fields = [type(like)(value) for like, value in zip(default, values, strict=True)]
+            except (ValueError, OverflowError):
+                raise self._newer(f"the values {values} in blk.{index}.{name}") from None
+            return default._make(fields)
+
+        sizes = hidden, intermediate
+        if not all(isinstance(size, int) and 0 < size <= _LARGEST_SIZE for size in sizes):
+            raise ValueError(f"it claims experts of {hidden} by {intermediate}")
+        bits = parts["bits"].view(np.uint8)
+        if bits.shape[1:] != (2, 2) or not 0 < len(bits) < _MOST_EXPERTS:
+            raise ValueError(f"blk.{index}.bits claims the shape {list(bits.shape)}")
+        mathematics, code = described("mathematics", SWIGLU), described("code", NESTED)
+        shape = LayerShape(hidden, intermediate, bits.copy(), mathematics, code)
+        if not (mathematics.limit > 0 and isfinite(mathematics.alpha + mathematics.beta)):
+            raise ValueError(f"blk.{index}.mathematics holds impossible values")
+        if not _has_sound_code(shape):
+            raise ValueError(f"blk.{index}.bits or blk.{index}.code holds impossible values")
+        return shape
+
+    def _add_layer(self, index: int, shape: LayerShape, parts: dict[str, np.ndarray]) -> None:
+        expected = container.layer_tensors(shape)
+        for part, form in expected.items():
+            data = parts[container.part_name(part)]
+            if (data.shape, data.dtype) != form:
+                raise ValueError(
+                    f"{container.tensor_name(index, part)} is {data.dtype} {list(data.shape)}, "
+                    f"where the layer's sizes imply {form[1]} {list(form[0])}"
+                )
+        # Copies, so that nothing but the planes is ever read through the mapping.
+        tables = {name: parts[name].copy() for name in expected if isinstance(name, str)}
+        if len(parts) != len(expected) or not container.is_sealed(shape, tables):
+            names = ", ".join(container.tensor_name(index, name) for name in tables)
+            raise ValueError(f"one of the tables {names} does not match their checksum")
+        self.checksums[index] = tables["checksums"].view(np.uint32)
         with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors
-            planes = tuple(torch.from_numpy(parts[plane]) for plane in Plane)
-            self.layers[index] = PackedLayer(shape, torch.from_numpy(input_scale), planes)
+            planes = tuple(
+                torch.from_numpy(parts[container.part_name(plane)].view(np.uint8))
+                for plane in Plane
+            )
+        extras = (
+            torch.from_numpy(tables[n]) if n in tables else None for n in ("biases", "codebook")
+        )
+        input_scale = torch.from_numpy(tables["input_scale"])
+        self.layers[index] = PackedLayer(shape, input_scale, planes, *extras)
 
     @property
     def nbytes(self) -> int:
@@ -118,7 +191,7 @@ class Pack:
     @property
     def fingerprint(self) -> str:
         """Names these very weights, wherever the file is."""
-        return hashlib.sha256(np.concatenate(list(self._checksums.values())).data).hexdigest()[:32]
+        return hashlib.sha256(np.concatenate(list(self.checksums.values())).data).hexdigest()[:32]
 
     def verify(self, layers: Iterable[int] | None = None) -> None:
         """Check every expert against its checksum, which also brings it into memory."""
@@ -126,7 +199,7 @@ class Pack:
         def check(task: tuple[int, int]) -> None:
             index, expert = task
             planes = (self.layers[index].expert_bytes(plane, expert).numpy() for plane in Plane)
-            if container.checksum(planes) != self._checksums[index][expert]:
+            if container.checksum(planes) != self.checksums[index][expert]:
                 raise self._damaged(f"expert {expert} of blk.{index} does not match its checksum")
 
         chosen = self.layers if layers is None else layers
@@ -136,11 +209,10 @@ class Pack:
                 pass
 
 
-def _is_sound(shape: LayerShape) -> bool:
-    return bool(
-        shape.bits.shape[1:] == (2, 2)
-        and 0 < shape.experts < _MOST_EXPERTS
-        and all(0 < size <= _LARGEST_SIZE for size in (shape.hidden, shape.intermediate))
-        and np.isin(shape.bits[..., Plane.BASE], BASE_BITS).all()
-        and np.isin(shape.bits[..., Plane.RESIDUAL], RESIDUAL_BITS).all()
-    )
+def _has_sound_code(shape: LayerShape) -> bool:
+    if shape.code == NESTED:
+        base, residual = shape.bits.transpose(2, 0, 1)
+        return bool(np.isin(base, BASE_BITS).all() and np.isin(residual, RESIDUAL_BITS).all())
+    if shape.code == GGML:
+        return bool((shape.bits == GGML_BITS).all())
+    return is_exact_code(shape.code) and bool((shape.bits == EXACT_BITS).all())

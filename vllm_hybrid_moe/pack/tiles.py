@@ -39,13 +39,12 @@ def unpack_codes(data: Tensor, bits: int, rows: int, columns: int) -> Tensor:
 
 
 def pack_scales(scales: Tensor) -> Tensor:
-    """Scale bytes [rows, groups] -> bytes in the order [row tile, group, row]."""
+    """Scales [rows, groups] -> the order [row tile, group, row]."""
     return scales.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).flatten()
 
 
-def unpack_scales(data: Tensor, rows: int, columns: int) -> Tensor:
-    tiles = data.view(rows // TILE_ROWS, columns // GROUP, TILE_ROWS)
-    return tiles.transpose(1, 2).reshape(rows, columns // GROUP)
+def unpack_scales(data: Tensor, rows: int, groups: int) -> Tensor:
+    return data.view(rows // TILE_ROWS, groups, TILE_ROWS).transpose(1, 2).reshape(rows, groups)
 
 
 def scale_values(scales: Tensor) -> Tensor:
@@ -63,5 +62,5 @@ def nested_values(
     steps = centred(base, bits[0]) * 2 ** bits[1]
     if residual is not None:
         steps += centred(residual, bits[1])
-    factors = scale_values(unpack_scales(scales, *size))
+    factors = scale_values(unpack_scales(scales, size[0], size[1] // GROUP))
     return (steps.view(size[0], -1, GROUP) * factors[..., None]).view(size)

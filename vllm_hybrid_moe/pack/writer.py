@@ -12,10 +12,13 @@ import numpy as np
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import GGML
 from vllm_hybrid_moe.pack import container
+from vllm_hybrid_moe.pack.blocks import ExpertPlanes, encode_biases
 from vllm_hybrid_moe.pack.container import ALIGNMENT, Origin
+from vllm_hybrid_moe.pack.expert import Biases
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
-from vllm_hybrid_moe.pack.quantise import ExpertPlanes
+from vllm_hybrid_moe.pack.reader import Pack
 
 
 def _aligned(size: int) -> int:
@@ -74,6 +77,8 @@ class PackWriter:
         writer.add_uint32(container.key("intermediate"), first.intermediate)
         for name, value in self._origin._asdict().items():
             writer.add_key_value(container.key(name), value, GGUFValueType.STRING)
+        checksum = container.header_checksum(self._origin, self._shapes)
+        writer.add_uint32(container.key("header_checksum"), checksum)
         for layer, shape in self._shapes.items():
             for part, (dimensions, dtype) in container.layer_tensors(shape).items():
                 size = int(np.prod(dimensions)) * dtype.itemsize
@@ -118,37 +123,56 @@ class PackWriter:
                 written = os.pwrite(self._file, data.data, position)
                 data, position = data[written:], position + written
 
-    def _read(self, layer: int, part: str, dtype: type) -> np.ndarray:
-        start, size = self._spans[layer, part]
-        return np.frombuffer(os.pread(self._file, size, self._data_start + start), dtype)
+    def _read_tables(self, layer: int) -> dict[str, np.ndarray]:
+        tables = {}
+        for part, (_, dtype) in container.layer_tensors(self._shapes[layer]).items():
+            if isinstance(part, str):
+                start, size = self._spans[layer, part]
+                with self._explaining_errors():
+                    data = os.pread(self._file, size, self._data_start + start)
+                tables[part] = np.frombuffer(data, dtype)
+        return tables
 
     def missing_layers(self) -> list[int]:
         def is_whole(layer: int, shape: LayerShape) -> bool:
-            checksums = self._read(layer, "checksums", np.uint32)
-            input_scale = self._read(layer, "input_scale", np.float32)
-            return checksums[-1] == container.seal(shape, input_scale, checksums[:-1])
+            return container.is_sealed(
+                shape, self._read_tables(layer) | container.shape_tables(shape)
+            )
 
         return [layer for layer, shape in self._shapes.items() if not is_whole(layer, shape)]
 
-    def write_expert(self, layer: int, expert: int, planes: ExpertPlanes) -> None:
-        """Safe to call from several threads."""
-        arrays = [plane.cpu().numpy() for plane in planes]
+    def write_expert(
+        self, layer: int, expert: int, planes: ExpertPlanes, biases: Biases | Tensor | None = None
+    ) -> None:
+        """Safe to call from several threads. `biases` may be a row of PackedLayer.biases."""
+        shape, arrays = self._shapes[layer], [plane.cpu().numpy() for plane in planes]
+        if (biases is not None) != shape.mathematics.biased:
+            raise ValueError(f"the biases of layer {layer} do not match its mathematics")
         for plane, array in zip(Plane, arrays, strict=True):
-            start, end = self._shapes[layer].offsets[plane, expert : expert + 2].tolist()
+            start, end = shape.offsets[plane, expert : expert + 2].tolist()
             if len(array) != end - start:
                 raise ValueError(f"expert {expert} of layer {layer} does not have the layer's bits")
             self._write(layer, plane, array, start)
+        if biases is not None:
+            row = encode_biases(biases) if isinstance(biases, Biases) else biases
+            self._write(
+                layer, "biases", row.view(shape.bias_floats).cpu().numpy(), expert * row.nbytes
+            )
         self._checksums[layer][expert] = container.checksum(arrays)
 
-    def finish_layer(self, layer: int, input_scale: Tensor) -> None:
+    def finish_layer(self, layer: int, input_scale: Tensor, codebook: Tensor | None = None) -> None:
         shape, checksums = self._shapes[layer], self._checksums[layer]
-        scale = input_scale.float().cpu().numpy()
-        self._write(layer, "bits", shape.bits)
-        self._write(layer, "input_scale", scale)
+        if (codebook is not None) != (shape.code == GGML):
+            raise ValueError(f"the codebook of layer {layer} does not match its code")
+        for name, table in container.shape_tables(shape).items():
+            self._write(layer, name, table)
+        self._write(layer, "input_scale", input_scale.float().cpu().numpy())
+        if codebook is not None:
+            self._write(layer, "codebook", codebook.numpy())
         with self._explaining_errors():
             os.fdatasync(self._file)
-        seal = np.uint32(container.seal(shape, scale, checksums))
-        self._write(layer, "checksums", np.append(checksums, seal))
+        seal = container.seal(shape, self._read_tables(layer) | {"checksums": checksums})
+        self._write(layer, "checksums", np.append(checksums, np.uint32(seal)))
 
 
 def write_pack(path: Path, origin: Origin, layers: Mapping[int, PackedLayer]) -> None:
@@ -157,5 +181,19 @@ def write_pack(path: Path, origin: Origin, layers: Mapping[int, PackedLayer]) ->
         for index, layer in layers.items():
             for expert in range(layer.shape.experts):
                 planes = tuple(layer.expert_bytes(plane, expert) for plane in Plane)
-                writer.write_expert(index, expert, planes)
-            writer.finish_layer(index, layer.input_scale)
+                biases = None if layer.biases is None else layer.biases[expert]
+                writer.write_expert(index, expert, planes, biases)
+            writer.finish_layer(index, layer.input_scale, layer.codebook)
+
+
+def relabel(path: Path, identity: str) -> None:
+    """Give a finished pack an identity that was not known at the start, of the same length."""
+    pack = Pack(path)
+    if len(identity) != len(pack.origin.identity):
+        raise ValueError("the new identity would move the rest of the header")
+    shapes = {index: layer.shape for index, layer in pack.layers.items()}
+    writer = PackWriter(path, pack.origin._replace(identity=identity), shapes)
+    with writer._explaining_errors(), path.open("r+b") as file:
+        file.write(writer._lay_out())
+        file.flush()
+        os.fsync(file.fileno())
