@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import Mathematics
+from vllm_hybrid_moe.layout import SWIGLU, Mathematics
 from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.families import Family, Place
 from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, without_quantisation
@@ -179,6 +179,8 @@ class Checkpoint:
     def stamp(self) -> str:
         """Changes whenever a weight may have. Finding it reads no expert."""
         marks: list[object] = [self.identity]
+        if self.mathematics != SWIGLU:
+            marks.append(self.mathematics)
         for shard in self.shards:
             file, status = shard.resolve(), shard.stat()
             # The hub's cache names a file by its digest.

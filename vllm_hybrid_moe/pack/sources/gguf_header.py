@@ -109,7 +109,7 @@ def _tensor(cursor: _Cursor, file: Path) -> Stored:
     if kind not in GGML_QUANT_SIZES:
         raise ValueError(f"the tensor {name} has the unknown type {kind}")
     block, block_bytes = GGML_QUANT_SIZES[kind]
-    if shape[-1] % block or not prod(shape):
+    if shape[-1] % block:
         raise ValueError(f"the tensor {name} claims the shape {list(shape)}")
     size = prod(shape) // block * block_bytes
     cursor.subject = f"the entry after {name}"

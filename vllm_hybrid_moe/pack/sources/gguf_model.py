@@ -156,7 +156,8 @@ class GgufModel:
         architecture = ARCHITECTURES.get(family.model_type)
         if not architecture or architecture.name != found:
             raise HybridMoEError(
-                f"{file} is a {found} model, and config.json is of a {family.model_type}. {NAME_THE_ORIGINAL}"
+                f"{file} is a {found} model, and config.json is of a {family.model_type}. "
+                f"{NAME_THE_ORIGINAL}"
             )
         theta = (config.get("rope_parameters") or config).get("rope_theta")
         expected = {
@@ -183,7 +184,8 @@ class GgufModel:
             shape = config.get("vocab_size"), family.hidden
             if name not in tensors or tensors[name].shape != shape:
                 raise HybridMoEError(
-                    f"{file} has no {name} of shape {shape}, as config.json implies. {NAME_THE_ORIGINAL}"
+                    f"{file} has no {name} of shape {shape}, as config.json implies. "
+                    f"{NAME_THE_ORIGINAL}"
                 )
         return architecture
 
@@ -196,6 +198,8 @@ class GgufModel:
             if stored.name in _DERIVED or (layer_of(stored.name) or 0) >= self._family.depth:
                 continue
             name = transformers_name(stored.name, architecture)
+            if not stored.size:
+                raise unreadable(stored.file, f"the tensor {stored.name} is empty")
             # gpt-oss interleaves its own fused rows, so llama.cpp's halves would be misread.
             if not name or ("gate_up" in name and self._family.has_biases):
                 raise stored.unsupported(f"in a {architecture.name} model")

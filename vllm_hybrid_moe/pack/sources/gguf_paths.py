@@ -29,5 +29,5 @@ def config_folder(model: str | Path, config: str | Path | None) -> Path:
     if not on_hub(model) and ((beside := Path(model).expanduser().parent) / CONFIG_FILE).exists():
         return beside
     raise HybridMoEError(
-        f"{model} needs a {CONFIG_FILE} and a tokenizer, and has none beside it. {NAME_THE_ORIGINAL}"
+        f"{model} has no {CONFIG_FILE} and tokenizer beside it. {NAME_THE_ORIGINAL}"
     )
