@@ -9,7 +9,8 @@ from pathlib import Path
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import SWIGLU, Mathematics
+from vllm_hybrid_moe.layout import SWIGLU, Code, Mathematics
+from vllm_hybrid_moe.pack.exact import CodedExpert, CodedMatrix
 from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.families import Family, Place
 from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, without_quantisation
@@ -23,6 +24,7 @@ from vllm_hybrid_moe.pack.sources.files import (
 from vllm_hybrid_moe.pack.sources.gguf_model import GgufModel
 from vllm_hybrid_moe.pack.sources.gguf_paths import config_folder, is_gguf, on_hub
 from vllm_hybrid_moe.pack.sources.safetensors_model import SafetensorsModel
+from vllm_hybrid_moe.pack.sources.weights import Inexact
 
 PACK_FILE = "experts.gguf"
 _SAMPLED_VALUES = 1024
@@ -121,6 +123,10 @@ class Checkpoint:
             pass
         yield from ((layer, range(self.experts)) for layer in layers)
 
+    def expert_files(self, layer: int, expert: int) -> frozenset[Path]:
+        weights, places = self.source.expert_weights, self._places[layer][expert].values()
+        return frozenset(file for place in places for file in weights[place.name].files)
+
     def _reader(self) -> Callable[[Place], Tensor]:
         """It decodes a tensor once, though gate and up may share it."""
 
@@ -147,6 +153,48 @@ class Checkpoint:
         up, down = read(places["up"]), read(places["down"])
         gate = read(places["gate"]) if "gate" in places else up[:0]
         return Expert(gate, up, down, self._biases(places))
+
+    @cached_property
+    def _exactness(self) -> tuple[Code | None, str]:
+        codes = set()
+        experts = (places for layer in self._places.values() for places in layer)
+        matrices = (place for places in experts for p, place in places.items() if "bias" not in p)
+        try:
+            for place in matrices:
+                weight = self.source.expert_weights[place.name]
+                codes.add(weight.code())
+                if weight.transposed != place.transposed:
+                    raise Inexact("scales that are shared along the outputs")
+        except Inexact as reason:
+            return None, str(reason)
+        return (codes.pop(), "") if len(codes) == 1 else (None, "experts of several types")
+
+    @property
+    def four_bit(self) -> Code | None:
+        """The code in which a pack can hold these very weights, from the headers alone."""
+        return self._exactness[0]
+
+    @property
+    def inexact(self) -> str:
+        """Why there is no such code."""
+        return self._exactness[1]
+
+    def expert_codes(self, layer: int, expert: int) -> CodedExpert:
+        """Only where there is a `four_bit` code."""
+        places = self._places[layer][expert]
+
+        @cache
+        def whole(name: str, index: int | None) -> CodedMatrix:
+            return self.source.expert_weights[name].coded(index)
+
+        def read(place: Place) -> CodedMatrix:
+            (codes, scales, zeros, group), rows = whole(place.name, place.expert), place.rows
+            return CodedMatrix(
+                codes[rows], scales[rows], None if zeros is None else zeros[rows], group
+            )
+
+        gate = read(places["gate"]) if "gate" in places else None
+        return CodedExpert(gate, read(places["up"]), read(places["down"]), self._biases(places))
 
     def dense_tensors(self, decoded: bool = False) -> Iterator[tuple[str, Tensor]]:
         """As vLLM loads them, or if `decoded` as an unquantised checkpoint would hold them.

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import MXFP4, Code
+from vllm_hybrid_moe.pack.exact import CodedMatrix, int4_code
 from vllm_hybrid_moe.pack.families import Family
 from vllm_hybrid_moe.pack.sources.config import dense_dtype
 from vllm_hybrid_moe.pack.sources.files import Files, split_files
@@ -23,10 +25,12 @@ from vllm_hybrid_moe.pack.sources.gguf_names import (
 )
 from vllm_hybrid_moe.pack.sources.gguf_paths import NAME_THE_ORIGINAL
 from vllm_hybrid_moe.pack.sources.stored import FLOATS, Entry, Stored, unreadable
-from vllm_hybrid_moe.pack.sources.weights import Weight
+from vllm_hybrid_moe.pack.sources.weights import Weight, scale_values
 
 # Worked out from the configuration, by vLLM as by llama.cpp's converter.
 _DERIVED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
+# In a block of Q4_0 or MXFP4.
+_NIBBLES = 32
 _HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 
 
@@ -55,6 +59,21 @@ def _can_dequantise(kind: str) -> bool:
 class Ggml(Weight):
     def decode(self, index: int | None = None) -> Tensor:
         return dequantise(self.stored.at(index)).view(self.shape[index is not None :])
+
+    def code(self) -> Code:
+        if self.stored.type == "Q4_0":
+            return int4_code(_NIBBLES, torch.float16, zero_points=False)
+        return MXFP4 if self.stored.type == "MXFP4" else super().code()
+
+    def coded(self, index: int | None = None) -> CodedMatrix:
+        """A block is its scale, then bytes whose low halves come before their high halves."""
+        stored, scale_bytes = self.stored.at(index), self.code().scale_type.nbytes
+        blocks = stored.data().view(stored.shape[0], -1, scale_bytes + _NIBBLES // 2)
+        scales, packed = blocks[..., :scale_bytes].flatten(1), blocks[..., scale_bytes:]
+        scales = scales.contiguous().view(torch.float16 if stored.type == "Q4_0" else torch.uint8)
+        scale_values(stored, scales)
+        codes = torch.cat([packed & 0xF, packed >> 4], -1).flatten(1)
+        return CodedMatrix(codes, scales, None, _NIBBLES)
 
     def start(self, values: int) -> Tensor:
         """At least that many of the first values, or all."""

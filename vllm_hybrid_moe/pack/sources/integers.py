@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import Code
+from vllm_hybrid_moe.pack.exact import CodedMatrix, int4_code
 from vllm_hybrid_moe.pack.sources.config import Quantisation
-from vllm_hybrid_moe.pack.sources.stored import FLOATS, Stored
-from vllm_hybrid_moe.pack.sources.weights import Unpacked, Weight, block_of, unpack_fields
+from vllm_hybrid_moe.pack.sources.stored import DTYPES, FLOATS, Stored
+from vllm_hybrid_moe.pack.sources.weights import Inexact, Weight, block_of, unpack_fields
+
+# Codes [out, in], then scales and zero points [out, groups].
+_Unpacked = tuple[Tensor, Tensor, Tensor | None]
 
 _WORD = 32
 _WIDTHS = (2, 4, 8)
@@ -49,13 +55,13 @@ class Integers(Weight):
             raise self.stored.unsupported(f"with {bits:g} bits a weight")
         return int(bits)
 
-    def unpack(self) -> Unpacked:
+    def _unpack(self) -> _Unpacked:
         raise NotImplementedError
 
     def _scales(self) -> Tensor:
         return self.scale.require_finite(self.scale.read())
 
-    def scattered_groups(self) -> Tensor | None:
+    def _scattered_groups(self) -> Tensor | None:
         """Each column's group, unless neighbouring columns make the groups."""
         if self._groups is None:
             return None
@@ -66,12 +72,28 @@ class Integers(Weight):
             raise self._groups.unsupported("naming groups that have no scale")
         return groups
 
+    def code(self) -> Code:
+        if self.bits != 4:
+            raise Inexact(f"experts of {self.bits} bits")
+        if self.reordered:
+            raise Inexact("groups in activation order (desc_act)")
+        group = -1 if self.span >= self.shape[1] else self.span
+        try:
+            return int4_code(group, DTYPES[self.scale.type], self.has_zeros)
+        except HybridMoEError:
+            raise Inexact(f"groups of {group}") from None
+
+    def coded(self, index: int | None = None) -> CodedMatrix:
+        if self._groups and self._scattered_groups() is not None:
+            raise self._groups.unsupported("in an order that config.json does not declare")
+        return CodedMatrix(*self._unpack(), self.span)
+
     def decode(self, index: int | None = None) -> Tensor:
-        codes, scales, zeros = self.unpack()
+        codes, scales, zeros = self._unpack()
         if zeros is None:
             zeros = torch.full_like(scales, 2 ** (self.bits - 1))
         values, scales, zeros = codes.contiguous().float(), scales.float(), zeros.float()
-        groups, columns = self.scattered_groups(), self.shape[1]
+        groups, columns = self._scattered_groups(), self.shape[1]
         if groups is None and columns % self.span == 0:
             values.view(*scales.shape, -1).sub_(zeros[..., None]).mul_(scales[..., None])
         else:
@@ -100,13 +122,13 @@ class Gptq(Integers):
         # Added to whole words, since taking one from a zero point of 0 borrowed from the next.
         self._zeros_offset = ones if stated.zeros_less_one else 0
 
-    def unpack(self) -> Unpacked:
+    def _unpack(self) -> _Unpacked:
         assert self.zeros
         zeros = None
         # Like vLLM, take a symmetric model's word for it: tools disagree on what they store.
         if self.has_zeros:
             zeros = unpack_fields(self.zeros.read() + self._zeros_offset, self.bits).T
-        return Unpacked(unpack_fields(self.stored.read().T, self.bits), self._scales().T, zeros)
+        return (unpack_fields(self.stored.read().T, self.bits), self._scales().T, zeros)
 
 
 class Awq(Integers):
@@ -118,13 +140,13 @@ class Awq(Integers):
         self._measure(4, (words * len(_AWQ_PLACES), columns), scale.shape[::-1], stated)
         self._check_zeros((scale.shape[0], words))
 
-    def unpack(self) -> Unpacked:
+    def _unpack(self) -> _Unpacked:
         def rows_of(stored: Stored) -> Tensor:
             fields = unpack_fields(stored.read().T, 4).view(stored.shape[1], -1, len(_AWQ_PLACES))
             return torch.stack([fields[..., place] for place in _AWQ_PLACES], 1).flatten(0, 1)
 
         assert self.zeros
-        return Unpacked(rows_of(self.stored), self._scales().T, rows_of(self.zeros))
+        return (rows_of(self.stored), self._scales().T, rows_of(self.zeros))
 
 
 class CompressedTensors(Integers):
@@ -145,8 +167,8 @@ class CompressedTensors(Integers):
         self._check_zeros((-(-rows * bits // _WORD), scale.shape[1]))
         self.reordered = groups is not None
 
-    def unpack(self) -> Unpacked:
+    def _unpack(self) -> _Unpacked:
         zeros = None
         if self.zeros:
             zeros = unpack_fields(self.zeros.read().T, self.bits).T[: self.shape[0]]
-        return Unpacked(unpack_fields(self.stored.read(), self.bits), self._scales(), zeros)
+        return (unpack_fields(self.stored.read(), self.bits), self._scales(), zeros)

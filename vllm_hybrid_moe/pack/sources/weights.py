@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vllm_hybrid_moe.layout import MXFP4, Code
+from vllm_hybrid_moe.pack.exact import CodedMatrix
 from vllm_hybrid_moe.pack.sources.stored import FLOATS, Stored
 
 Block = tuple[int, int]
 FP8 = ("F8_E4M3", "F8_E5M2")
 EXPONENTS = ("F8_E8M0", "U8")
-MX_GROUP = 32
 
 _FP4_VALUES = (
     0.0,
@@ -36,16 +36,15 @@ _FP4_VALUES = (
 _E4M3_AS_HALF = 256
 
 
-class Unpacked(NamedTuple):
-    """A matrix [out, in] of uint8 codes, and for each group of a row its scale and zero point."""
-
-    codes: Tensor
-    scales: Tensor
-    zeros: Tensor | None = None
+class Inexact(Exception):
+    """Says what a weight is, when a pack cannot hold its codes as they are."""
 
 
 class Weight:
     """One plain tensor. `index` picks an expert where the first dimension stacks them."""
+
+    # The unquantised checkpoint holds it as [in, out], and its codes run the other way.
+    transposed = False
 
     def __init__(self, stored: Stored, *others: Stored | None) -> None:
         self.stored, self.shape = stored, stored.shape
@@ -59,6 +58,14 @@ class Weight:
         """In float32, and finite."""
         return self.stored.require_finite(self.stored.at(index).read().float())
 
+    def code(self) -> Code:
+        """The pack's code that holds this weight exactly. Raises Inexact if there is none."""
+        raise Inexact(f"experts of type {self.stored.type}")
+
+    def coded(self, index: int | None = None) -> CodedMatrix:
+        """Only for a weight that has a `code`."""
+        raise NotImplementedError
+
 
 class Scaled(Weight):
     """FP8 or int8, with a scale for the tensor, for each row, or for each block."""
@@ -66,7 +73,8 @@ class Scaled(Weight):
     def __init__(self, stored: Stored, scale: Stored, blocks: Sequence[Block]) -> None:
         super().__init__(stored, scale)
         self._scale, stacked = scale, stored.shape[:-2]
-        if len(stored.shape) < 2 or scale.shape[: len(stacked)] != stacked:
+        is_scale = scale.type in (*FLOATS, *EXPONENTS) and scale.shape[: len(stacked)] == stacked
+        if len(stored.shape) < 2 or not is_scale:
             raise scale.unsupported(f"as the scale of {stored.name}")
         self._grid = (*scale.shape[len(stacked) :], 1, 1)[:2]
         self._block = block_of(self.shape, self._grid, blocks, scale)
@@ -86,31 +94,34 @@ class Mxfp4(Weight):
     """Two E2M1 numbers a byte, the low half first, and a power of two for every 32."""
 
     def __init__(self, stored: Stored, scale: Stored, transposed: bool = False) -> None:
-        """If `transposed`, the unquantised checkpoint holds it as [in, out]."""
         super().__init__(stored, scale)
         self._scale, self.transposed = scale, transposed
         if (
             len(scale.shape) < 2
             or scale.type not in EXPONENTS
             or stored.shape[: len(scale.shape) - 1] != scale.shape[:-1]
-            or 2 * stored.size != MX_GROUP * scale.size
+            or 2 * stored.size != MXFP4.span * scale.size
         ):
             raise scale.unsupported(f"as the MXFP4 scale of {stored.name}")
         *stacked, rows, groups = scale.shape
-        matrix = rows, groups * MX_GROUP
+        matrix = rows, groups * MXFP4.span
         self.shape = (*stacked, *(matrix[::-1] if transposed else matrix))
 
-    def unpack(self, index: int | None = None) -> Unpacked:
-        exponents = self._scale.at(index).read().view(torch.float8_e8m0fnu)
+    def code(self) -> Code:
+        return MXFP4
+
+    def coded(self, index: int | None = None) -> CodedMatrix:
+        exponents = self._scale.at(index).read().view(torch.uint8)
         scale_values(self._scale, exponents)
         packed = self.stored.at(index).data().view(*exponents.shape[:-1], -1)
-        return Unpacked(unpack_fields(packed, 4), exponents)
+        return CodedMatrix(unpack_fields(packed, 4), exponents, None, MXFP4.span)
 
     def decode(self, index: int | None = None) -> Tensor:
-        codes, exponents, _ = self.unpack(index)
+        codes, exponents, _, group = self.coded(index)
         table = torch.tensor(_FP4_VALUES, dtype=torch.float32, device="cpu")
         values = table.index_select(0, codes.flatten().int()).view(codes.shape)
-        self._scale.require_finite(scale_blocks(values, exponents.float(), (1, MX_GROUP)))
+        scale_blocks(values, scale_values(self._scale, exponents), (1, group))
+        self._scale.require_finite(values)
         return values.mT if self.transposed else values
 
 
@@ -119,9 +130,8 @@ def _has_nan(e4m3: Tensor) -> bool:
 
 
 def scale_values(stored: Stored, scales: Tensor) -> Tensor:
-    if stored.type not in (*FLOATS, *EXPONENTS):
-        raise stored.unsupported("as a scale")
-    if stored.type in EXPONENTS:
+    """A byte stands for a power of two."""
+    if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
     return stored.require_finite(scales.float())
 
