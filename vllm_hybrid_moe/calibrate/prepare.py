@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from filelock import FileLock, Timeout
@@ -13,26 +13,37 @@ from torch import Tensor
 
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
-from vllm_hybrid_moe.calibrate.export import export_dense
+from vllm_hybrid_moe.calibrate.export import SHARDS, DenseExport
 from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
 from vllm_hybrid_moe.calibrate.own_text import write_windows
 from vllm_hybrid_moe.calibrate.packing import Packer
 from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs
-from vllm_hybrid_moe.calibrate.sample import HELD_OUT, WINDOW, Sample
+from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import read_windows
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, tune
 from vllm_hybrid_moe.calibrate.work import WorkFolder, writing_in
+from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.container import Origin
+from vllm_hybrid_moe.pack.convert import convert, uniform_shape
+from vllm_hybrid_moe.pack.fetching import FetchedCheckpoint, is_on_this_machine
+from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
+from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
+from vllm_hybrid_moe.pack.writer import relabel
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 
 FULL_RECIPE, QUICK_RECIPE = MeanRecipe(2.4, 2.1), MeanRecipe(3, 2)
 FULL_WINDOWS, QUICK_WINDOWS, LEAST_WINDOWS = 40, 8, 2 * HELD_OUT
 TRACED_WINDOWS = 8
-WORK_FOLDER, LOCK_FILE = ".work", ".lock"
+WORK_FOLDER, FETCHED_FOLDER, LOCK_FILE = ".work", ".fetched", ".lock"
+
+Chosen = MeanRecipe | Literal["source", "paper"]
+Asked = Chosen | None
 
 
 def _calibration_windows(path: Path, checkpoint: Checkpoint, most: int, least: int) -> Tensor:
@@ -63,49 +74,118 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 
 def _check_output(folder: Path) -> None:
-    names = {path.name for path in folder.iterdir()} - {LOCK_FILE} if folder.is_dir() else set()
-    if names and WORK_FOLDER not in names:
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    if names - {LOCK_FILE, FETCHED_FOLDER} and WORK_FOLDER not in names:
         cure = "`hybrid-moe tune` changes its profile. " * (PACK_FILE in names)
         raise HybridMoEError(f"{folder} is not empty. {cure}To prepare a model, name a new folder.")
+
+
+def _locate(model: str) -> str:
+    """The pack records its source, which must be found again from any directory."""
+    path = Path(model).expanduser()
+    # The parts of a GGUF file are found by name, which a link's target may not keep.
+    return str(path.resolve() if path.is_dir() else path.absolute() if path.exists() else model)
+
+
+def _check_source(source: Checkpoint) -> None:
+    if not is_gguf(source.name) and source.files.size(source.folder / PACK_FILE) is not None:
+        raise HybridMoEError(f"{source.name} is prepared already. Name the unquantised model.")
+    source.check_convertible()
+
+
+def _choose_recipe(source: Checkpoint, asked: Asked, usual: MeanRecipe) -> Chosen:
+    recipe = asked or ("source" if source.four_bit else usual)
+    if isinstance(recipe, str):
+        uniform_shape(source, recipe)  # refuses "source" where it cannot be
+    return recipe
+
+
+def _whole_bits(recipe: MeanRecipe, flag: str) -> Recipe:
+    if any(bits % 1 for bits in recipe):
+        raise HybridMoEError(
+            f'{flag} gives every matrix the same bits. Use a recipe such as "2+2".'
+        )
+    return Recipe(*map(int, recipe))
+
+
+def _start(folder: Path, source: Checkpoint, job: dict[str, Any]) -> WorkFolder:
+    """Clears away what an unfinished run of another job left."""
+    work = WorkFolder(folder / WORK_FOLDER)
+    work.start(job | {"release": __version__, "source": source.stamp})
+    if not work.has("started"):
+        for stale in (folder / PACK_FILE, folder / PROFILE_FILE, *folder.glob(SHARDS)):
+            stale.unlink(missing_ok=True)
+        shutil.rmtree(folder / FOLDER, ignore_errors=True)
+        work.save("started")
+    return work
+
+
+def prepare_without_calibration(
+    model: str, folder: Path, recipe: Asked = None, config: str | None = None
+) -> dict[str, Any]:
+    """Never runs the model, and from the hub never holds the whole of it. It resumes if killed."""
+    _check_output(folder)
+    model = _locate(model)
+    source = Checkpoint(model, config=config) if is_on_this_machine(model) else None
+    with _alone_in(folder):
+        source = source or FetchedCheckpoint(model, folder / FETCHED_FOLDER, config)
+        _check_source(source)
+        chosen = _choose_recipe(source, recipe, QUICK_RECIPE)
+        plain = chosen if isinstance(chosen, str) else _whole_bits(chosen, "--no-calibration")
+        work = _start(folder, source, {"recipe": str(plain)})
+        dense, path = DenseExport(source, folder), work.path / PACK_FILE
+        if isinstance(source, FetchedCheckpoint):
+            source.errands = dense.pending()
+        if not path.exists():
+            convert(source, path, plain)
+        dense.finish()
+        if isinstance(source, FetchedCheckpoint):
+            relabel(path, Checkpoint(folder).identity)
+        path.replace(folder / PACK_FILE)
+        shutil.rmtree(folder / FETCHED_FOLDER, ignore_errors=True)
+        shutil.rmtree(work.path)
+    pack = Pack(folder / PACK_FILE)
+    return {
+        "recipe": pack.origin.recipe,
+        "stored_bits": bits_for_each_weight([n.shape for n in pack.layers.values()], *Plane),
+        "expert_bytes": pack.nbytes,
+        "dense_bytes": source.dense_bytes,
+    }
 
 
 def prepare(
     model: str,
     folder: Path,
     calibration: Path | None = None,
-    recipe: MeanRecipe | None = None,
+    recipe: Asked = None,
     quick: bool = False,
     windows: int | None = None,
     workers: int | None = None,
+    config: str | None = None,
 ) -> dict[str, Any]:
     """Returns the figures of the default profile. The same call picks up a run that was killed."""
-    recipe = recipe or (QUICK_RECIPE if quick else FULL_RECIPE)
-    if quick and any(bits % 1 for bits in recipe):
-        raise HybridMoEError(
-            '--quick gives every matrix the same bits. Use a recipe such as "2+2".'
-        )
-    if (count := windows or (QUICK_WINDOWS if quick else FULL_WINDOWS)) < LEAST_WINDOWS:
+    if quick and isinstance(recipe, MeanRecipe):
+        _whole_bits(recipe, "--quick")
+    if windows and windows < LEAST_WINDOWS:
         raise HybridMoEError(f"Calibration needs {LEAST_WINDOWS} windows. Raise --windows.")
     _check_output(folder)
-    source = Checkpoint(model)
-    if (source.folder / PACK_FILE).exists():
-        raise HybridMoEError(f"{model} is prepared already. Name the unquantised model.")
-    source.check_convertible()
+    source = Checkpoint(_locate(model), config=config)
+    _check_source(source)
+    chosen = _choose_recipe(source, recipe, QUICK_RECIPE if quick else FULL_RECIPE)
+    count = windows or (QUICK_WINDOWS if quick or chosen == "source" else FULL_WINDOWS)
     given = _calibration_windows(calibration, source, count, LEAST_WINDOWS) if calibration else None
     text = count if given is None else hashlib.sha256(given.numpy().tobytes()).hexdigest()
-    job = {"release": __version__, "source": source.stamp, "text": text}
 
     with _alone_in(folder):
-        work = WorkFolder(folder / WORK_FOLDER)
-        work.start(job | {"recipe": str(recipe), "quick": quick})
+        work = _start(folder, source, {"text": text, "recipe": str(chosen), "quick": quick})
         if not work.has("packed"):
-            for stale in (PACK_FILE, PROFILE_FILE):
-                (folder / stale).unlink(missing_ok=True)
-            staged = StagedModel(source, unquantised(source), best_device())
+            DenseExport(source, folder).finish()
+            # From the copy, which is mapped even where the source has to be decoded.
+            staged = StagedModel(Checkpoint(folder), unquantised(source), best_device())
             if not work.has("windows"):
                 tokens = write_windows(staged, count, WINDOW) if given is None else given
                 work.save("windows", tokens=tokens)
-            _pack(staged, source, work, recipe, quick, workers or _default_workers(source))
+            _pack(staged, source, work, chosen, quick, workers or _default_workers(source))
             del staged
         if (work.path / PACK_FILE).exists():
             (work.path / PACK_FILE).replace(folder / PACK_FILE)
@@ -118,23 +198,28 @@ def _pack(
     model: StagedModel,
     source: Checkpoint,
     work: WorkFolder,
-    recipe: MeanRecipe,
+    recipe: Chosen,
     quick: bool,
     workers: int,
 ) -> None:
-    windows, folder = work.load("windows")["tokens"], work.path.parent
+    windows, path = work.load("windows")["tokens"], work.path / PACK_FILE
     fitted = len(windows) - HELD_OUT
-    traced = 0 if quick else min(TRACED_WINDOWS, fitted)
+    traced = 0 if quick or isinstance(recipe, str) else min(TRACED_WINDOWS, fitted)
     record_inputs(model, windows, traced, work)
     if traced:
         record_gradients(model, traced, work)
 
-    packer = Packer(source, work, fitted * WINDOW, quick, workers)
-    name = str(source.folder.resolve()) if Path(source.name).expanduser().is_dir() else source.name
-    if not work.has(PACK_FILE):
-        packer.write(work.path / PACK_FILE, Origin(name, source.identity, str(recipe)), recipe)
-    export_dense(source, folder)
-    Sample.from_record(model, windows, work, source.layers, packer.block_energy()).save(folder)
+    if isinstance(recipe, str):
+        if not path.exists():
+            convert(source, path, recipe)
+        # The neurons stay in their own order, so no block is worth more than another.
+        energy = torch.ones(len(source.layers), groups_in(source.intermediate))
+    else:
+        packer = Packer(source, work, fitted * WINDOW, quick, workers)
+        if not path.exists():
+            packer.write(path, Origin(source.name, source.identity, str(recipe)), recipe)
+        energy = packer.block_energy()
+    Sample.from_record(model, windows, work, source.layers, energy).save(work.path.parent)
     work.save("packed")
 
 

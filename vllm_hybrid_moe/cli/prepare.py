@@ -9,14 +9,28 @@ from vllm_hybrid_moe.calibrate.prepare import (
     FULL_WINDOWS,
     QUICK_RECIPE,
     QUICK_WINDOWS,
+    Asked,
     prepare,
+    prepare_without_calibration,
 )
 from vllm_hybrid_moe.cli.options import count, print_figures
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name or a model folder")
+    parser.add_argument("model", help="a hub name, a model folder or a GGUF file")
     parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
+    parser.add_argument(
+        "--config",
+        metavar="MODEL",
+        help="for a GGUF file: the hub name or folder that has its config.json and tokenizer",
+    )
+    parser.add_argument(
+        "--no-calibration",
+        action="store_true",
+        help="convert without running the model, and from the hub a shard at a time",
+    )
     parser.add_argument(
         "--calibration",
         type=Path,
@@ -25,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe",
         default="auto",
-        help=f"mean base+residual bits (default: {FULL_RECIPE}, or {QUICK_RECIPE} with --quick)",
+        help=f'mean base+residual bits, "source" or "paper" (default: "source" for a 4-bit model; '
+        f"else {FULL_RECIPE}, or {QUICK_RECIPE} with --quick or --no-calibration)",
     )
     parser.add_argument(
         "--quick", action="store_true", help="only scales, neuron order, β and thresholds"
@@ -40,9 +55,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    recipe = None if args.recipe == "auto" else MeanRecipe.parse(args.recipe)
+    named: dict[str, Asked] = {"auto": None, "source": "source", "paper": "paper"}
+    recipe = named[args.recipe] if args.recipe in named else MeanRecipe.parse(args.recipe)
     folder = args.output.expanduser()
-    figures = prepare(
-        args.model, folder, args.calibration, recipe, args.quick, args.windows, args.workers
-    )
+    if args.config and not is_gguf(args.model):
+        raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
+    options = {name: getattr(args, name) for name in ("calibration", "quick", "windows", "workers")}
+    if not args.no_calibration:
+        figures = prepare(args.model, folder, recipe=recipe, config=args.config, **options)
+    elif given := [name for name, value in options.items() if value]:
+        raise HybridMoEError(f"--{given[0]} is for calibration. Leave it or --no-calibration out.")
+    else:
+        figures = prepare_without_calibration(args.model, folder, recipe, args.config)
     print_figures(figures, args.json)
