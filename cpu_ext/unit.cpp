@@ -1,15 +1,46 @@
 #include "unit.h"
 
+#include <cstdio>
+
 namespace hm {
+namespace {
+
+class InMemory final : public Runner {
+ public:
+  InMemory(const Kernels& kernels, Team& team, const PassShape& shape,
+           std::span<const Layer> layers, Mailbox& mailbox, Guard* guard)
+      : pass_(kernels, team, shape), layers_(layers), guard_(guard) {
+    pass_.report_progress_to(&mailbox.progress);
+  }
+
+  Status run(uint32_t layer, const Round& round, int tokens) override {
+    if (guard_) guard_->enter();
+    const bool fits = layer < layers_.size() && pass_.run(layers_[layer], round, tokens);
+    if (guard_ && !guard_->leave()) {
+      std::fputs(guard_->complaint, stderr);
+      return Status::kPackChanged;
+    }
+    return fits ? Status::kOpen : Status::kBadPlan;
+  }
+
+  size_t scratch_bytes() const override { return pass_.scratch_bytes(); }
+
+ private:
+  ExpertPass pass_;
+  std::span<const Layer> layers_;
+  Guard* guard_;
+};
+
+}  // namespace
 
 Unit::Unit(const Kernels& kernels, Team& team, const PassShape& shape,
-           std::span<const Layer> layers, const Channel& channel, int index)
-    : pass_(kernels, team, shape),
-      layers_(layers),
-      mailbox_(channel.mailboxes[index]),
-      round_(channel.round) {
+           std::span<const Layer> layers, const Channel& channel, int index, Guard* guard)
+    : Unit(std::make_unique<InMemory>(kernels, team, shape, layers, channel.mailboxes[index], guard),
+           channel, index) {}
+
+Unit::Unit(std::unique_ptr<Runner> runner, const Channel& channel, int index)
+    : runner_(std::move(runner)), mailbox_(channel.mailboxes[index]), round_(channel.round) {
   round_.y = channel.y_of(index);
-  pass_.report_progress_to(&mailbox_.progress);
 }
 
 void Unit::answer() {
@@ -17,8 +48,8 @@ void Unit::answer() {
   if (request == 0) return;
   mailbox_.start_request();
   const uint32_t layer = request >> kTokenBits, tokens = request & ((1 << kTokenBits) - 1);
-  if (layer >= layers_.size() || !pass_.run(layers_[layer], round_, tokens))
-    return mailbox_.end(Status::kBadPlan);
+  if (const Status status = runner_->run(layer, round_, tokens); status != Status::kOpen)
+    return mailbox_.end(status);
   ++mailbox_.progress;
   mailbox_.finish_request();
 }
@@ -35,8 +66,8 @@ void Unit::serve(Microseconds spin, Microseconds nap) {
 
 HM_EXPORT hm::Unit* hm_unit_create(const hm::Kernels* kernels, hm::Team* team,
                                    const hm::PassShape* shape, const hm::Layer* layers,
-                                   int layer_count, const hm::Channel* channel, int index) try {
-  return new hm::Unit(*kernels, *team, *shape, {layers, size_t(layer_count)}, *channel, index);
+                                   int layer_count, const hm::Channel* channel, int index, hm::Guard* guard) try {
+  return new hm::Unit(*kernels, *team, *shape, {layers, size_t(layer_count)}, *channel, index, guard);
 } catch (const std::bad_alloc&) {
   return nullptr;
 }

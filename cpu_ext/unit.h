@@ -1,29 +1,42 @@
-// A unit answers the requests in one mailbox: no Python, lock or allocation on the way.
+// A unit answers the requests in one mailbox: no Python on the way, and with its weights in memory
+// no lock or allocation either.
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "channel.h"
 #include "expert_pass.h"
+#include "guard.h"
 
 namespace hm {
 
+// Computes rounds, from weights that it knows how to get at.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+  // kOpen, or why the round has no result.
+  virtual Status run(uint32_t layer, const Round& round, int tokens) = 0;
+  virtual size_t scratch_bytes() const = 0;
+};
+
 class Unit {
  public:
-  // `layers` is indexed by the requests, and must outlive the unit.
+  // With its weights in memory. `layers` is indexed by the requests, and must outlive the unit.
+  // `guard` is that of the file which they map, if any.
   Unit(const Kernels& kernels, Team& team, const PassShape& shape, std::span<const Layer> layers,
-       const Channel& channel, int index);
+       const Channel& channel, int index, Guard* guard = nullptr);
+  Unit(std::unique_ptr<Runner> runner, const Channel& channel, int index);
 
   // The pending request, if there is one.
   void answer();
   // Until the channel ends. A GPU cannot ring a bell, so a sleeper also looks every `nap`.
   void serve(Microseconds spin, Microseconds nap);
 
-  size_t scratch_bytes() const { return pass_.scratch_bytes(); }
+  size_t scratch_bytes() const { return runner_->scratch_bytes(); }
 
  private:
-  ExpertPass pass_;
-  std::span<const Layer> layers_;
+  std::unique_ptr<Runner> runner_;
   Mailbox& mailbox_;
   Round round_;
 };
