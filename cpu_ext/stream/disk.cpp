@@ -82,8 +82,9 @@ void Readers::ask(std::span<const Read> reads) {
   outstanding_ += reads.size();
   for (Read read : reads) {
     if (bytes_a_second_ > 0)
-      read.due = link_free_ = std::max(link_free_, now) +
-                              std::chrono::nanoseconds(int64_t(read.piece.size() * 1e9 / bytes_a_second_));
+      read.due = link_free_ =
+          std::max(link_free_, now) +
+          std::chrono::nanoseconds(int64_t(read.piece.size() * 1e9 / bytes_a_second_));
     ++left_[read.group];
     queue_.push_back(read);
   }
@@ -115,8 +116,10 @@ void Readers::work() {
 void Readers::report(int error, const Piece& piece) {
   const std::string where = " at byte " + std::to_string(piece.offset);
   if (error == File::kTruncated) return fail(Status::kPackChanged, "has been truncated" + where);
-  if (error == File::kDamaged) return fail(Status::kPackChanged, "has changed since the start" + where);
-  fail(Status::kReadFailed, "cannot be read" + where + ": " + std::generic_category().message(error));
+  if (error == File::kDamaged)
+    return fail(Status::kPackChanged, "has changed since the start" + where);
+  fail(Status::kReadFailed,
+       "cannot be read" + where + ": " + std::generic_category().message(error));
 }
 
 void Readers::fail(Status status, const std::string& what) {
@@ -136,10 +139,6 @@ Clock::duration Readers::busy_time() {
 
 HM_EXPORT int hm_file_read(const hm::File* file, uint8_t* pages, int64_t offset, int64_t size) {
   return file->read(pages, offset, size);
-}
-
-HM_EXPORT int hm_file_read_piece(const hm::File* file, uint8_t* pages, const hm::Piece* piece) {
-  return file->read(pages, *piece);
 }
 
 HM_EXPORT uint64_t hm_digest(const uint8_t* bytes, size_t size) { return hm::digest(bytes, size); }

@@ -1,0 +1,167 @@
+"""Reading a pack past the page cache, piece by piece: cpu_ext/stream/."""
+
+import ctypes
+import errno
+import mmap
+import os
+import threading
+import weakref
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.library import function
+
+PAGE = mmap.PAGESIZE
+# A plane with smaller blocks is read for a whole expert at once.
+LEAST_PIECE_BYTES = 8192
+PIECE = np.dtype(
+    [
+        ("offset", np.int64),
+        ("digest", np.uint64),
+        ("block_bytes", np.int32),
+        ("blocks", np.int32),  # 0 where no piece starts
+        ("room", np.int64),
+    ]
+)
+_FAULTS = {-1: "it has been truncated", -2: "it has changed since the start"}
+
+
+class Policy(NamedTuple):
+    """Only benchmarks and tests change these."""
+
+    only_planes: bool = True  # no residual for an expert with no critical pair
+    only_prefix: bool = True  # no block past the widest pair's
+    by_frequency: bool = True  # or else the cache is LRU
+    overlap: bool = True  # or else one expert is read, then run, then the next
+    widest_first: bool = True  # or else in the order of the experts' numbers
+    readers: int = 4
+    bytes_a_second: float = 0.0  # above 0, a simulated link
+    patience_seconds: float = 120.0  # with no read finished
+
+
+class Disk(NamedTuple):
+    """A checked pack, and the RAM that may hold some of it. It can be sent to another process."""
+
+    path: str
+    budget: int
+    pieces: dict[int, np.ndarray]  # for each layer, PIECE [expert, plane, block]
+    policy: Policy = Policy()
+
+    def divided(self, units: int) -> "Disk":
+        return self._replace(budget=self.budget // units)
+
+
+class DiskCounts(NamedTuple):
+    """Since the start. Hits and misses are of pieces."""
+
+    hits: int
+    misses: int
+    hit_bytes: int
+    streamed_bytes: int
+    cached_bytes: int  # now
+    read_ns: int  # with a read outstanding
+    compute_ns: int
+    overlap_ns: int  # both at once
+    wait_ns: int  # with no expert ready
+    schedule_ns: int
+
+    @classmethod
+    def of(cls, counters: np.ndarray) -> "DiskCounts":
+        """Summed over the units of a channel's `counters`."""
+        return cls(*counters[:, : len(cls._fields)].sum(0).tolist())
+
+
+def cut_into_pieces(starts: np.ndarray, block_bytes: np.ndarray, blocks: int) -> np.ndarray:
+    """With no digests yet. The file's offsets and the sizes are [expert, plane]."""
+    pieces = np.zeros((*starts.shape, blocks), PIECE)
+    sizes, block = block_bytes[..., None], np.arange(blocks)
+    pieces["offset"], pieces["block_bytes"] = starts[..., None] + block * sizes, sizes
+    pieces["blocks"] = np.where(sizes < LEAST_PIECE_BYTES, blocks * (block == 0), 1) * (sizes > 0)
+    # Pieces of one size have one room, that of the worst placed, so that they can swap slots.
+    lengths = sizes * pieces["blocks"]
+    for length in np.unique(lengths[lengths > 0]):
+        reach = length + (pieces["offset"][lengths == length] % PAGE).max()
+        pieces["room"][lengths == length] = reach + -reach % PAGE
+    return pieces
+
+
+def digest(data: np.ndarray) -> int:
+    return function("hm_digest", c_uint64, c_void_p, c_size_t)(data.ctypes.data, data.size)
+
+
+class _File(ctypes.Structure):
+    _fields_ = (("path", c_char_p), ("descriptor", c_int32), ("page", c_int32), ("direct", c_bool))
+
+
+class NativeStream(ctypes.Structure):
+    class _Policy(ctypes.Structure):
+        _fields_ = tuple(
+            zip(Policy._fields, [*[c_bool] * 5, c_int32, c_double, c_double], strict=True)
+        )
+
+    _fields_ = (("file", _File), ("pieces", c_void_p), ("budget", c_int64), ("policy", _Policy))
+
+
+def _open_directly(path: str) -> int | None:
+    """None if the file system has no direct I/O. Some say so only when read."""
+    descriptor = None
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        os.preadv(descriptor, [mmap.mmap(-1, PAGE)], 0)
+        return descriptor
+    except OSError as error:
+        if descriptor is not None:
+            os.close(descriptor)
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        return None
+
+
+class DirectFile:
+    """Without direct I/O, it reads through the page cache and drops each page once it is read.
+
+    Any thread may read. What it is given lasts until its next read.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path, self._own = path, threading.local()
+        try:
+            descriptor = _open_directly(path)
+            self.is_direct = descriptor is not None
+            if descriptor is None:
+                descriptor = os.open(path, os.O_RDONLY)
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        except OSError as error:
+            raise self._fault(error.errno or errno.EIO) from None
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.native = _File(os.fsencode(path), descriptor, PAGE, self.is_direct)
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        read = function("hm_file_read", c_int, c_void_p, c_void_p, c_int64, c_int64)
+        pages = self._pages(size)
+        if error := read(ctypes.byref(self.native), pages.ctypes.data, offset, size):
+            raise self._fault(error)
+        return pages[offset % PAGE :][:size]
+
+    def blocks(self, pieces: np.ndarray, block: int) -> np.ndarray:
+        """[blocks, bytes] of one piece, checked against its digest."""
+        piece = pieces[block]
+        size = int(piece["blocks"]) * int(piece["block_bytes"])
+        data = self.read(int(piece["offset"]), size)
+        if digest(data) != piece["digest"]:
+            raise self._fault(-2)
+        return data.reshape(piece["blocks"], -1)
+
+    def _pages(self, size: int) -> np.ndarray:
+        if len(getattr(self._own, "pages", ())) < size + 2 * PAGE:
+            self._own.pages = np.frombuffer(mmap.mmap(-1, size + 2 * PAGE), np.uint8)
+        return self._own.pages
+
+    def _fault(self, error: int) -> HybridMoEError:
+        return HybridMoEError(
+            f"Cannot read the pack {self.path}: {_FAULTS.get(error) or os.strerror(error)}. "
+            "Check its disk, and the pack with `hybrid-moe inspect`."
+        )
