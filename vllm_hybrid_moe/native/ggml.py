@@ -48,7 +48,7 @@ def ggml() -> ctypes.CDLL:
 
 
 def quantise_rows(kind: int, rows: Tensor, importance: Tensor) -> Tensor:
-    """The flat bytes of `rows` as the ggml type `kind`. `importance` has a value for each column."""
+    """The flat bytes of `rows` as the ggml type `kind`. `importance` is one for each column."""
     rows, importance = rows.float().contiguous(), importance.float().contiguous()
     data = torch.empty(len(rows) * ggml().ggml_row_size(kind, rows.shape[1]), dtype=torch.uint8)
     addresses = rows.data_ptr(), data.data_ptr()

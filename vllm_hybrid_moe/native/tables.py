@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_hybrid_moe.layout import NESTED, SWIGLU, Code, Mathematics
+
 EXPERT_PLANES = np.dtype([("planes", np.int64, 3), ("bits", np.uint8, (2, 2))], align=True)
 
 
@@ -17,6 +19,10 @@ class LayerTable(NamedTuple):
     blocks: int
     # int64 [plane, expert], for whoever moves blocks about. The pass does not read it.
     block_bytes: np.ndarray = np.empty((3, 0), np.int64)
+    mathematics: Mathematics = SWIGLU
+    code: Code = NESTED
+    biases: np.ndarray | None = None  # as in PackedLayer, and so is the next
+    codebook: np.ndarray | None = None
 
 
 class NativeLayer(ctypes.Structure):

@@ -70,9 +70,9 @@ def convert(
     checkpoint: Checkpoint,
     path: Path,
     recipe: AnyRecipe,
-    importance: Callable[[int, int], Importance] | None = None,
+    importance: Callable[[int, int, Expert], Importance] | None = None,
 ) -> None:
-    """`importance`, of a layer and an expert, guides the paper's recipe."""
+    """`importance`, of a layer's number, an expert's and its weights, guides the paper's recipe."""
     shape = uniform_shape(checkpoint, recipe)
     input_scale = random_signs(shape.hidden) if shape.code == NESTED else torch.ones(shape.hidden)
     origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
@@ -87,7 +87,9 @@ def convert(
         if isinstance(weights, CodedExpert):
             return encode_exactly(weights, shape.code)
         if shape.code == GGML:
-            return quantise_as_paper(weights, importance(layer, expert) if importance else None)
+            return quantise_as_paper(
+                weights, importance(layer, expert, weights) if importance else None
+            )
         return quantise_expert(weights, input_scale, shape.bits[expert])
 
     def convert_expert(layer: int, expert: int) -> None:

@@ -24,6 +24,7 @@ from vllm_hybrid_moe.layout import (
     Mathematics,
     groups_in,
 )
+from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
 from vllm_hybrid_moe.pack.exact import exact_values
 from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.paper import paper_values
@@ -141,6 +142,20 @@ class PackedLayer:
     def expert_bytes(self, plane: Plane, expert: int) -> Tensor:
         start, end = self.shape.offsets[plane, expert : expert + 2]
         return self.planes[plane][start:end]
+
+    def table(self, origin: int = 0) -> LayerTable:
+        """For the CPU's kernels, with addresses counted from `origin`."""
+        shape = self.shape
+        experts = np.zeros(shape.experts, EXPERT_PLANES)
+        starts = np.array([plane.data_ptr() - origin for plane in self.planes])
+        experts["planes"] = shape.offsets[:, :-1].T + starts
+        experts["bits"] = shape.bits
+        input_scale = np.pad(self.input_scale.numpy(), (0, shape.padded_hidden - shape.hidden))
+        biases, codebook = (None if t is None else t.numpy() for t in (self.biases, self.codebook))
+        sizes = shape.blocks, shape.block_bytes
+        return LayerTable(
+            experts, input_scale, *sizes, shape.mathematics, shape.code, biases, codebook
+        )
 
     def stored(self, expert: int, projection: int, precise: bool) -> Tensor:
         """Stored values: gate/up [rows of every block, hidden] or down [blocks * hidden, GROUP]."""

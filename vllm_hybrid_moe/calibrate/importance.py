@@ -1,0 +1,35 @@
+"""The importance matrix of the paper's recipe, as llama.cpp defines it."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from threading import Lock
+
+import torch
+
+from vllm_hybrid_moe.calibrate.statistics import LayerRecord
+from vllm_hybrid_moe.calibrate.work import WorkFolder
+from vllm_hybrid_moe.layout import Mathematics
+from vllm_hybrid_moe.pack.expert import Expert, activate
+from vllm_hybrid_moe.pack.paper import Importance
+
+# Of an expert that calibration did not reach, what this many tokens of the others would do in it.
+STAND_IN_TOKENS = 256
+
+
+def importance_from(
+    work: WorkFolder, tokens: int, mathematics: Mathematics
+) -> Callable[[int, int, Expert], Importance]:
+    """What `convert` takes, from the first `tokens` of the record."""
+    record_of, loading = lru_cache(1)(partial(LayerRecord, work, tokens=tokens)), Lock()
+
+    def importance(layer: int, index: int, expert: Expert) -> Importance:
+        with loading:
+            record = record_of(layer)
+        x, gates, _ = record.routed_to(index)
+        if not len(x):
+            x, gates = record.x[:STAND_IN_TOKENS], torch.ones(1)
+        x = x.float() * gates[:, None] if mathematics.gate_on_input else x.float()
+        neurons = activate(*expert.project(x), mathematics)
+        return Importance(x.square().mean(0), neurons.square().mean(0))
+
+    return importance
