@@ -82,7 +82,7 @@ def test_a_target_out_of_reach_leaves_the_profile_alone(own_copy, command, words
     [
         ({"pack": "another"}, "not made for the pack"),
         ({"beta": {"0": 1}}, "not made for the pack"),
-        ({"omega": 1, "block_factors": {"0": [0, 1, 2]}}, "not made for the pack"),
+        ({"block_factors": {"0": [0, 1, 2], "1": [0, 1]}}, "not made for the pack"),
         ({"theta": float("nan")}, "nan is not a number"),
         ({"beta": []}, "Cannot read the profile"),
         ({"format": 2}, "Upgrade"),

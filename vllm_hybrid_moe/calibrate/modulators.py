@@ -8,11 +8,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from vllm_hybrid_moe.adapters.transformers import split_layers
-from vllm_hybrid_moe.calibrate.allocation import ERRORS
+from vllm_hybrid_moe.calibrate.ablation import Worth
 from vllm_hybrid_moe.calibrate.evaluation import Judge, divergence
 from vllm_hybrid_moe.calibrate.search import Routing
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule
 
 ALL_BASE, ALL_CRITICAL = Rule(), Rule(prefill_threshold=0.0, decode_threshold=0.0)
@@ -67,16 +66,14 @@ def priced_beta(divergences: dict[int, float], routing: Routing) -> dict[int, fl
     )
 
 
-def block_factors(routing: Routing, block_energy: Tensor) -> dict[int, tuple[float, ...]]:
+def block_factors(precision: Worth, width: Worth, energy: Tensor) -> tuple[float, ...]:
     """The share at which a block's base is worth its bytes, over that at which a residual is.
 
-    `block_energy` is [layer, block]. The first block always runs: no expert is ever dropped.
+    `energy` is each block's. The first block always runs: no expert is ever dropped.
     """
-    factors = {}
-    for (layer, shape), energy in zip(routing.shapes.items(), block_energy.numpy(), strict=True):
-        base, residual = _bits_read(routing, layer)
-        base_error = np.mean([ERRORS[bits][0] for bits in shape.bits[..., Plane.BASE].flat])
-        lost = np.maximum(energy / max(energy.sum(), _LEAST), _LEAST)
-        ratios = np.sqrt(base / shape.blocks / residual * base_error / lost)
-        factors[layer] = (0.0, *np.maximum.accumulate(ratios[1:]).tolist())
-    return factors
+    energies = np.maximum(energy.numpy(), _LEAST * max(float(energy.sum()), _LEAST))
+    if len(energies) == 1:
+        return (0.0,)
+    worths = width.mean * energies[1:] / energies[-(len(energies) // 2) :].mean()
+    ratios = np.sqrt(precision.mean / worths).clip(max=1 / _LEAST)
+    return (0.0, *np.maximum.accumulate(ratios).round(6).tolist())

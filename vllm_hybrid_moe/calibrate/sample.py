@@ -46,11 +46,12 @@ class Sample(NamedTuple):
     def save(self, folder: Path) -> None:
         WorkFolder(folder / FOLDER).save("sample", **self._asdict())
 
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        return WorkFolder(folder / FOLDER).has("sample")
+
     @classmethod
     def load(cls, folder: Path) -> Self:
-        if not (kept := WorkFolder(folder / FOLDER)).has("sample"):
-            raise HybridMoEError(
-                f"{folder} has no {FOLDER}/sample. Give a local folder that `hybrid-moe prepare` "
-                "has finished."
-            )
-        return cls(**kept.load("sample"))
+        if not cls.is_in(folder):
+            raise HybridMoEError(f"{folder} has no {FOLDER}/sample. Give text with --calibration.")
+        return cls(**WorkFolder(folder / FOLDER).load("sample"))

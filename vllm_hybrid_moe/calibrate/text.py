@@ -118,3 +118,11 @@ def read_windows(
         )
     chosen = torch.linspace(0, count - 1, min(most, count)).long()
     return tokens[: count * length].view(count, length)[chosen]
+
+
+def calibration_windows(
+    path: Path, tokenizer: PreTrainedTokenizerBase, length: int, most: int, least: int
+) -> Tensor:
+    """Shuffled, so that the first few and the last few are each a fair sample."""
+    windows = read_windows(path, tokenizer, length, most, least)
+    return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]

@@ -2,12 +2,15 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from vllm_hybrid_moe.calibrate.ablation import ablations
 from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.modulators import (
     ALL_BASE,
@@ -27,6 +30,7 @@ from vllm_hybrid_moe.calibrate.search import (
 )
 from vllm_hybrid_moe.calibrate.timing import phase_times
 from vllm_hybrid_moe.calibrate.work import WorkFolder, writing_in
+from vllm_hybrid_moe.calibrate.workload import couples_in, for_workload
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
@@ -35,6 +39,7 @@ from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
 from vllm_hybrid_moe.runtime.experts import open_experts
+from vllm_hybrid_moe.runtime.rules import with_tiers
 
 # With no target, KL may be this many times that with every expert critical.
 DEFAULT_KL_RATIO = 1.5
@@ -86,14 +91,29 @@ class Tuner:
         shapes = {index: layer.shape for index, layer in pack.layers.items()}
         self.routing = Routing(shapes, sample.experts, sample.gates, WINDOW)
         self.divergences = layer_divergences(judge, sample.windows[:, :BETA_TOKENS], self.kept)
+        self.ablations = ablations(judge, sample.windows, self.kept)
+        precision = {n: self.ablations[n].precision_worth(shape) for n, shape in shapes.items()}
+        width = {n: self.ablations[n].width_worth(shape) for n, shape in shapes.items()}
+        energies = dict(zip(shapes, sample.block_energy, strict=True))
         self.all_critical = Profile(
             pack.fingerprint,
             theta=0.0,
             alpha=1.0,
             beta=priced_beta(self.divergences, self.routing),
-            block_factors=block_factors(self.routing, sample.block_energy),
+            block_factors={n: block_factors(precision[n], width[n], energies[n]) for n in shapes},
+            precision_weights={layer: worth.weights for layer, worth in precision.items()},
+            width_weights={layer: worth.weights for layer, worth in width.items()},
         )
         self.points: list[Point] = []
+
+    def save(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, float]:
+        """With tiers from a server's `counts`, or for a layer that has none, from the sample."""
+        couples, folder = couples_in(self.routing) | dict(counts), self.judge.checkpoint.folder
+        profile = for_workload(profile, couples, self.ablations, self.routing)
+        with writing_in(folder):
+            profile.save(folder / PROFILE_FILE)
+        tiered = self.routing.usage(with_tiers(profile.rules(), profile), decode=True)
+        return {"tiers_read_bits": tiered.read_bits, "drift_limit": profile.drift_limit}
 
     def measure(self, profile: Profile) -> Point:
         """The second half of each window is decoded, teacher-forced."""
@@ -184,7 +204,17 @@ class Tuner:
         return point, facts | vars(estimator)
 
 
-def tune(judge: Judge, sample: Sample, target: Target) -> dict[str, Any]:
+def refresh(
+    judge: Judge, sample: Sample, profile: Profile, counts: Mapping[int, np.ndarray]
+) -> dict[str, Any]:
+    """Writes `profile` with new tiers and frequencies, and returns its figures."""
+    tuner = Tuner(judge, sample)
+    return tuner.measure(profile).figures() | tuner.save(profile, counts)
+
+
+def tune(
+    judge: Judge, sample: Sample, target: Target, counts: Mapping[int, np.ndarray] | None = None
+) -> dict[str, Any]:
     """Writes the profile and the report, and returns the chosen point's figures."""
     tuner, facts = Tuner(judge, sample), dict[str, Any]()
     if target.read_bits:
@@ -197,5 +227,4 @@ def tune(judge: Judge, sample: Sample, target: Target) -> dict[str, Any]:
     folder = judge.checkpoint.folder
     with writing_in(folder):
         write_report(folder, tuner.points, chosen, tuner.divergences)
-        chosen.profile.save(folder / PROFILE_FILE)
-    return chosen.figures() | facts
+    return chosen.figures() | facts | tuner.save(chosen.profile, counts or {})

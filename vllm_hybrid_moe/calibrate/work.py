@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+
+LOCK_FILE = ".lock"
 
 
 @contextmanager
@@ -24,6 +27,20 @@ def writing_in(folder: Path) -> Iterator[None]:
         raise HybridMoEError(
             f"Cannot write in {folder}: {error.strerror}. Make room, or choose another folder."
         ) from None
+
+
+@contextmanager
+def alone_in(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / LOCK_FILE)
+    with writing_in(folder):
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise HybridMoEError(f"Another hybrid-moe is writing {folder}. Wait for it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class WorkFolder:

@@ -1,18 +1,18 @@
 """hybrid-moe tune: a new profile for a prepared folder. No weight changes."""
 
 import argparse
-from pathlib import Path
 
-from vllm_hybrid_moe.calibrate.prepare import retune
+from vllm_hybrid_moe.calibrate.retune import retune
 from vllm_hybrid_moe.calibrate.tuning import Latency, Target
-from vllm_hybrid_moe.cli.options import positive, print_figures
+from vllm_hybrid_moe.cli.options import path, positive, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.routing.latency import Estimator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="a folder that `prepare` wrote")
-    parser.add_argument("--calibration", type=Path, help="text of the new workload")
+    parser.add_argument("folder", type=path, help="a folder that `prepare` wrote")
+    parser.add_argument("--calibration", type=path, help="text of the new workload")
+    parser.add_argument("--routing", type=path, help="counts that a server saved in routing_file")
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     targets = parser.add_argument_group("targets (one kind at a time)")
     targets.add_argument("--read-bits", type=positive, help="most bits read for each routed weight")
@@ -40,5 +40,5 @@ def run(args: argparse.Namespace) -> None:
     if sum(map(bool, (args.read_bits, args.max_kl, latency))) > 1:
         raise HybridMoEError("Give one target: --read-bits, --max-kl, or the latency limits.")
     target = Target(args.read_bits, args.max_kl, latency)
-    figures = retune(args.folder.expanduser(), target, args.calibration, args.reference)
+    figures = retune(args.folder, target, args.calibration, args.reference, args.routing)
     print_figures(figures, args.json)

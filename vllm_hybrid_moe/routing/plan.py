@@ -77,12 +77,13 @@ def _by_share(gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _weighted(shares: Tensor, weights: tuple[float, ...], experts: Tensor) -> Tensor:
-    return shares * shares.new_tensor(weights)[experts] if weights else shares
+    return shares * shares.new_tensor(weights)[experts.long()] if weights else shares
 
 
 def _halves_cut(tiers: bytes, experts: Tensor, order: Tensor, rank: Tensor) -> Tensor:
     count, mirrored = math.isqrt(len(tiers) // 2), rank.shape[1] - 1 - rank
     table = torch.tensor(np.frombuffer(tiers, np.uint8), device=experts.device)
+    experts = experts.long()
     partners = experts.gather(1, order.gather(1, mirrored))
     return table.view(2, count, count)[(rank > mirrored).long(), experts, partners] * (
         partners >= 0

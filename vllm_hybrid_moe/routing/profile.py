@@ -1,22 +1,18 @@
-"""The small file beside a pack that says how to spend its bits."""
+"""The small file beside a pack that says how to spend its bits. docs/profile-format.md has it."""
 
 import json
-import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
-from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.profile_reader import FORMAT_VERSION, read_fields
 
 PROFILE_FILE = "profile.json"
-FORMAT_VERSION = 1
 
-
-def _number(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise ValueError(f"{value!r} is not a number from 0")
-    return float(value)
+ByLayer = dict[int, tuple[float, ...]]
 
 
 @dataclass(frozen=True)
@@ -29,18 +25,43 @@ class Profile:
     beta: dict[int, float]
     # A layer's block b runs if the share reaches ω·Θ·β(layer)·block_factors[layer][b].
     omega: float = 0.0
-    block_factors: dict[int, tuple[float, ...]] = field(default_factory=dict)
+    block_factors: ByLayer = field(default_factory=dict)
+    # What each expert's shares are multiplied by before either test.
+    precision_weights: ByLayer = field(default_factory=dict)
+    width_weights: ByLayer = field(default_factory=dict)
+    # Each expert's part in the routing that the profile was made for, and how far it may drift.
+    frequencies: ByLayer = field(default_factory=dict)
+    drift_limit: float = 1.0
+    # For width="tiers": see routing/tiers.py.
+    tiers: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    note: str = ""
 
     def rules(self) -> dict[int, Rule]:
         def rule(layer: int, threshold: float) -> Rule:
-            factors = self.block_factors.get(layer, ()) if self.omega else ()
+            factors = self.block_factors.get(layer, ()) if self.omega * threshold else ()
             return Rule(
                 prefill_threshold=threshold,
                 decode_threshold=threshold * self.alpha,
                 width_thresholds=tuple(self.omega * threshold * factor for factor in factors),
+                precision_weights=self.precision_weights.get(layer, ()) if threshold else (),
+                width_weights=self.width_weights.get(layer, ()) if factors else (),
             )
 
         return {layer: rule(layer, self.theta * beta) for layer, beta in self.beta.items()}
+
+    def misfit(self, fingerprint: str, shapes: Mapping[int, LayerShape]) -> str | None:
+        """Why it cannot be for this pack, if so."""
+        if self.pack != fingerprint:
+            return f"it is for the pack {self.pack}, and this is {fingerprint}"
+        tables = {name: table for name, table in vars(self).items() if isinstance(table, dict)}
+        for name, table in tables.items():
+            if (table or name == "beta") and (odd := table.keys() ^ shapes.keys()):
+                return f"{name} {'lacks' if min(odd) in shapes else 'has a'} layer {min(odd)}"
+            for layer, values in table.items():
+                size = shapes[layer].blocks if name == "block_factors" else shapes[layer].experts
+                if name != "beta" and len(values) not in (0, size):
+                    return f"{name} has {len(values)} entries for layer {layer}, and not {size}"
+        return None
 
     def save(self, path: Path) -> None:
         unfinished = path.with_name(path.name + ".part")
@@ -49,24 +70,4 @@ class Profile:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
-            values = json.loads(path.read_bytes())
-            if values["format"] != FORMAT_VERSION:
-                raise HybridMoEError(
-                    f"The profile {path} has format {values['format']}, and this release reads "
-                    f"format {FORMAT_VERSION}. Upgrade vllm-hybrid-moe."
-                )
-            return cls(
-                pack=str(values["pack"]),
-                **{name: _number(values[name]) for name in ("theta", "alpha", "omega")},
-                beta={int(layer): _number(beta) for layer, beta in values["beta"].items()},
-                block_factors={
-                    int(layer): tuple(map(_number, factors))
-                    for layer, factors in values["block_factors"].items()
-                },
-            )
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise HybridMoEError(
-                f"Cannot read the profile {path}: {cause}. `hybrid-moe tune` makes a new one."
-            ) from None
+        return cls(**read_fields(path))

@@ -3,10 +3,17 @@
 from collections import Counter
 from statistics import fmean
 
+import numpy as np
 import torch
 
-from vllm_hybrid_moe.pack.layer import LayerShape, Plane
+from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Plan
+
+
+def block_costs(shape: LayerShape) -> tuple[np.ndarray, np.ndarray]:
+    """[expert]: the bytes that any pair reads of a block, and how many more a critical one does."""
+    base, precise = shape.read_bytes
+    return base, precise - base
 
 
 class Usage:
@@ -18,11 +25,10 @@ class Usage:
         self._tokens: Counter[int] = Counter()
 
     def add(self, layer: int, shape: LayerShape, plan: Plan) -> None:
-        sizes = torch.from_numpy(shape.block_bytes)[:, plan.experts]
-        block = sizes[Plane.BASE] + sizes[Plane.SCALES] + sizes[Plane.RESIDUAL] * plan.critical
+        block = torch.from_numpy(shape.read_bytes)[plan.critical.long(), plan.experts]
         self._bytes += int((block * plan.blocks).sum())
         self._weights += plan.experts.numel() * shape.expert_weights
-        self._critical[layer] += int(plan.critical.sum())
+        self._critical[layer] += int((plan.critical & (plan.blocks > 0)).sum())
         self._tokens[layer] += len(plan.critical)
 
     @property

@@ -9,46 +9,72 @@ from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
+from vllm_hybrid_moe.routing.tiers import cut_table
 
 # Of a token's experts, with no profile to say better.
 SAFE_CRITICAL_SHARE = 5 / 8
 
 
-def _profile_rules(checkpoint: Checkpoint, pack: Pack) -> dict[int, Rule] | None:
-    path = checkpoint.folder / PROFILE_FILE
-    if not (checkpoint.folder / PACK_FILE).exists() or not path.exists():
+def profile_for(pack: Pack) -> Profile | None:
+    """Only a prepared folder has one."""
+    path = pack.path.with_name(PROFILE_FILE)
+    if pack.path.name != PACK_FILE or not (path.exists() or path.is_symlink()):
         return None
     profile = Profile.load(path)
-    rules = profile.rules()
-    if (
-        profile.pack != pack.fingerprint
-        or rules.keys() != pack.layers.keys()
-        or any(
-            len(widths := rule.width_thresholds) not in (0, pack.layers[index].shape.blocks)
-            or list(widths) != sorted(widths)
-            for index, rule in rules.items()
-        )
-    ):
+    shapes = {index: layer.shape for index, layer in pack.layers.items()}
+    if misfit := profile.misfit(pack.fingerprint, shapes):
         raise HybridMoEError(
-            f"The profile {path} was not made for the pack beside it. `hybrid-moe tune` makes one."
+            f"The profile {path} was not made for the pack beside it: {misfit}. `hybrid-moe tune` "
+            "makes one."
         )
-    return rules
+    return profile
+
+
+def _at_full_width(rule: Rule) -> Rule:
+    return replace(rule, width_thresholds=(), width_weights=())
+
+
+def with_tiers(rules: dict[int, Rule], profile: Profile) -> dict[int, Rule]:
+    return {
+        index: replace(_at_full_width(rule), tiers=cut_table(profile.tiers[index]))
+        for index, rule in rules.items()
+    }
+
+
+def _with_count(rule: Rule, count: int) -> Rule:
+    return Rule(count, width_thresholds=rule.width_thresholds, width_weights=rule.width_weights)
+
+
+def fixed_rule(top_k: int, settings: Settings) -> Rule:
+    """Every layer's rule when there is no profile."""
+    if settings.critical == "auto":
+        return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE))
+    count = top_k if settings.critical == "all" else settings.critical
+    if count > top_k:
+        raise HybridMoEError(
+            f"`critical` is {count}, but a token of this model has {top_k} experts. "
+            f'Use 0 to {top_k}, or "all".'
+        )
+    return Rule(count)
 
 
 def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
-    top_k = checkpoint.top_k
-    if settings.critical == "all":
-        return dict.fromkeys(pack.layers, Rule(count=top_k))
-    safe = Rule(count=math.ceil(top_k * SAFE_CRITICAL_SHARE))
-    rules = _profile_rules(checkpoint, pack) or dict.fromkeys(pack.layers, safe)
-    if settings.critical != "auto":
-        count = settings.critical
-        if count > top_k:
+    critical, width = settings.critical, settings.width
+    rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.top_k, settings))
+    profile = profile_for(pack) if critical != "all" or width == "tiers" else None
+    if profile and critical != "all":
+        rules = profile.rules()
+        if critical != "auto":
+            rules = {index: _with_count(rule, critical) for index, rule in rules.items()}
+
+    if width == "tiers":
+        if not profile or not profile.tiers:
+            command = "tune" if pack.path.name == PACK_FILE else "prepare"
             raise HybridMoEError(
-                f"`critical` is {count}, but a token of {checkpoint.name} has {top_k} experts. "
-                f'Use 0 to {top_k}, or "all".'
+                f'`width` is "tiers", but {checkpoint.name} has no profile with tiers. '
+                f"`hybrid-moe {command}` makes one."
             )
-        rules = {n: Rule(count, width_thresholds=r.width_thresholds) for n, r in rules.items()}
-    if settings.width == "full":
-        rules = {index: replace(rule, width_thresholds=()) for index, rule in rules.items()}
+        return with_tiers(rules, profile)
+    if width == "full":
+        return {index: _at_full_width(rule) for index, rule in rules.items()}
     return rules
