@@ -82,6 +82,8 @@ HM_EXPORT void hm_channel_make_vital(const hm::Channel* channel) {
 }
 
 HM_EXPORT void hm_channel_end(const hm::Channel* channel, hm::Status why) {
+  // An earlier cause may not have reached every mailbox yet.
+  if (const hm::Status first = channel->status(); first != hm::Status::kOpen) why = first;
   for (hm::Mailbox& mailbox : std::span(channel->mailboxes, channel->units)) mailbox.end(why);
 }
 

@@ -1,5 +1,9 @@
 #include "team.h"
 
+#include <linux/mempolicy.h>
+
+#include <cerrno>
+
 #include "formats.h"
 
 namespace hm {
@@ -65,4 +69,9 @@ HM_EXPORT void hm_team_destroy(hm::Team* team) { delete team; }
 // 0, or why the system refused. Thread 0 is the caller. `mask` has a bit for each CPU.
 HM_EXPORT int hm_team_pin(hm::Team* team, int thread, const cpu_set_t* mask, size_t mask_bytes) {
   return pthread_setaffinity_np(thread ? team->helper(thread) : pthread_self(), mask_bytes, mask);
+}
+
+// For the caller and the threads that it starts later. `mask` has a bit for each NUMA node.
+HM_EXPORT int hm_bind_memory(const unsigned long* mask, size_t mask_bytes) {
+  return syscall(SYS_set_mempolicy, MPOL_BIND, mask, mask_bytes * CHAR_BIT + 1) == 0 ? 0 : errno;
 }

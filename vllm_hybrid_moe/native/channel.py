@@ -47,7 +47,7 @@ class Status(IntEnum):
     PACK_CHANGED = 6
 
 
-_FAILURES = {
+FAILURES = {
     Status.CLOSED: "The CPU pool has been shut down",
     Status.BAD_PLAN: "The CPU pool was sent a layer, expert or width that its pack does not have",
     Status.STALLED: "A unit of the CPU pool has stopped answering",
@@ -63,7 +63,7 @@ _FAILURES = {
 def raise_unless_open(status: int) -> None:
     if status != Status.OPEN:
         raise HybridMoEError(
-            f"{_FAILURES[Status(status)]}, so the step was dropped. Start the engine again."
+            f"{FAILURES[Status(status)]}, so the step was dropped. Start the engine again."
         )
 
 

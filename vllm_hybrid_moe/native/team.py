@@ -1,7 +1,8 @@
-"""Persistent native threads."""
+"""Persistent native threads, and where they run."""
 
 import os
-from ctypes import c_int, c_void_p
+from collections.abc import Collection
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -17,6 +18,26 @@ class Team:
                 f"Could not start {threads} threads. Lower `threads`, or raise `ulimit -u`."
             )
         destroy_with(self, "hm_team_destroy", self.handle)
+
+    def pin(self, thread: int, cpus: Collection[int]) -> None:
+        """Thread 0 is the caller. Raises OSError if the system refuses."""
+        pin, mask = function("hm_team_pin", c_int, c_void_p, c_int, c_char_p, c_size_t), _mask(cpus)
+        _raise_if(pin(self.handle, thread, mask, len(mask)))
+
+
+def bind_memory(node: int) -> None:
+    """Whatever this thread and its later children first touch goes on that NUMA node."""
+    mask = _mask([node])
+    _raise_if(function("hm_bind_memory", c_int, c_char_p, c_size_t)(mask, len(mask)))
+
+
+def _mask(members: Collection[int]) -> bytes:
+    return sum(1 << n for n in set(members)).to_bytes((max(members) // 64 + 1) * 8, "little")
+
+
+def _raise_if(code: int) -> None:
+    if code:
+        raise OSError(code, os.strerror(code))
 
 
 @cache

@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.plugin.neighbours import own_threads
 from vllm_hybrid_moe.runtime.device.cuda import CudaDevice
 from vllm_hybrid_moe.runtime.device.host import HostDevice, interprets_triton
 from vllm_hybrid_moe.runtime.device.interface import Device
@@ -19,8 +20,7 @@ def settings_for(vllm_config: Any) -> Settings:
     settings = Settings.from_additional_config(vllm_config.additional_config)
     parallel = vllm_config.parallel_config
     if settings.threads == "auto":
-        share = settings.thread_count() // parallel.local_world_size
-        settings = replace(settings, threads=max(1, share))
+        settings = replace(settings, threads=own_threads(parallel))
     has_gpu = not current_platform.is_cpu()
     if settings.pool == "auto" and (has_gpu or parallel.distributed_executor_backend == "ray"):
         settings = replace(settings, pool="ray")

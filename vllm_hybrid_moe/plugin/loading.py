@@ -7,7 +7,6 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -48,7 +47,8 @@ class DenseLoader(DefaultModelLoader):
         if source.model_or_path != self._checkpoint.name or source.subfolder:
             return super()._get_weights_iterator(source)
         self.counter_before_loading_weights = time.perf_counter()
-        return ((source.prefix + name, value) for name, value in self._checkpoint.dense_tensors())
+        tensors = self._checkpoint.dense_tensors(decoded=current_platform.is_cpu())
+        return ((source.prefix + name, value) for name, value in tensors)
 
 
 def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) -> Experts:
@@ -59,8 +59,9 @@ def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) 
             {*layers, *(n for n in open_pack(checkpoint, settings).layers if n >= depth)}
         )
     experts = open_experts(checkpoint, settings, layers, shard, engine_for(config))
-    # vLLM only logs the exception of a worker that does not return the step's output.
-    if torch.distributed.get_world_size() > 1:
+    # vLLM only logs the exception of a worker that does not return the step's output, and learns
+    # that an idle worker's process has failed only if that ends.
+    if config.parallel_config.distributed_executor_backend != "uni":
         experts.pool.channel.make_vital()
     _opened[checkpoint.name, shard] = experts
     return experts

@@ -1,36 +1,56 @@
 """A unit as a Ray actor. It imports no torch, so it starts in a moment and stays small."""
 
-import os
 from typing import NamedTuple
 
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
 from vllm_hybrid_moe.native.memory import map_file
 from vllm_hybrid_moe.native.tables import LayerTable
-from vllm_hybrid_moe.native.team import Team
+from vllm_hybrid_moe.native.team import Team, bind_memory
 from vllm_hybrid_moe.native.unit import Shard, Unit, Waiting
+from vllm_hybrid_moe.pool.topology import Site
 
 
 class Assignment(NamedTuple):
-    pack_path: str
-    tables: dict[int, LayerTable]  # counted from the start of the pack
+    weights_path: str  # the pack, or a copy with its offsets
+    tables: dict[int, LayerTable]  # counted from the start of that
     channel_path: str
     channel_shape: ChannelShape
     mailbox: int
     shard: Shard
-    threads: int
+    site: Site
+    memory_node: int | None
     instruction_set: str
 
 
+def settle(site: Site, memory_node: int | None) -> tuple[Team, list[str]]:
+    """A pinned team with the caller as its first thread, and a warning for whatever was refused."""
+    warnings = []
+    try:
+        if memory_node is not None:
+            bind_memory(memory_node)
+    except OSError as error:
+        warnings.append(
+            f"Its memory could not be bound to NUMA node {memory_node} ({error.strerror}), and may "
+            "lie further away. In a container, pass `--cap-add SYS_NICE`."
+        )
+    team = Team(site.threads)
+    try:
+        for thread in range(site.threads):
+            team.pin(thread, site.cpus_of(thread))
+    except OSError as error:
+        warnings.append(f"Its threads could not be pinned to their cores ({error.strerror}).")
+    return team, warnings
+
+
 class UnitActor:
-    def attach(self, job: Assignment) -> int:
-        """Returns the process's id."""
-        self._weights = map_file(job.pack_path)
-        channel = Channel(job.channel_shape, job.channel_path)
-        origin, team = self._weights.ctypes.data, Team(job.threads)
+    def attach(self, job: Assignment) -> list[str]:
+        team, warnings = settle(job.site, job.memory_node)
+        self._weights = map_file(job.weights_path)
+        channel, origin = Channel(job.channel_shape, job.channel_path), self._weights.ctypes.data
         self._unit = Unit(
             channel, job.mailbox, job.tables, origin, team, job.shard, job.instruction_set
         )
-        return os.getpid()
+        return warnings
 
     def serve(self, waiting: Waiting) -> None:
         self._unit.serve(waiting)

@@ -3,9 +3,12 @@
 import logging
 import os
 import signal
+import sys
 import tempfile
 import threading
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from vllm_hybrid_moe.errors import HybridMoEError
 
@@ -22,25 +25,36 @@ _OBJECT_STORE_BYTES = 80 * 2**20
 
 def start_ray(task_cores: int = 0) -> ModuleType:
     """The `ray` module, connected. An embedded Ray can run `task_cores` tasks at once."""
-    address = os.environ.get("RAY_ADDRESS")
-    if not address:
-        for name, value in _EMBEDDED_ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+    return _connect(os.environ.get("RAY_ADDRESS"), num_cpus=task_cores)
+
+
+def start_ray_for_workers(logical_gpus: int | None, runtime_env: Any) -> None:
+    """As vLLM's Ray executor would, which also joins a cluster that `ray start` began here.
+
+    An embedded Ray has the machine's GPUs, or else so many `logical_gpus`.
+    """
+    from ray._private.services import get_ray_address_from_environment
+
+    address = get_ray_address_from_environment(None, None)
+    _connect(address, runtime_env, num_cpus=0, num_gpus=logical_gpus)
+
+
+def _connect(address: str | None, runtime_env: Any = None, **resources: int | None) -> ModuleType:
     import ray
 
     if ray.is_initialized():
         return ray
-    embedded = {
-        "num_cpus": task_cores,
-        "include_dashboard": False,
-        "object_store_memory": _OBJECT_STORE_BYTES,
-        # A container's /dev/shm may be smaller than that.
-        "_plasma_directory": tempfile.gettempdir(),
-    }
+    options = {} if address else _embedded(resources)
     # Ray replaces the handler, and its own would cut short the server's orderly exit.
     on_terminate = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address or "local", logging_level=logging.ERROR, **({} if address else embedded))
+        ray.init(
+            address or "local",
+            logging_level=logging.ERROR,
+            runtime_env=runtime_env,
+            job_config=_job_config(),
+            **options,
+        )
     except ConnectionError as error:
         raise HybridMoEError(
             f'Cannot reach Ray ({error}). Correct or unset RAY_ADDRESS, or use pool="local".'
@@ -49,3 +63,39 @@ def start_ray(task_cores: int = 0) -> ModuleType:
         if on_terminate is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_terminate)
     return ray
+
+
+def _embedded(resources: dict[str, int | None]) -> dict[str, Any]:
+    from ray._private import ray_constants
+
+    for name, value in _EMBEDDED_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # This process read the variable when it imported Ray.
+    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, False
+    )
+    if not resources["num_cpus"]:
+        # Ray kills actors once RAM is 95 % full, and a pack may be meant to fill it.
+        os.environ.setdefault("RAY_memory_monitor_refresh_ms", "0")
+    return resources | {
+        "include_dashboard": False,
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        # A container's /dev/shm may be smaller than that.
+        "_plasma_directory": tempfile.gettempdir(),
+    }
+
+
+def _job_config() -> Any:
+    """Ray puts the current folder on its workers' path: a checkout's hides vLLM's kernels."""
+    from ray.job_config import JobConfig
+
+    class WithoutCheckout(JobConfig):
+        def _serialize(self) -> bytes:
+            self._py_driver_sys_path: list[str] = [
+                folder
+                for folder in self._py_driver_sys_path
+                if folder in sys.path or not Path(folder, "vllm_hybrid_moe/triton_kernels").exists()
+            ]
+            return super()._serialize()
+
+    return WithoutCheckout()

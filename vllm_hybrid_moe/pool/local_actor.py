@@ -1,5 +1,7 @@
-"""A unit on this machine, as its pool sees it."""
+"""An actor on this machine, as its pool sees it."""
 
+import logging
+import os
 import time
 from contextlib import suppress
 from typing import Any
@@ -8,46 +10,44 @@ import psutil
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import instruction_set
+from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pool.actor import Assignment, UnitActor
 from vllm_hybrid_moe.pool.base import layer_table
 from vllm_hybrid_moe.pool.cluster import start_ray
 from vllm_hybrid_moe.pool.member import Duty
+from vllm_hybrid_moe.pool.near_memory import node_for
+from vllm_hybrid_moe.pool.topology import Site
+
+logger = logging.getLogger(__name__)
 
 START_SECONDS = 120
 
 
 class LocalActor:
-    """A `Member` in a Ray actor that maps the channel."""
+    """All of a `Member` but `start`, for a Ray actor that maps the channel."""
 
-    def __init__(self, name: str, threads: int) -> None:
-        self.name, self._threads = name, threads
-        self._ray = start_ray()
+    def __init__(self, name: str) -> None:
+        self.name, self._ray = name, start_ray()
         self._actor: Any = None
         self.process: psutil.Process | None = None
 
-    def start(self, duty: Duty) -> None:
+    def launch(self, actor_class: type, job: Any, waiting: Waiting) -> None:
+        """The class has `attach(job)`, which returns any warnings, and `serve(waiting)`."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        ray, origin = self._ray, duty.pack.data.ctypes.data
-        job = Assignment(
-            pack_path=str(duty.pack.path.resolve()),
-            tables={index: layer_table(layer, origin) for index, layer in duty.layers.items()},
-            channel_path=duty.channel.path,
-            channel_shape=duty.channel.shape,
-            mailbox=duty.mailbox,
-            shard=duty.shard,
-            threads=self._threads,
-            instruction_set=instruction_set(),
-        )
+        ray = self._ray
         # vLLM's placement groups reserve no CPUs, so asking for any could wait for ever.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         try:
-            self._actor = ray.remote(num_cpus=0, scheduling_strategy=here)(UnitActor).remote()
-            # It writes nothing until it serves, and by then its process is known.
-            pid = ray.get(self._actor.attach.remote(job), timeout=START_SECONDS)
-            self.process = psutil.Process(pid)
-            self._actor.serve.remote(duty.waiting)
+            actor = ray.remote(num_cpus=0, scheduling_strategy=here)(actor_class).remote()
+            self._actor, pid = actor, actor.__ray_call__.remote(lambda _: os.getpid())
+            self.process = psutil.Process(ray.get(pid, timeout=START_SECONDS))
+            for warning in ray.get(actor.attach.remote(job), timeout=START_SECONDS) or ():
+                logger.warning("In the CPU pool, %s may be slow. %s", self.name, warning)
+            actor.serve.remote(waiting)
         except (ray.exceptions.RayError, psutil.Error) as error:
+            if isinstance(cause := getattr(error, "cause", None), HybridMoEError):
+                raise cause from None
             raise HybridMoEError(
                 f"A unit could not start on Ray: {error}\nRay's workers need this package, and to "
                 'run as this user in this container. Otherwise use pool="local".'
@@ -69,3 +69,24 @@ class LocalActor:
         while self.is_alive():
             time.sleep(0.005)
         self._actor = self.process = None
+
+
+class LocalUnit(LocalActor):
+    def __init__(self, name: str, site: Site, weights_path: str) -> None:
+        super().__init__(name)
+        self.site, self._weights_path = site, weights_path
+
+    def start(self, duty: Duty) -> None:
+        origin = duty.pack.data.ctypes.data
+        job = Assignment(
+            weights_path=self._weights_path,
+            tables={index: layer_table(layer, origin) for index, layer in duty.layers.items()},
+            channel_path=duty.channel.path,
+            channel_shape=duty.channel.shape,
+            mailbox=duty.mailbox,
+            shard=duty.shard,
+            site=self.site,
+            memory_node=node_for(self.site, 0),
+            instruction_set=instruction_set(),
+        )
+        self.launch(UnitActor, job, duty.waiting)

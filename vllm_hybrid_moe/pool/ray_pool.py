@@ -2,17 +2,24 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
+from vllm_hybrid_moe.machine import numa_nodes, physical_cores
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.base import FOR_HOST, ROUND_TOKENS, Pool
-from vllm_hybrid_moe.pool.local_actor import LocalActor
+from vllm_hybrid_moe.pool.local_actor import LocalUnit
 from vllm_hybrid_moe.pool.member import Duty, Member
+from vllm_hybrid_moe.pool.near_memory import Holder, NearMemory
 from vllm_hybrid_moe.pool.supervisor import HANG_SECONDS, Supervisor
+from vllm_hybrid_moe.pool.topology import choose_sites
 
 
 class RayPool(Pool):
-    """`units` actors on this machine share the `threads`. `others` take the last mailboxes."""
+    """`units` actors on this machine share the `threads`: with None, one for each NUMA node.
+
+    `others` take the last mailboxes.
+    """
 
     kind = "ray"
 
@@ -23,22 +30,31 @@ class RayPool(Pool):
         top_k: int,
         threads: int,
         *,
-        units: int = 1,
+        units: int | None = 1,
         others: Sequence[Member] = (),
         shard: Shard = WHOLE,
         waiting: Waiting | None = None,
         round_tokens: int = ROUND_TOKENS,
         hang_seconds: float = HANG_SECONDS,
     ) -> None:
-        count = units + len(others)
-        super().__init__({n: pack.layers[n] for n in layers}, top_k, count, threads, round_tokens)
-        self.members: list[Member] = [
-            *(LocalActor(f"unit {n}", (threads + n) // units) for n in range(units)),
-            *others,
-        ]
+        sites = choose_sites(physical_cores(), threads, units)
+        count, threads = len(sites) + len(others), sum(site.threads for site in sites)
+        chosen = {index: pack.layers[index] for index in layers}
+        super().__init__(chosen, top_k, count, threads, round_tokens)
         duties = [
-            Duty(pack, self.layers, self.channel, n, shard.part(n, count), waiting or FOR_HOST)
+            Duty(pack, chosen, self.channel, n, shard.part(n, count), waiting or FOR_HOST)
             for n in range(count)
+        ]
+        self.weights_path = str(pack.path.resolve())
+        if numa_nodes() > 1 and all(site.node is not None for site in sites):
+            # A device takes its weights from `layers`, those of units elsewhere included.
+            held = duties if waiting else duties[: len(sites)]
+            holders = [Holder(duty.shard, site) for duty, site in zip(held, cycle(sites))]
+            self._memory = NearMemory(pack, chosen, holders)
+            self.layers, self.weights_path = self._memory.layers, self._memory.path
+        self.members: list[Member] = [
+            *(LocalUnit(f"unit {n}", site, self.weights_path) for n, site in enumerate(sites)),
+            *others,
         ]
         try:
             with ThreadPoolExecutor(count) as starters:

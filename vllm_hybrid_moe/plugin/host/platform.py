@@ -10,6 +10,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import total_memory
 from vllm_hybrid_moe.plugin.host import unusable_gpus
+from vllm_hybrid_moe.plugin.host.quantisation import drop_checkpoint_quantisation
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -41,6 +42,7 @@ class HostPlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
+        drop_checkpoint_quantisation(config)
         config.compilation_config.mode = CompilationMode.NONE
         config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         config.compilation_config.custom_ops = ["none"]

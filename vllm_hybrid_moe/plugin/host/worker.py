@@ -13,6 +13,8 @@ from vllm_hybrid_moe.machine import total_memory
 from vllm_hybrid_moe.plugin.host.memory import AMPLE_TOKENS, GIB, cache_budget
 from vllm_hybrid_moe.plugin.host.replay import install_replay
 from vllm_hybrid_moe.plugin.host.runner import HostRunner
+from vllm_hybrid_moe.plugin.neighbours import take_own_cores, workers_here
+from vllm_hybrid_moe.plugin.worker import start_monitor
 
 
 class HostWorker(Worker):
@@ -26,6 +28,7 @@ class HostWorker(Worker):
         init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
+        take_own_cores(self.vllm_config)
         set_random_seed(self.model_config.seed)
         self.model_runner = HostRunner(self.vllm_config, self.device)
 
@@ -41,12 +44,13 @@ class HostWorker(Worker):
         weights = own.rss - own.shared
         if served := getattr(self.get_model(), "hybrid_moe", None):
             weights += served.experts.host_bytes
-        workers = self.parallel_config.local_world_size
+        workers = workers_here(self.parallel_config)
         return min(ample, cache_budget(total_memory(), weights, workers))
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.replay = install_replay(self.model_runner)
         set_random_seed(self.model_config.seed)
+        start_monitor(self)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

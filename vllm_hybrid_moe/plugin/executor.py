@@ -1,0 +1,66 @@
+"""What the engine's own process does for the pool: Ray, failure while idle, and a dead server."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import time
+from collections.abc import Callable
+from functools import cache
+from threading import Thread
+from typing import Any
+
+from vllm.platforms import current_platform
+from vllm.v1.executor import UniProcExecutor
+
+from vllm_hybrid_moe.native.channel import FAILURES, Channel, Status
+from vllm_hybrid_moe.plugin.patching import wrap
+from vllm_hybrid_moe.pool.cluster import start_ray_for_workers
+
+logger = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.5
+ORDERLY_EXIT_SECONDS = 10
+
+
+def before_executor(config: Any) -> None:
+    _watch_process()
+    parallel = config.parallel_config
+    if parallel.distributed_executor_backend == "ray":
+        logical_gpus = parallel.world_size if current_platform.is_cpu() else None
+        start_ray_for_workers(logical_gpus, parallel.ray_runtime_env)
+    elif parallel.nnodes == 1 and parallel.distributed_executor_backend in ("uni", "mp"):
+        # Gloo listens on the address of the machine's name, even for a group of one.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+@cache
+def _watch_process() -> None:
+    server = multiprocessing.parent_process()
+    if server and multiprocessing.current_process().name.startswith("EngineCore"):
+        Thread(target=_leave_with, args=(server,), daemon=True).start()
+
+    # The other executors hear of a failure because the watchdog ends the worker's process.
+    @wrap(UniProcExecutor, "register_failure_callback")
+    def report_failures(original: Any, executor: Any, callback: Callable[[], None]) -> None:
+        original(executor, callback)
+        if served := getattr(executor.driver_worker.model_runner.model, "hybrid_moe", None):
+            channel = served.experts.pool.channel
+            Thread(target=_report_failure, args=(channel, callback), daemon=True).start()
+
+
+def _leave_with(server: Any) -> None:
+    """An engine outlives a server that is killed, and its units would keep their memory."""
+    server.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(ORDERLY_EXIT_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _report_failure(channel: Channel, fail_engine: Callable[[], None]) -> None:
+    """/health never asks the workers, and would be good until the next request."""
+    while (status := channel.status()) == Status.OPEN:
+        time.sleep(LOOK_SECONDS)
+    if status != Status.CLOSED:
+        logger.error("%s, so the engine stops.", FAILURES[status])
+        fail_engine()

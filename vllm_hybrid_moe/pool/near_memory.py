@@ -1,0 +1,109 @@
+"""One copy of the weights, with each unit's blocks on its own NUMA node.
+
+The page cache would keep a block wherever it was first read. This copy is a sparse file in memory
+with the pack's offsets. The worker owns it, so a restarted unit has nothing to load.
+"""
+
+import logging
+import mmap
+import os
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_hybrid_moe.machine import node_room, numa_nodes
+from vllm_hybrid_moe.native.team import bind_memory
+from vllm_hybrid_moe.native.unit import Shard
+from vllm_hybrid_moe.pack.layer import PackedLayer
+from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pool.topology import Site
+
+logger = logging.getLogger(__name__)
+
+COPIERS_FOR_EACH_UNIT = 8
+
+
+def node_for(site: Site, needed: int) -> int | None:
+    """The node to bind to, if any. A bound process is killed when its node is full."""
+    if site.node is None or numa_nodes() == 1:
+        return None
+    if needed > node_room(site.node):
+        _warn_of_full(site.node)
+        return None
+    return site.node
+
+
+@cache
+def _warn_of_full(node: int) -> None:
+    logger.warning("NUMA node %d is full. Some of its unit's weights will lie further away.", node)
+
+
+class Holder(NamedTuple):
+    shard: Shard
+    site: Site
+
+
+class NearMemory:
+    def __init__(self, pack: Pack, layers: Mapping[int, PackedLayer], holders: Sequence[Holder]) -> None:
+        file = os.memfd_create("hybrid-moe-weights")
+        weakref.finalize(self, os.close, file)
+        os.ftruncate(file, pack.data.nbytes)
+        self.path = f"/proc/{os.getpid()}/fd/{file}"
+        self._pack, self._data = pack, np.frombuffer(mmap.mmap(file, pack.data.nbytes), np.uint8)
+        # The same layers, for the worker's own use. They have the holders' blocks only.
+        self.layers = {index: self._fill(layer, holders) for index, layer in layers.items()}
+
+    def _fill(self, layer: PackedLayer, holders: Sequence[Holder]) -> PackedLayer:
+        starts = [plane.data_ptr() - self._pack.data.ctypes.data for plane in layer.planes]
+
+        def copy(holder: Holder, copier: int) -> None:
+            _move_to(holder.site, layer.shape.nbytes)
+            experts = range(copier, layer.shape.experts, copiers)
+            for run in _blocks(layer, starts, experts, holder.shard):
+                self._data[run] = self._pack.data[run]
+
+        copiers = min(COPIERS_FOR_EACH_UNIT, *(holder.site.threads for holder in holders))
+        with ExitStack() as stack:
+            # A thread that has served one holder is bound to its node.
+            pools = [stack.enter_context(ThreadPoolExecutor(copiers)) for _ in holders]
+            tasks = product(zip(pools, holders, strict=True), range(copiers))
+            for task in [pool.submit(copy, holder, n) for (pool, holder), n in tasks]:
+                task.result()
+        spans = [slice(s, s + plane.numel()) for s, plane in zip(starts, layer.planes, strict=True)]
+        self._uncache(spans)
+        return replace(layer, planes=tuple(torch.from_numpy(self._data[span]) for span in spans))
+
+    def _uncache(self, spans: list[slice]) -> None:
+        mapping = self._pack.data.base.obj  # type: ignore[union-attr]
+        with self._pack.path.open("rb") as file:
+            for span in spans:
+                first = span.start - span.start % mmap.PAGESIZE
+                if size := span.stop - first:
+                    mapping.madvise(mmap.MADV_DONTNEED, first, size)
+                    os.posix_fadvise(file.fileno(), first, size, os.POSIX_FADV_DONTNEED)
+
+
+def _move_to(site: Site, needed: int) -> None:
+    """A page lies where it is first touched. If this is refused, so is the unit, which warns."""
+    with suppress(OSError):
+        os.sched_setaffinity(0, [cpu for core in site.cores for cpu in core.cpus])
+    with suppress(OSError):
+        if (node := node_for(site, needed)) is not None:
+            bind_memory(node)
+
+
+def _blocks(layer: PackedLayer, starts: list[int], experts: range, shard: Shard) -> Iterator[slice]:
+    shape = layer.shape
+    for (plane, start), expert in product(enumerate(starts), experts):
+        size = int(shape.block_bytes[plane, expert])
+        for block in range(shard.first_block(expert), shape.blocks, shard.shards):
+            first = start + int(shape.offsets[plane, expert]) + block * size
+            yield slice(first, first + size)
