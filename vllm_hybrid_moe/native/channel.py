@@ -175,6 +175,9 @@ class Channel:
         request = take(self.mailboxes[mailbox].ctypes.data, spin, nap, round(seconds * 1000))
         return divmod(request, 1 << TOKEN_BITS) if request else None
 
+    def progress(self, mailbox: int) -> int:
+        return int(self._boxes["progress"][mailbox])
+
     def report_progress(self, mailbox: int) -> None:
         self._boxes["progress"][mailbox : mailbox + 1] += 1
 

@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
-from vllm_hybrid_moe.native.memory import map_file
+from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.team import Team, bind_memory
 from vllm_hybrid_moe.native.unit import Shard, Unit, Waiting
+from vllm_hybrid_moe.native.weights import map_weights, stream_weights
 from vllm_hybrid_moe.pool.topology import Site
 
 
 class Assignment(NamedTuple):
-    weights_path: str  # the pack, or a copy with its offsets
+    weights: str | Disk  # a path is of the pack, or of a copy with its offsets
     tables: dict[int, LayerTable]  # counted from the start of that
     channel_path: str
     channel_shape: ChannelShape
@@ -45,10 +46,13 @@ def settle(site: Site, memory_node: int | None) -> tuple[Team, list[str]]:
 class UnitActor:
     def attach(self, job: Assignment) -> list[str]:
         team, warnings = settle(job.site, job.memory_node)
-        self._weights = map_file(job.weights_path)
-        channel, origin = Channel(job.channel_shape, job.channel_path), self._weights.ctypes.data
+        if isinstance(job.weights, Disk):
+            weights = stream_weights(job.weights, job.tables, job.shard)
+        else:
+            weights = map_weights(job.weights)
+        channel = Channel(job.channel_shape, job.channel_path)
         self._unit = Unit(
-            channel, job.mailbox, job.tables, origin, team, job.shard, job.instruction_set
+            channel, job.mailbox, job.tables, weights, team, job.shard, job.instruction_set
         )
         return warnings
 

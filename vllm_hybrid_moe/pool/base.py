@@ -4,14 +4,13 @@ import weakref
 from collections.abc import Mapping
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status, Watchdog
 from vllm_hybrid_moe.native.library import instruction_set
-from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
+from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.routing.plan import Plan
@@ -26,13 +25,7 @@ FOR_GPU = Waiting(spin=20_000, nap=5_000)
 
 
 def layer_table(layer: PackedLayer, origin: int = 0) -> LayerTable:
-    shape = layer.shape
-    experts = np.zeros(shape.experts, EXPERT_PLANES)
-    starts = np.array([plane.data_ptr() - origin for plane in layer.planes])
-    experts["planes"] = shape.offsets[:, :-1].T + starts
-    experts["bits"] = shape.bits
-    input_scale = np.pad(layer.input_scale.numpy(), (0, shape.padded_hidden - shape.hidden))
-    return LayerTable(experts, input_scale, shape.blocks, shape.block_bytes)
+    return layer.table(origin)
 
 
 class Pool:

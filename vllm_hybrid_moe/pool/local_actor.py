@@ -9,10 +9,10 @@ from typing import Any
 import psutil
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pool.actor import Assignment, UnitActor
-from vllm_hybrid_moe.pool.base import layer_table
 from vllm_hybrid_moe.pool.cluster import start_ray
 from vllm_hybrid_moe.pool.member import Duty
 from vllm_hybrid_moe.pool.near_memory import node_for
@@ -72,21 +72,22 @@ class LocalActor:
 
 
 class LocalUnit(LocalActor):
-    def __init__(self, name: str, site: Site, weights_path: str) -> None:
+    def __init__(self, name: str, site: Site, weights: str | Disk) -> None:
         super().__init__(name)
-        self.site, self._weights_path = site, weights_path
+        self.site, self._weights = site, weights
 
     def start(self, duty: Duty) -> None:
         origin = duty.pack.data.ctypes.data
+        private_bytes = self._weights.budget if isinstance(self._weights, Disk) else 0
         job = Assignment(
-            weights_path=self._weights_path,
-            tables={index: layer_table(layer, origin) for index, layer in duty.layers.items()},
+            weights=self._weights,
+            tables={index: layer.table(origin) for index, layer in duty.layers.items()},
             channel_path=duty.channel.path,
             channel_shape=duty.channel.shape,
             mailbox=duty.mailbox,
             shard=duty.shard,
             site=self.site,
-            memory_node=node_for(self.site, 0),
+            memory_node=node_for(self.site, private_bytes),
             instruction_set=instruction_set(),
         )
         self.launch(UnitActor, job, duty.waiting)

@@ -8,7 +8,7 @@ import logging
 import mmap
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -22,6 +22,7 @@ import torch
 from vllm_hybrid_moe.machine import node_room, numa_nodes
 from vllm_hybrid_moe.native.team import bind_memory
 from vllm_hybrid_moe.native.unit import Shard
+from vllm_hybrid_moe.native.weights import shard_runs
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.topology import Site
@@ -52,7 +53,9 @@ class Holder(NamedTuple):
 
 
 class NearMemory:
-    def __init__(self, pack: Pack, layers: Mapping[int, PackedLayer], holders: Sequence[Holder]) -> None:
+    def __init__(
+        self, pack: Pack, layers: Mapping[int, PackedLayer], holders: Sequence[Holder]
+    ) -> None:
         file = os.memfd_create("hybrid-moe-weights")
         weakref.finalize(self, os.close, file)
         os.ftruncate(file, pack.data.nbytes)
@@ -62,13 +65,14 @@ class NearMemory:
         self.layers = {index: self._fill(layer, holders) for index, layer in layers.items()}
 
     def _fill(self, layer: PackedLayer, holders: Sequence[Holder]) -> PackedLayer:
-        starts = [plane.data_ptr() - self._pack.data.ctypes.data for plane in layer.planes]
+        origin = self._pack.data.ctypes.data
+        table, starts = layer.table(origin), [plane.data_ptr() - origin for plane in layer.planes]
 
         def copy(holder: Holder, copier: int) -> None:
             _move_to(holder.site, layer.shape.nbytes)
-            experts = range(copier, layer.shape.experts, copiers)
-            for run in _blocks(layer, starts, experts, holder.shard):
-                self._data[run] = self._pack.data[run]
+            runs = np.array_split(shard_runs({0: table}, holder.shard), copiers)[copier]
+            for first, size in runs.tolist():
+                self._data[first : first + size] = self._pack.data[first : first + size]
 
         copiers = min(COPIERS_FOR_EACH_UNIT, *(holder.site.threads for holder in holders))
         with ExitStack() as stack:
@@ -98,12 +102,3 @@ def _move_to(site: Site, needed: int) -> None:
     with suppress(OSError):
         if (node := node_for(site, needed)) is not None:
             bind_memory(node)
-
-
-def _blocks(layer: PackedLayer, starts: list[int], experts: range, shard: Shard) -> Iterator[slice]:
-    shape = layer.shape
-    for (plane, start), expert in product(enumerate(starts), experts):
-        size = int(shape.block_bytes[plane, expert])
-        for block in range(shard.first_block(expert), shape.blocks, shard.shards):
-            first = start + int(shape.offsets[plane, expert]) + block * size
-            yield slice(first, first + size)

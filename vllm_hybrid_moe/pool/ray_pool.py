@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 
 from vllm_hybrid_moe.machine import numa_nodes, physical_cores
+from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.base import FOR_HOST, ROUND_TOKENS, Pool
@@ -18,7 +19,7 @@ from vllm_hybrid_moe.pool.topology import choose_sites
 class RayPool(Pool):
     """`units` actors on this machine share the `threads`: with None, one for each NUMA node.
 
-    `others` take the last mailboxes.
+    They also share the budget of any `disk`. `others` take the last mailboxes.
     """
 
     kind = "ray"
@@ -35,6 +36,7 @@ class RayPool(Pool):
         shard: Shard = WHOLE,
         waiting: Waiting | None = None,
         round_tokens: int = ROUND_TOKENS,
+        disk: Disk | None = None,
         hang_seconds: float = HANG_SECONDS,
     ) -> None:
         sites = choose_sites(physical_cores(), threads, units)
@@ -46,14 +48,15 @@ class RayPool(Pool):
             for n in range(count)
         ]
         self.weights_path = str(pack.path.resolve())
-        if numa_nodes() > 1 and all(site.node is not None for site in sites):
+        if not disk and numa_nodes() > 1 and all(site.node is not None for site in sites):
             # A device takes its weights from `layers`, those of units elsewhere included.
             held = duties if waiting else duties[: len(sites)]
             holders = [Holder(duty.shard, site) for duty, site in zip(held, cycle(sites))]
             self._memory = NearMemory(pack, chosen, holders)
             self.layers, self.weights_path = self._memory.layers, self._memory.path
+        weights = disk.divided(len(sites)) if disk else self.weights_path
         self.members: list[Member] = [
-            *(LocalUnit(f"unit {n}", site, self.weights_path) for n, site in enumerate(sites)),
+            *(LocalUnit(f"unit {n}", site, weights) for n, site in enumerate(sites)),
             *others,
         ]
         try:

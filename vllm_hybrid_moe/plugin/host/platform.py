@@ -116,7 +116,9 @@ def _unsupported_features(config: "VllmConfig") -> dict[str, Any]:
         }
     cache, model = config.cache_config, config.model_config
     odd_blocks = cache.user_specified_block_size and cache.block_size % BLOCK_SIZE
+    sparse_keys = "index_topk", "index_topk_blocks", "sparse_attention_config"
     return features | {
+        "sparse attention": any(hasattr(model.hf_text_config, key) for key in sparse_keys),
         f"a {cache.cache_dtype} KV cache (only auto, which is fp16)": cache.cache_dtype != "auto",
         f"a block size of {cache.block_size} (only multiples of {BLOCK_SIZE})": odd_blocks,
         "state-space or linear-attention layers": model.is_hybrid or model.is_attention_free,
