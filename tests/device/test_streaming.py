@@ -19,14 +19,13 @@ from support.devices import (
     split_model,
 )
 from support.layers import ACTIVATION_ROUNDING, relative_error
+from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import Plane
-from vllm_hybrid_moe.routing.placement import (
-    LEAST_STREAMED_TOKENS,
-    Costs,
-    break_even,
-    choose_moved,
-)
+from vllm_hybrid_moe.routing.placement import Costs
+from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.runtime.device.slots import SlotLayout
+from vllm_hybrid_moe.runtime.device.streaming import Streamer
 
 PACKED = [mixed_layer(16, 128, 256, seed=seed) for seed in range(2)]
 FREE_LINK = Costs(link_byte=0, pool_byte=1, pool_pair=1)
@@ -83,6 +82,33 @@ def test_only_what_the_plan_needs_is_sent_and_only_once(device, monkeypatch):
     assert work.streamer.wave_bytes <= packed.shape.nbytes // 4 + 256
 
 
+@pytest.mark.parametrize("shard", [WHOLE, Shard(1, 2)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_go_widest_first_and_only_as_far_as_any_pair_runs(device, shard, monkeypatch):
+    packed, waves, send = mixed_layer(6, 128, 512), [], Streamer.send
+    rule = Rule(decode_threshold=0.7, width_thresholds=(0, 0.3, 0.6, 0.85))
+    with split_model(make_device(device), [packed], 0, 2, shard, rule) as (layer,):
+        work = layer.workspace
+        work.costs, before = FREE_LINK, work.streamer.sent_bytes
+        monkeypatch.setattr(Streamer, "send", lambda *args: waves.append(args[2]) or send(*args))
+        x, logits, flags = random_step(layer, 5)
+        flags.fill_(TokenFlag.DECODE.value)
+        y, plan = layer(x, logits, flags), plan_of(layer, logits, flags)
+        assert relative_error(y, work.pool.run(0, x.cpu(), plan)) < 2 * ACTIVATION_ROUNDING
+
+    runs, widest = np.zeros(6, int), np.zeros((2, 6), int)
+    for expert, _, critical, blocks in zip(*(f.flatten().tolist() for f in plan), strict=True):
+        own = sum((expert + block) % shard.shards == shard.number for block in range(blocks))
+        runs[expert] += own
+        widest[:, expert] = np.maximum(widest[:, expert], [own, own * critical])
+    sent, (base, residual, scales) = np.concatenate(waves), packed.shape.block_bytes
+    assert runs[sent].tolist() == sorted(runs[runs > 0], reverse=True)
+    assert sent.tolist() != sorted(sent)
+    needed = widest[0] @ base + widest[1] @ residual + (runs > 0) @ scales * 4 // shard.shards
+    assert work.streamer.sent_bytes - before == needed
+    assert (widest[0, sent] < 4 // shard.shards).any()
+
+
 @pytest.mark.parametrize("eagerness", LATENESS)
 def test_no_buffer_is_refilled_while_in_use(eagerness):
     device = LateDevice(eagerness, seed=1)
@@ -104,25 +130,3 @@ def test_short_or_captured_steps_never_stream(reason, monkeypatch):
         layer.workspace.costs = FREE_LINK
         step = random_step(layer, 19 if reason == "short" else 40)
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_division_is_within_one_expert_of_the_best(seed):
-    random = np.random.default_rng(seed)
-    pool, link = random.exponential(1, 10) * (random.random(10) < 0.8), random.uniform(0.5, 1, 10)
-
-    def seconds(moved):
-        return np.maximum(moved @ link, ~moved @ pool)
-
-    everything = np.array(list(product([False, True], repeat=10)))
-    ours = seconds(choose_moved(pool, link))
-    assert ours <= seconds(everything).min() + link.max()
-    assert ours <= min(pool.sum(), link[pool > 0].sum()) + 1e-9
-
-
-def test_break_even_follows_the_costs():
-    costs = Costs(link_byte=1 / 20e9, pool_byte=1 / 200e9, pool_pair=30e-6)
-    tokens = break_even(costs, experts=256, top_k=8, expert_bytes=28e6)
-    pool, link = np.full(256, tokens * 8 / 256 * 30e-6), np.full(256, 28e6 / 20e9)
-    assert choose_moved(pool, link).mean() == pytest.approx(1 / 3, abs=0.01)
-    assert break_even(costs._replace(pool_pair=1), 256, 8, 28e6) == LEAST_STREAMED_TOKENS

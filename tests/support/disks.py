@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from pathlib import Path
 
 import numpy as np
 
@@ -30,7 +31,7 @@ def counts(pool):
 
 
 def page_cache_bytes(path):
-    with open(path, "rb") as file:
+    with path.open("rb") as file:
         data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
     mincore = ctypes.CDLL(None).mincore
@@ -39,9 +40,9 @@ def page_cache_bytes(path):
 
 
 def cache_resident_bytes(pid="self"):
-    """Of the mappings with the flags that the cache gives its shelves, as the kernel counts them."""
+    """The kernel's count, for mappings with the flags that the cache gives its shelves."""
     total = 0
-    with open(f"/proc/{pid}/smaps") as lines:
+    with Path(f"/proc/{pid}/smaps").open() as lines:
         for name, *values in map(str.split, lines):
             if name == "Rss:":
                 size = int(values[0]) * 1024

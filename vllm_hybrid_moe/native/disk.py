@@ -26,7 +26,8 @@ PIECE = np.dtype(
         ("room", np.int64),
     ]
 )
-_FAULTS = {-1: "it has been truncated", -2: "it has changed since the start"}
+_TRUNCATED, _DAMAGED = -1, -2
+_FAULTS = {_TRUNCATED: "it has been truncated", _DAMAGED: "it has changed since the start"}
 
 
 class Policy(NamedTuple):
@@ -146,14 +147,19 @@ class DirectFile:
             raise self._fault(error)
         return pages[offset % PAGE :][:size]
 
-    def blocks(self, pieces: np.ndarray, block: int) -> np.ndarray:
-        """[blocks, bytes] of one piece, checked against its digest."""
-        piece = pieces[block]
-        size = int(piece["blocks"]) * int(piece["block_bytes"])
-        data = self.read(int(piece["offset"]), size)
+    def copy(self, target: np.ndarray, pieces: np.ndarray, blocks: slice) -> None:
+        """Into [blocks, bytes], from the pieces of one expert's plane."""
+        if pieces["blocks"][0] > 1:
+            target[:] = self._checked(pieces[0]).reshape(len(pieces), -1)[blocks]
+            return
+        for row, piece in zip(target, pieces[blocks], strict=True):
+            row[:] = self._checked(piece)
+
+    def _checked(self, piece: np.void) -> np.ndarray:
+        data = self.read(int(piece["offset"]), int(piece["blocks"]) * int(piece["block_bytes"]))
         if digest(data) != piece["digest"]:
-            raise self._fault(-2)
-        return data.reshape(piece["blocks"], -1)
+            raise self._fault(_DAMAGED)
+        return data
 
     def _pages(self, size: int) -> np.ndarray:
         if len(getattr(self._own, "pages", ())) < size + 2 * PAGE:

@@ -1,5 +1,6 @@
 """Mapping weights so that the kernels can read them at the memory's full speed."""
 
+import fcntl
 import mmap
 import os
 from collections.abc import Iterator
@@ -25,6 +26,9 @@ def map_file(path: Path | str) -> np.ndarray:
     If the file is truncated, reading them fails with a message: see cpu_ext/guard.h.
     """
     with Path(path).open("rb") as file:
+        # It lasts as long as the mapping, and tells `hybrid-moe cache` that the file is in use.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = _with_huge_pages(mapping)
         create = function("hm_guard_create", c_void_p, c_void_p, c_int, c_char_p)

@@ -3,15 +3,19 @@
 import logging
 import os
 import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from vllm_hybrid_moe.config import Recipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.machine import total_memory
+from vllm_hybrid_moe.machine import numa_nodes, total_memory
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.pack.convert import convert, uniform_shape
+from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, resolve_recipe, uniform_shape
 from vllm_hybrid_moe.pack.reader import Pack
 
 logger = logging.getLogger(__name__)
@@ -20,6 +24,14 @@ logger = logging.getLogger(__name__)
 AUTO_RECIPES = (Recipe(3, 2), Recipe(2, 2))
 # For the engine itself and the rest of the machine.
 RESERVED_BYTES = 4 * 2**30
+# Of the RAM: what streamed experts may take even where that reserve leaves them less.
+LEAST_STREAMING_SHARE = 1 / 8
+
+
+class HostFit(NamedTuple):
+    recipe: AnyRecipe
+    ram_bytes: int  # for experts, on this machine
+    streams: bool  # the rest is read from disk as it is needed
 
 
 def cache_folder() -> Path:
@@ -28,40 +40,77 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hybrid-moe")
 
 
-def _choose_recipe(checkpoint: Checkpoint, settings: Settings) -> Recipe:
-    def size(recipe: Recipe) -> int:
-        return uniform_shape(checkpoint, recipe).nbytes * len(checkpoint.layers)
-
+def fit_host(
+    pack_bytes: Callable[[AnyRecipe], int], settings: Settings, memory: int, dense_bytes: int
+) -> HostFit:
+    """The best recipe that fits the RAM; or if none does, the best of all, streamed."""
     candidates = AUTO_RECIPES if settings.recipe == "auto" else (settings.recipe,)
-    best = candidates[0]
-    if settings.host_budget == "auto":
-        room = max(0, total_memory() - RESERVED_BYTES - checkpoint.dense_bytes)
-    else:
-        room = settings.host_budget.of(size(best))
-    if not (chosen := next((recipe for recipe in candidates if size(recipe) <= room), None)):
+    best, budget = candidates[0], settings.host_budget
+    units = numa_nodes() if settings.units == "auto" else settings.units
+
+    def own_bytes(recipe: AnyRecipe) -> int:
+        return pack_bytes(recipe) * units // (units + settings.remote_units)
+
+    spare = memory - RESERVED_BYTES - dense_bytes
+    room = spare if budget == "auto" else budget.of(pack_bytes(best))
+    if fitting := [recipe for recipe in candidates if own_bytes(recipe) <= room]:
+        return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
+    if budget == "auto":
+        room = max(room, round(memory * LEAST_STREAMING_SHARE))
+    return HostFit(best, min(room, own_bytes(best)), streams=room < own_bytes(best))
+
+
+def _converted_bytes(checkpoint: Checkpoint, recipe: AnyRecipe) -> int:
+    return uniform_shape(checkpoint, recipe).nbytes * len(checkpoint.layers)
+
+
+def _find(checkpoint: Checkpoint, recipe: AnyRecipe) -> Path | None:
+    """By its stamp, so that a model has one pack whether named by the hub or by folder."""
+    return next(cache_folder().glob(f"*-{checkpoint.stamp}-{recipe}.gguf"), None)
+
+
+def _is_prepared(checkpoint: Checkpoint) -> bool:
+    return (checkpoint.folder / PACK_FILE).exists()
+
+
+def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
+    recipe = resolve_recipe(checkpoint, settings.recipe)
+    if recipe == "auto" and not os.access(cache_folder(), os.W_OK):
+        recipe = next((done for done in AUTO_RECIPES if _find(checkpoint, done)), recipe)
+    settings, size = replace(settings, recipe=recipe), partial(_converted_bytes, checkpoint)
+    return fit_host(size, settings, total_memory(), checkpoint.dense_bytes)
+
+
+def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
+    """For the pack that `open_pack` gave. If that was prepared, the recipe means nothing."""
+    if _is_prepared(checkpoint):
+        return fit_host(lambda _: pack.nbytes, settings, total_memory(), checkpoint.dense_bytes)
+    return _fit_conversion(checkpoint, settings)
+
+
+def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
+    if fit.streams and fit.ram_bytes < expert_bytes:
         raise HybridMoEError(
-            f"The experts of {checkpoint.name} take {size(candidates[-1]) / 1e9:.2f} GB at recipe "
-            f"{candidates[-1]}, and {room / 1e9:.2f} GB of RAM are there for them. Add memory, "
-            'raise `host_budget`, or choose a smaller `recipe`, such as "2+1".'
+            f"`host_budget` is {fit.ram_bytes / 1e6:.2f} MB, and even streaming needs room for "
+            f'one expert, {expert_bytes / 1e6:.2f} MB. Raise it, or leave it at "auto".'
         )
-    if chosen != best:
-        logger.warning(
-            "RAM is short: recipe %s takes %.2f GB, and there are %.2f GB for experts. "
-            "Using recipe %s, which is less accurate.",
-            *(best, size(best) / 1e9, room / 1e9, chosen),
-        )
-    return chosen
 
 
 def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     checkpoint.check_convertible()
-    recipe = _choose_recipe(checkpoint, settings)
-    # Found by its stamp, so that a model has one pack whether named by the hub or by folder.
-    ending = f"{checkpoint.stamp}-{recipe}.gguf"
-    if path := next(cache_folder().glob(f"*-{ending}"), None):
+    recipe, *_ = fit = _fit_conversion(checkpoint, settings)
+    _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.experts)
+    if settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
+        best = AUTO_RECIPES[0]
+        logger.warning(
+            "RAM is short, or the cache is read-only: recipe %s takes %.2f GB. Using recipe %s, "
+            "which is less accurate. With `recipe` set, what does not fit streams from disk.",
+            *(best, _converted_bytes(checkpoint, best) / 1e9, recipe),
+        )
+    if path := _find(checkpoint, recipe):
         return path
     label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).name)[:64]
-    path = cache_folder() / f"{label}-{ending}"
+    path = cache_folder() / f"{label}-{checkpoint.stamp}-{recipe}.gguf"
     lock = FileLock(f"{path}.lock")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +134,7 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
 
 
 def open_pack(checkpoint: Checkpoint, settings: Settings) -> Pack:
-    is_prepared = (checkpoint.folder / PACK_FILE).exists()
+    is_prepared = _is_prepared(checkpoint)
     pack = Pack(
         checkpoint.folder / PACK_FILE if is_prepared else _cached_pack(checkpoint, settings)
     )
@@ -99,10 +148,8 @@ def open_pack(checkpoint: Checkpoint, settings: Settings) -> Pack:
             f"{checkpoint.name} was prepared at recipe {pack.origin.recipe}, so it cannot serve "
             f"{settings.recipe}. Leave `recipe` out, or prepare the model again."
         )
-    budget = settings.host_budget
-    if is_prepared and budget != "auto" and budget.of(pack.nbytes) < pack.nbytes:
-        raise HybridMoEError(
-            f"The experts of {checkpoint.name} take {pack.nbytes / 1e9:.2f} GB, more than "
-            "`host_budget`. Raise it, or prepare the model at a smaller recipe."
-        )
+    if is_prepared:
+        shapes = [layer.shape for layer in pack.layers.values()]
+        largest = max(int(shape.block_bytes.sum(0).max()) * shape.blocks for shape in shapes)
+        _require_an_expert(fit_pack(checkpoint, pack, settings), largest)
     return pack

@@ -1,5 +1,6 @@
 """A model's experts, ready to run."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -7,10 +8,12 @@ from torch import Tensor
 
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.disk import Disk, DiskCounts
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.store import open_pack
+from vllm_hybrid_moe.pack.scan import scan
+from vllm_hybrid_moe.pack.store import fit_pack, open_pack
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.pool.choice import start_pool
 from vllm_hybrid_moe.routing.plan import Plan, Rule
@@ -20,12 +23,15 @@ from vllm_hybrid_moe.runtime.device.workspace import Engine, Workspace
 from vllm_hybrid_moe.runtime.host_layer import HostLayer
 from vllm_hybrid_moe.runtime.rules import choose_rules
 
+logger = logging.getLogger(__name__)
+
 
 class Experts:
     def __init__(
-        self, pack: Pack, rules: dict[int, Rule], pool: Pool, workspace: Workspace | None = None
+        self, pack: Pack, rules: dict[int, Rule], pool: Pool, workspace: Workspace | None = None, disk: Disk | None = None
     ) -> None:
         self.pack, self.rules, self.pool, self.workspace = pack, rules, pool, workspace
+        self.disk = disk
 
     def run(self, layer: int, x: Tensor, plan: Plan) -> Tensor:
         """What `reference` computes, in float32."""
@@ -44,15 +50,42 @@ class Experts:
 
     @property
     def host_bytes(self) -> int:
+        if self.disk:
+            return self.disk.budget
         return sum(layer.shape.nbytes for layer in self.pool.layers.values())
 
+    def disk_counts(self) -> DiskCounts | None:
+        """Of the units' streaming. None if all experts are in memory."""
+        return DiskCounts.of(self.pool.channel.counters) if self.disk else None
+
     def summary(self) -> str:
-        pool = self.pool
+        pool, rest = self.pool, " and the rest on disk" if self.disk else ""
         return (
             f"recipe {self.pack.origin.recipe}, {self.device_bytes / 1e9:.2f} GB on the device, "
-            f"{self.host_bytes / 1e9:.2f} GB on the host, pool {pool.kind}, "
+            f"{self.host_bytes / 1e9:.2f} GB on the host{rest}, pool {pool.kind}, "
             f"units {pool.channel.shape.units}, threads {pool.threads}, {pool.instruction_set}"
         ) + (f"; {self.workspace.summary()}" if self.workspace else "")
+
+
+def _check_weights(
+    checkpoint: Checkpoint, pack: Pack, settings: Settings, layers: list[int], shard: Shard, replicas: int
+) -> Disk | None:
+    """Brings them into memory, or if they do not fit there, gives what streams them."""
+    fit = fit_pack(checkpoint, pack, settings)
+    if not fit.streams:
+        pack.verify(layers)
+        return None
+    if settings.host_budget == "auto":
+        logger.warning(
+            "THE EXPERTS DO NOT FIT IN RAM: they take %.2f GB, and there are %.2f GB for them. The "
+            "rest will be read from %s for every token, which is many times slower. Add memory, "
+            "or use a smaller recipe. Setting `host_budget` silences this.",
+            *(pack.nbytes / 1e9, fit.ram_bytes / 1e9, pack.path),
+        )
+    # The budget is the machine's. Each worker takes the share that it has of the weights.
+    own_bytes = sum(pack.layers[index].shape.nbytes for index in layers)
+    budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards * replicas)
+    return scan(pack, layers, budget, shard)
 
 
 def open_experts(
@@ -61,11 +94,13 @@ def open_experts(
     layers: Iterable[int] | None = None,
     shard: Shard = WHOLE,
     engine: Engine | None = None,
+    replicas: int = 1,
 ) -> Experts:
     """A pipeline stage names its `layers`, and a tensor-parallel rank its `shard`.
 
     With an `engine`, its device shares the work. If `device_budget` is "auto", the caller
-    reserves the cache, once it knows what is left.
+    reserves the cache, once it knows what is left. Data-parallel `replicas` on this machine
+    share `host_budget`.
     """
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
     pack = open_pack(checkpoint, settings)
@@ -75,12 +110,12 @@ def open_experts(
         raise HybridMoEError(
             f"{checkpoint.name} lacks the experts of layer {missing[0]}. Fetch the model again."
         )
-    pack.verify(chosen)
+    disk = _check_weights(checkpoint, pack, settings, chosen, shard, replicas)
     waiting = engine.waiting if engine else None
-    pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting)
+    pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk=disk)
     if engine is None:
-        return Experts(pack, rules, pool)
-    workspace = Workspace(engine, pool, settings.stream_from, shard)
+        return Experts(pack, rules, pool, disk=disk)
+    workspace = Workspace(engine, pool, settings.stream_from, shard, disk)
     if settings.device_budget != "auto":
         workspace.cache.reserve(settings.device_budget.of(workspace.cache.whole_bytes))
-    return Experts(pack, rules, pool, workspace)
+    return Experts(pack, rules, pool, workspace, disk)

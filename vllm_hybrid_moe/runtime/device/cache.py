@@ -94,7 +94,7 @@ class ExpertCache:
     def between_steps(self) -> None:
         """Move counting and replacement on as far as they can go without waiting."""
         for chore in self._chores:
-            next(chore)
+            next(chore, None)  # one that has raised is over
 
     def _count_uses(self) -> Iterator[None]:
         before = None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.layout import GROUP, Work, groups_in
 from vllm_hybrid_moe.pool.base import Pool
-from vllm_hybrid_moe.routing.placement import Costs, choose_moved
+from vllm_hybrid_moe.routing.placement import Costs, Demand, place
 from vllm_hybrid_moe.routing.plan import Plan
 from vllm_hybrid_moe.runtime.device.cache import ABSENT
 from vllm_hybrid_moe.runtime.device.interface import Device
@@ -30,9 +30,10 @@ LEAST_WAVES = 4
 class Division(NamedTuple):
     """One layer's work, between the device and the pool."""
 
-    # int64 [base or residual, experts]: the bytes to send.
+    # int64 [base or residual, experts]: the bytes to send, of the prefix that any pair needs.
     sizes: np.ndarray
     moved: np.ndarray  # bool [experts]
+    order: np.ndarray  # those experts, as they are to be sent
     device_work: np.ndarray  # uint8 [tokens, top_k]
     pool_plan: Plan
 
@@ -42,20 +43,21 @@ def divide(
 ) -> Division:
     """From the router's plan. With many tokens the pool gains nothing from a partial."""
     experts, gates, blocks, work = (field.numpy() for field in sent[:4])
-    critical, asked, count = work >= Work.FULL, work != Work.SKIP, len(resident)
-    pairs = np.bincount(experts[asked], blocks[asked] / layout.layer.shape.blocks, count)
-    precise = np.bincount(experts[critical], minlength=count) > 0
-    sizes = np.stack([layout.base_bytes * ~resident, layout.residual_bytes * precise])
-    readings = np.clip(pairs, 1, -(-len(experts) // round_tokens))
-    pool_seconds = costs.on_pool(pairs, (layout.base_bytes + sizes[1]) * readings)
-    moved = choose_moved(pool_seconds, sizes.sum(0) * costs.link_byte)
+    critical, asked = work >= Work.FULL, work != Work.SKIP
+    demand = Demand(layout.layer.shape, experts, critical, blocks * asked, layout.shard)
+    moved = place(demand, resident, costs, round_tokens)
+    sizes = layout.narrow_bytes(demand.widths)
+    sizes[0] *= ~resident
+    # Widest first, as in CRISP: each wave's kernels hide the next copy, and the last are the least.
+    order = np.argsort(-(demand.plain * ~resident[:, None] + demand.critical).sum(1), kind="stable")
 
     # A padding token may name any expert, or none.
-    on_pool = asked & ~moved[experts * asked]
+    named = experts * asked
+    on_pool = asked & ~moved[named] & (critical | ~resident[named])
     on_device = ~on_pool & (layout.shard.blocks_below(experts, blocks) > 0)
     device_work = (on_device * (critical + Work.BASE)).astype(np.uint8)
     pool_plan = Plan(*map(torch.from_numpy, (experts, gates, critical, blocks * on_pool)))
-    return Division(sizes, moved, device_work, pool_plan)
+    return Division(sizes, moved, order[moved[order]], device_work, pool_plan)
 
 
 class _Buffer:
@@ -129,13 +131,13 @@ class Streamer:
 
     def _waves(self, division: Division) -> Iterator[np.ndarray]:
         """A launch reads bases from one place, so cached experts have waves of their own."""
-        is_absent = division.sizes[0] > 0
-        for kind in (is_absent, ~is_absent):
-            experts = np.flatnonzero(division.moved & kind)
-            while len(experts):
-                count = self.fitting(division.sizes[:, experts])
-                yield experts[:count]
-                experts = experts[count:]
+        pending = division.order
+        while len(pending):
+            is_absent = division.sizes[0, pending] > 0
+            alike = np.flatnonzero(is_absent == is_absent[0])
+            taken = alike[: self.fitting(division.sizes[:, pending[alike]])]
+            yield pending[taken]
+            pending = np.delete(pending, taken)
 
     def fitting(self, sizes: np.ndarray) -> int:
         """How many of these experts, from the first, make one wave."""
@@ -155,7 +157,7 @@ class Streamer:
                 # An empty residual counts as present. No pair reads one that was not needed.
                 tables[part, expert] = end
                 if size := int(sizes[part, expert]):
-                    pieces += layout.pieces(expert, planes, room[end:])
+                    pieces += layout.pieces(expert, planes, room[end : end + size])
                     end += size
         self._gatherer.run(pieces)
         with device.side_lane():

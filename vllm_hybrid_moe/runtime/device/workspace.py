@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from vllm_hybrid_moe.native.channel import raise_unless_open
+from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pool.base import FOR_GPU, FOR_HOST, Pool
 from vllm_hybrid_moe.routing.placement import Costs, break_even
 from vllm_hybrid_moe.runtime.device.cache import ExpertCache
 from vllm_hybrid_moe.runtime.device.costs import measure_link, measure_pool
 from vllm_hybrid_moe.runtime.device.interface import Device
-from vllm_hybrid_moe.runtime.device.slots import Gatherer, SlotLayout
+from vllm_hybrid_moe.runtime.device.slots import Gatherer, slot_layouts
 from vllm_hybrid_moe.runtime.device.streaming import Streamer
 from vllm_hybrid_moe.triton_kernels.operands import Routes
 
@@ -43,11 +44,15 @@ class Workspace:
         pool: Pool,
         stream_from: Literal["auto", "never"] | int = "auto",
         shard: Shard = WHOLE,
+        disk: Disk | None = None,
     ) -> None:
-        """`pool` must have threads of its own, and hold the blocks of `shard`."""
+        """`pool` must have threads of its own, and hold the blocks of `shard`.
+
+        With a `disk`, what goes to the device is read from there and not from memory.
+        """
         device, channel = engine.device, pool.channel
         self.engine, self.device, self.pool, self.shard = engine, device, pool, shard
-        self.layouts = {index: SlotLayout(layer, shard) for index, layer in pool.layers.items()}
+        self.layouts = slot_layouts(pool.layers, shard, disk)
         self.handoff = device.connect(channel)
         self.pool_x, self.partial, self.pool_y = map(
             torch.from_numpy, (channel.x, channel.partial, channel.y)
@@ -56,7 +61,7 @@ class Workspace:
         plan = channel.experts, channel.gates, channel.blocks, channel.work, channel.work
         self.sent = Routes(*map(torch.from_numpy, plan))
 
-        gatherer, top_k = Gatherer(pool.threads), channel.shape.top_k
+        gatherer, top_k = Gatherer(pool.threads, channel), channel.shape.top_k
         self.cache = ExpertCache(device, self.layouts, top_k, gatherer)
         self.streamer: Streamer | None = None
         self.stream_from, self.costs = math.inf, Costs(math.inf, 0, 0)
