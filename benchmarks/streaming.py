@@ -18,6 +18,9 @@ from vllm_hybrid_moe.bench.report import table
 from vllm_hybrid_moe.bench.synthetic import MODELS, synthetic_layer
 from vllm_hybrid_moe.machine import cpu_name, usable_cores
 from vllm_hybrid_moe.native.disk import DiskCounts, Policy
+from vllm_hybrid_moe.native.team import shared_team
+from vllm_hybrid_moe.native.unit import WHOLE, Unit
+from vllm_hybrid_moe.native.weights import stream_weights
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.scan import scan
@@ -69,11 +72,21 @@ def start_engine(model):
     return llm, llm.apply_model(lambda model: model.hybrid_moe.experts)[0]
 
 
+def replace_unit(pool, disk):
+    tables = {index: layer.table() for index, layer in pool.layers.items()}
+    weights, team = stream_weights(disk, tables, WHOLE), shared_team(pool.threads)
+    pool.unit = Unit(pool.channel, 0, tables, weights, team, WHOLE, pool.instruction_set)
+    pool.channel.view.inline_unit = pool.unit.handle
+
+
 def decode(llm, experts, prompt, tokens, share, policy):
     """From an empty cache. It samples, since greedy text repeats itself and flatters a cache."""
     from vllm import SamplingParams
 
-    experts.pool.stream(experts.disk._replace(budget=round(share * experts.pack.nbytes), policy=policy))
+    replace_unit(
+        experts.pool,
+        experts.disk._replace(budget=round(share * experts.pack.nbytes), policy=policy),
+    )
     engine, outputs = llm.llm_engine, []
     sampling = SamplingParams(seed=0, max_tokens=UNTIMED_TOKENS + tokens, ignore_eos=True)
     engine.add_request(str(time.time()), {"prompt_token_ids": prompt}, sampling)
@@ -130,7 +143,9 @@ def order_rows(pack, batches, link):
     for label, speed in (("disk", 0), (f"simulated {link / 1e6:.0f} MB/s", link)):
         options = {"by_frequency": False, "bytes_a_second": speed}
         pools = {
-            name: LocalPool(layers, 2, usable_cores(), disk=disk._replace(policy=policy._replace(**options)))
+            name: LocalPool(
+                layers, 2, usable_cores(), disk=disk._replace(policy=policy._replace(**options))
+            )
             for name, policy in ORDERS.items()
         }
 
@@ -145,8 +160,18 @@ def order_rows(pack, batches, link):
             runs = [[run(pool, tokens, seed) for pool in pools.values()] for seed in range(plans)]
             for name, (seconds, *counts) in zip(pools, np.mean(runs, 0).tolist(), strict=True):
                 counts = DiskCounts(*counts)
-                times = {"ms": seconds * 1e3, "reading": counts.read_ns / 1e6, "computing": counts.compute_ns / 1e6}
-                yield {"link": label, "tokens": tokens, "order": name, **times, **shares(seconds, counts)}
+                times = {
+                    "ms": seconds * 1e3,
+                    "reading": counts.read_ns / 1e6,
+                    "computing": counts.compute_ns / 1e6,
+                }
+                yield {
+                    "link": label,
+                    "tokens": tokens,
+                    "order": name,
+                    **times,
+                    **shares(seconds, counts),
+                }
 
 
 if __name__ == "__main__":

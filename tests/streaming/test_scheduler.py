@@ -23,7 +23,6 @@ from vllm_hybrid_moe.native.disk import LEAST_PIECE_BYTES, Policy
 from vllm_hybrid_moe.native.team import Team
 from vllm_hybrid_moe.native.unit import Shard, Unit
 from vllm_hybrid_moe.native.weights import file_reader, hold_shard, shard_runs
-from vllm_hybrid_moe.pool.base import layer_table
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan
 from vllm_hybrid_moe.runtime.reference import reference
@@ -178,7 +177,7 @@ def test_a_budget_below_one_expert_is_refused(pack):
 
 @pytest.mark.parametrize("shards", [2, 3, 5])
 def test_a_shard_streams_or_holds_its_own_blocks_alone(pack, shards):
-    tables = {n: layer_table(layer, pack.data.ctypes.data) for n, layer in pack.layers.items()}
+    tables = {n: layer.table(pack.data.ctypes.data) for n, layer in pack.layers.items()}
     held_bytes = streamed_bytes = 0
     for shard in (Shard(number, shards) for number in range(shards)):
         asked, read = [], file_reader(pack.path)

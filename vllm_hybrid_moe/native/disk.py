@@ -13,6 +13,7 @@ import numpy as np
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import function
+from vllm_hybrid_moe.native.tables import LayerTable
 
 PAGE = mmap.PAGESIZE
 # A plane with smaller blocks is read for a whole expert at once.
@@ -75,10 +76,11 @@ class DiskCounts(NamedTuple):
         return cls(*counters[:, : len(cls._fields)].sum(0).tolist())
 
 
-def cut_into_pieces(starts: np.ndarray, block_bytes: np.ndarray, blocks: int) -> np.ndarray:
-    """With no digests yet. The file's offsets and the sizes are [expert, plane]."""
+def cut_into_pieces(table: LayerTable) -> np.ndarray:
+    """With no digests yet. The table counts from the start of the pack."""
+    starts, blocks = table.experts["planes"], table.blocks
     pieces = np.zeros((*starts.shape, blocks), PIECE)
-    sizes, block = block_bytes[..., None], np.arange(blocks)
+    sizes, block = table.block_bytes.T[..., None], np.arange(blocks)
     pieces["offset"], pieces["block_bytes"] = starts[..., None] + block * sizes, sizes
     pieces["blocks"] = np.where(sizes < LEAST_PIECE_BYTES, blocks * (block == 0), 1) * (sizes > 0)
     # Pieces of one size have one room, that of the worst placed, so that they can swap slots.

@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 from tqdm import tqdm
 
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -18,18 +17,12 @@ from vllm_hybrid_moe.pack.reader import Pack
 logger = logging.getLogger(__name__)
 
 
-def _pieces(pack: Pack, index: int) -> np.ndarray:
-    layer = pack.layers[index]
-    planes = np.array([plane.data_ptr() - pack.data.ctypes.data for plane in layer.planes])
-    shape = layer.shape
-    return cut_into_pieces(shape.offsets[:, :-1].T + planes, shape.block_bytes.T, shape.blocks)
-
-
 def scan(pack: Pack, layers: Iterable[int], budget: int, shard: Shard = WHOLE) -> Disk:
     """The pack has a checksum for each expert, but experts are streamed in pieces. So this checks
     every expert, and from the same bytes takes a digest of each piece, for every later read.
     """
-    disk = Disk(str(pack.path.resolve()), budget, {n: _pieces(pack, n) for n in layers})
+    pieces = {n: cut_into_pieces(pack.layers[n].table(pack.data.ctypes.data)) for n in layers}
+    disk = Disk(str(pack.path.resolve()), budget, pieces)
     require_room(disk, shard)
     file = DirectFile(disk.path)
     if not file.is_direct:
@@ -41,11 +34,11 @@ def scan(pack: Pack, layers: Iterable[int], budget: int, shard: Shard = WHOLE) -
 
     def check(task: tuple[int, int]) -> None:
         index, expert = task
-        pieces, checksum = disk.pieces[index][expert].reshape(-1), 0
-        for number, (offset, _, block_bytes, blocks, _) in enumerate(pieces.tolist()):
+        own, checksum = pieces[index][expert].reshape(-1), 0
+        for number, (offset, _, block_bytes, blocks, _) in enumerate(own.tolist()):
             if blocks:
                 data = file.read(offset, blocks * block_bytes)
-                pieces["digest"][number], checksum = digest(data), zlib.crc32(data.data, checksum)
+                own["digest"][number], checksum = digest(data), zlib.crc32(data.data, checksum)
         if checksum != pack.checksums[index][expert]:
             raise HybridMoEError(
                 f"The pack {pack.path} is damaged: expert {expert} of blk.{index} does not match "
@@ -53,7 +46,7 @@ def scan(pack: Pack, layers: Iterable[int], budget: int, shard: Shard = WHOLE) -
             )
 
     forget_file(pack.path, pack.data)
-    tasks = [(n, expert) for n, pieces in disk.pieces.items() for expert in range(len(pieces))]
+    tasks = [(n, expert) for n in pieces for expert in range(len(pieces[n]))]
     with ThreadPoolExecutor(2 * Policy().readers) as readers:
         for _ in tqdm(readers.map(check, tasks), "Checking experts", len(tasks), delay=5):
             pass

@@ -8,7 +8,7 @@ from vllm_hybrid_moe.native.team import Team, shared_team
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Unit, Waiting, Weights
 from vllm_hybrid_moe.native.weights import stream_weights
 from vllm_hybrid_moe.pack.layer import PackedLayer
-from vllm_hybrid_moe.pool.base import ROUND_TOKENS, Pool, layer_table
+from vllm_hybrid_moe.pool.base import ROUND_TOKENS, Pool
 
 
 class LocalPool(Pool):
@@ -32,7 +32,7 @@ class LocalPool(Pool):
         disk: Disk | None = None,
     ) -> None:
         super().__init__(layers, top_k, 1, threads, round_tokens)
-        tables = {index: layer_table(layer) for index, layer in layers.items()}
+        tables = {index: layer.table() for index, layer in layers.items()}
         team = Team(threads) if waiting else shared_team(threads)
         weights = stream_weights(disk, tables, shard) if disk else Weights()
         self.unit = Unit(self.channel, 0, tables, weights, team, shard, self.instruction_set)

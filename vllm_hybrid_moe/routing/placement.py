@@ -167,7 +167,3 @@ def break_even(costs: Costs, experts: int, top_k: int, expert_bytes: float) -> i
     token = costs.pool_pair * top_k + costs.pool_token
     tokens = odds * experts * expert_bytes * costs.link_byte / token
     return max(LEAST_STREAMED_TOKENS, math.ceil(tokens))
-
-
-def choose_moved(pool_seconds: np.ndarray, link_seconds: np.ndarray) -> np.ndarray:
-    return Loads(pool_seconds[None], link_seconds, np.zeros_like(link_seconds)).best()

@@ -28,7 +28,12 @@ logger = logging.getLogger(__name__)
 
 class Experts:
     def __init__(
-        self, pack: Pack, rules: dict[int, Rule], pool: Pool, workspace: Workspace | None = None, disk: Disk | None = None
+        self,
+        pack: Pack,
+        rules: dict[int, Rule],
+        pool: Pool,
+        workspace: Workspace | None = None,
+        disk: Disk | None = None,
     ) -> None:
         self.pack, self.rules, self.pool, self.workspace = pack, rules, pool, workspace
         self.disk = disk
@@ -68,7 +73,12 @@ class Experts:
 
 
 def _check_weights(
-    checkpoint: Checkpoint, pack: Pack, settings: Settings, layers: list[int], shard: Shard, replicas: int
+    checkpoint: Checkpoint,
+    pack: Pack,
+    settings: Settings,
+    layers: list[int],
+    shard: Shard,
+    replicas: int,
 ) -> Disk | None:
     """Brings them into memory, or if they do not fit there, gives what streams them."""
     fit = fit_pack(checkpoint, pack, settings)
@@ -112,7 +122,9 @@ def open_experts(
         )
     disk = _check_weights(checkpoint, pack, settings, chosen, shard, replicas)
     waiting = engine.waiting if engine else None
-    pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk=disk)
+    pool = start_pool(
+        pack, chosen, checkpoint.top_k, settings, shard, waiting, **({"disk": disk} if disk else {})
+    )
     if engine is None:
         return Experts(pack, rules, pool, disk=disk)
     workspace = Workspace(engine, pool, settings.stream_from, shard, disk)
