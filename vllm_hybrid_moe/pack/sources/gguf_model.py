@@ -25,7 +25,7 @@ from vllm_hybrid_moe.pack.sources.gguf_names import (
 )
 from vllm_hybrid_moe.pack.sources.gguf_paths import NAME_THE_ORIGINAL
 from vllm_hybrid_moe.pack.sources.stored import FLOATS, Entry, Stored, unreadable
-from vllm_hybrid_moe.pack.sources.weights import Weight, scale_values
+from vllm_hybrid_moe.pack.sources.weights import Weight, as_floats
 
 # Worked out from the configuration, by vLLM as by llama.cpp's converter.
 _DERIVED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -70,8 +70,8 @@ class Ggml(Weight):
         stored, scale_bytes = self.stored.at(index), self.code().scale_type.nbytes
         blocks = stored.data().view(stored.shape[0], -1, scale_bytes + _NIBBLES // 2)
         scales, packed = blocks[..., :scale_bytes].flatten(1), blocks[..., scale_bytes:]
-        scales = scales.contiguous().view(torch.float16 if stored.type == "Q4_0" else torch.uint8)
-        scale_values(stored, scales)
+        scales = scales.contiguous().view(torch.float16) if stored.type == "Q4_0" else scales
+        as_floats(stored, scales)
         codes = torch.cat([packed & 0xF, packed >> 4], -1).flatten(1)
         return CodedMatrix(codes, scales, None, _NIBBLES)
 

@@ -16,7 +16,7 @@ from vllm_hybrid_moe.pack.sources.files import Files
 from vllm_hybrid_moe.pack.sources.integers import Awq, CompressedTensors, Gptq
 from vllm_hybrid_moe.pack.sources.safetensors_header import read_tensors
 from vllm_hybrid_moe.pack.sources.stored import DTYPES, FLOATS, Entry, Stored, unreadable
-from vllm_hybrid_moe.pack.sources.weights import EXPONENTS, FP8, Mxfp4, Scaled, Weight
+from vllm_hybrid_moe.pack.sources.weights import EXPONENTS, FP8, Mxfp4, Scaled, Weight, as_floats
 
 # These are for quantised activations and caches, and mean nothing beside decoded weights.
 _ACTIVATION_SCALES = (
@@ -71,10 +71,12 @@ class SafetensorsModel:
         yield from ((name, weight.decode().to(dtype)) for name, weight in encoded.items())
 
     def check_dense(self, name: str, tensor: Tensor) -> None:
+        stored, is_scale = self._dense[name], "scale" in name
+        if stored.type in FP8 or (is_scale and stored.type in EXPONENTS):
+            as_floats(stored, tensor)
         # A lone number may be a bound, and infinite on purpose.
-        if tensor.is_floating_point() and (tensor.ndim or "scale" in name):
-            stored = self._dense[name]
-            stored.require_finite(tensor.float() if tensor.itemsize == 1 else tensor)
+        elif stored.type in FLOATS and (tensor.ndim or is_scale):
+            stored.require_finite(tensor)
 
     def _weights(self, tensors: Mapping[str, Stored]) -> dict[str, Weight]:
         """By the names that they have in an unquantised checkpoint."""

@@ -80,7 +80,7 @@ class Scaled(Weight):
         self._block = block_of(self.shape, self._grid, blocks, scale)
 
     def decode(self, index: int | None = None) -> Tensor:
-        scales = scale_values(self._scale, self._scale.at(index).read())
+        scales = as_floats(self._scale, self._scale.at(index).read())
         values = self.stored.at(index).read()
         if values.dtype == torch.float8_e4m3fn and not _has_nan(values):
             # Thrice as fast as torch's own conversion.
@@ -112,7 +112,7 @@ class Mxfp4(Weight):
 
     def coded(self, index: int | None = None) -> CodedMatrix:
         exponents = self._scale.at(index).read().view(torch.uint8)
-        scale_values(self._scale, exponents)
+        as_floats(self._scale, exponents)
         packed = self.stored.at(index).data().view(*exponents.shape[:-1], -1)
         return CodedMatrix(unpack_fields(packed, 4), exponents, None, MXFP4.span)
 
@@ -120,7 +120,7 @@ class Mxfp4(Weight):
         codes, exponents, _, group = self.coded(index)
         table = torch.tensor(_FP4_VALUES, dtype=torch.float32, device="cpu")
         values = table.index_select(0, codes.flatten().int()).view(codes.shape)
-        scale_blocks(values, scale_values(self._scale, exponents), (1, group))
+        scale_blocks(values, as_floats(self._scale, exponents), (1, group))
         self._scale.require_finite(values)
         return values.mT if self.transposed else values
 
@@ -129,18 +129,18 @@ def _has_nan(e4m3: Tensor) -> bool:
     return bool(e4m3.view(torch.uint8).max() == 0xFF or e4m3.view(torch.int8).max() == 0x7F)
 
 
-def scale_values(stored: Stored, scales: Tensor) -> Tensor:
-    """A byte stands for a power of two."""
-    if scales.dtype == torch.uint8:
-        scales = scales.view(torch.float8_e8m0fnu)
-    return stored.require_finite(scales.float())
+def as_floats(stored: Stored, values: Tensor) -> Tensor:
+    """Finite float32. An unsigned byte is a scale, and stands for a power of two."""
+    if values.dtype == torch.uint8:
+        values = values.view(torch.float8_e8m0fnu)
+    return stored.require_finite(values.float())
 
 
 def unpack_fields(packed: Tensor, bits: int) -> Tensor:
     """Along the last dimension, the lowest bits first, as uint8."""
-    data = packed.contiguous().view(torch.uint8)
+    data = packed.flatten().contiguous().view(torch.uint8)
     fields = [(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-    return torch.stack(fields, -1).flatten(-2)
+    return torch.stack(fields, -1).view(*packed.shape[:-1], -1)
 
 
 def block_of(
