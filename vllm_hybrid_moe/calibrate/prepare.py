@@ -1,32 +1,30 @@
-"""The steps of `prepare` and of `tune`, in order."""
+"""The steps of `prepare`, in order."""
 
 import hashlib
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from filelock import FileLock, Timeout
-from torch import Tensor
 
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.export import SHARDS, DenseExport
+from vllm_hybrid_moe.calibrate.importance import importance_from
 from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
 from vllm_hybrid_moe.calibrate.own_text import write_windows
 from vllm_hybrid_moe.calibrate.packing import Packer
 from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
-from vllm_hybrid_moe.calibrate.text import read_windows
+from vllm_hybrid_moe.calibrate.text import calibration_windows
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, tune
-from vllm_hybrid_moe.calibrate.work import WorkFolder, writing_in
+from vllm_hybrid_moe.calibrate.work import LOCK_FILE, WorkFolder, alone_in
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
+from vllm_hybrid_moe.native.ggml import ggml
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import convert, uniform_shape
@@ -40,16 +38,10 @@ from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 FULL_RECIPE, QUICK_RECIPE = MeanRecipe(2.4, 2.1), MeanRecipe(3, 2)
 FULL_WINDOWS, QUICK_WINDOWS, LEAST_WINDOWS = 40, 8, 2 * HELD_OUT
 TRACED_WINDOWS = 8
-WORK_FOLDER, FETCHED_FOLDER, LOCK_FILE = ".work", ".fetched", ".lock"
+WORK_FOLDER, FETCHED_FOLDER = ".work", ".fetched"
 
 Chosen = MeanRecipe | Literal["source", "paper"]
 Asked = Chosen | None
-
-
-def _calibration_windows(path: Path, checkpoint: Checkpoint, most: int, least: int) -> Tensor:
-    """Shuffled, so that the first few and the last few are each a fair sample."""
-    windows = read_windows(path, load_tokenizer(checkpoint), WINDOW, most, least)
-    return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
 
 
 def _default_workers(source: Checkpoint) -> int:
@@ -57,20 +49,6 @@ def _default_workers(source: Checkpoint) -> int:
     largest = max(source.hidden, source.intermediate)
     each = 2**29 + 64 * largest**2 + 128 * source.hidden * source.intermediate
     return max(1, min(usable_cores(), total_memory() // 2 // each))
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / LOCK_FILE)
-    with writing_in(folder):
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise HybridMoEError(f"Another hybrid-moe is writing {folder}. Wait for it.") from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _check_output(folder: Path) -> None:
@@ -95,8 +73,11 @@ def _check_source(source: Checkpoint) -> None:
 
 def _choose_recipe(source: Checkpoint, asked: Asked, usual: MeanRecipe) -> Chosen:
     recipe = asked or ("source" if source.four_bit else usual)
-    if isinstance(recipe, str):
-        uniform_shape(source, recipe)  # refuses "source" where it cannot be
+    # Each refuses what cannot be done, which is better known before calibration than after.
+    if recipe == "source":
+        uniform_shape(source, recipe)
+    elif recipe == "paper":
+        ggml()
     return recipe
 
 
@@ -127,7 +108,7 @@ def prepare_without_calibration(
     _check_output(folder)
     model = _locate(model)
     source = Checkpoint(model, config=config) if is_on_this_machine(model) else None
-    with _alone_in(folder):
+    with alone_in(folder):
         source = source or FetchedCheckpoint(model, folder / FETCHED_FOLDER, config)
         _check_source(source)
         chosen = _choose_recipe(source, recipe, QUICK_RECIPE)
@@ -173,10 +154,12 @@ def prepare(
     _check_source(source)
     chosen = _choose_recipe(source, recipe, QUICK_RECIPE if quick else FULL_RECIPE)
     count = windows or (QUICK_WINDOWS if quick or chosen == "source" else FULL_WINDOWS)
-    given = _calibration_windows(calibration, source, count, LEAST_WINDOWS) if calibration else None
+    tokenizer, given = load_tokenizer(source), None
+    if calibration:
+        given = calibration_windows(calibration, tokenizer, WINDOW, count, LEAST_WINDOWS)
     text = count if given is None else hashlib.sha256(given.numpy().tobytes()).hexdigest()
 
-    with _alone_in(folder):
+    with alone_in(folder):
         work = _start(folder, source, {"text": text, "recipe": str(chosen), "quick": quick})
         if not work.has("packed"):
             DenseExport(source, folder).finish()
@@ -211,7 +194,9 @@ def _pack(
 
     if isinstance(recipe, str):
         if not path.exists():
-            convert(source, path, recipe)
+            convert(
+                source, path, recipe, importance_from(work, fitted * WINDOW, source.mathematics)
+            )
         # The neurons stay in their own order, so no block is worth more than another.
         energy = torch.ones(len(source.layers), groups_in(source.intermediate))
     else:
@@ -221,25 +206,3 @@ def _pack(
         energy = packer.block_energy()
     Sample.from_record(model, windows, work, source.layers, energy).save(work.path.parent)
     work.save("packed")
-
-
-def retune(
-    folder: Path, target: Target, calibration: Path | None = None, source: str | None = None
-) -> dict[str, Any]:
-    """New text replaces the folder's sample, and only that needs the unquantised model."""
-    sample = Sample.load(folder)
-    with _alone_in(folder):
-        if calibration:
-            windows = _calibration_windows(calibration, Checkpoint(folder), QUICK_WINDOWS, HELD_OUT)
-        judge = open_judge(folder, source)
-        if calibration:
-            original, work = judge.source(), WorkFolder(folder / ".tuning")
-            work.start({"text": hashlib.sha256(windows.numpy().tobytes()).hexdigest()})
-            with judge.model.using(unquantised(original)):
-                record_inputs(judge.model, windows, 0, work)
-            sample = Sample.from_record(
-                judge.model, windows, work, original.layers, sample.block_energy
-            )
-            sample.save(folder)
-            shutil.rmtree(work.path)
-        return tune(judge, sample, target)
