@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.models import GRANITE
-from support.servers import serve
+from support.servers import serve, user_environment
 
 if not torch.cuda.is_available():
     # Triton reads this when it is imported.
@@ -31,5 +31,6 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def granite_server(tmp_path_factory, session_cache):
     """With no flag but the backend."""
-    with serve(GRANITE, tmp_path_factory.mktemp("server")) as server:
+    environment = user_environment(VLLM_LOG_STATS_INTERVAL="1")
+    with serve(GRANITE, tmp_path_factory.mktemp("server"), environment=environment) as server:
         yield server

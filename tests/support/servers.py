@@ -28,8 +28,10 @@ def client_of(server):
     return OpenAI(base_url=url_of(server), api_key="none", max_retries=0)
 
 
-def metric(server, name):
+def metric(server, name, **labels):
     connection = server.connect()
     connection.request("GET", "/metrics")
     lines = connection.getresponse().read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+    wanted = [f'{label}="{value}"' for label, value in labels.items()]
+    series = (line for line in lines if line.startswith(name + "{"))
+    return sum(float(line.split()[-1]) for line in series if all(w in line for w in wanted))

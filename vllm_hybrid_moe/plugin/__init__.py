@@ -11,6 +11,7 @@ def register() -> None:
     """vLLM's entry point, called in every process. The rest loads when `hybrid` is asked for."""
     from vllm.config import kernel, speculative
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.v1.executor import Executor
     from vllm.v1.worker.worker_base import WorkerBase
 
     # Listing the name in the platform's backends would make `auto` try it, and warn, for everyone.
@@ -41,10 +42,22 @@ def register() -> None:
 
             make_room_for_streaming(args, model_config, is_size_free=given is None)
 
+    @wrap(Executor, "__init__")
+    def prepare_engine(
+        original: Any, executor: Any, vllm_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if is_hybrid(vllm_config):
+            from vllm_hybrid_moe.plugin.executor import before_executor
+
+            before_executor(vllm_config)
+        original(executor, vllm_config, *args, **kwargs)
+
     @wrap(WorkerBase, "__init__")
     def equip_worker(original: Any, worker: Any, *args: Any, **kwargs: Any) -> None:
         original(worker, *args, **kwargs)
         if is_hybrid(worker.vllm_config):
             from vllm_hybrid_moe.plugin.loading import install
+            from vllm_hybrid_moe.plugin.observing import observe
 
             install()
+            observe(type(worker))

@@ -8,8 +8,10 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
+from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.runtime.rules import choose_rules
+from vllm_hybrid_moe.runtime.trace import clear_trace
 
 
 def _refuse_unsupported_flags(config: Any) -> None:
@@ -19,6 +21,7 @@ def _refuse_unsupported_flags(config: Any) -> None:
         "--enable-eplb": parallel.enable_eplb,
         "--data-parallel-size": parallel.data_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+        "--monokernel": config.kernel_config.monokernel,
         "--enable-dbo": parallel.use_ubatching,
         "--enable-lora": config.lora_config is not None,
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
@@ -38,8 +41,14 @@ def preflight(config: Any) -> None:
             f"{current_platform.device_name}. Leave the flag out."
         )
     _refuse_unsupported_flags(config)
+    if config.parallel_config.numa_bind is None:
+        # vLLM would confine a worker, and so its pool, to its GPU's socket.
+        config.parallel_config.numa_bind = False
     settings = settings_for(config)
     count_units(settings)
     instruction_set()
+    if settings.trace_file:
+        clear_trace(settings.trace_file)
     checkpoint = checkpoint_for(config.model_config, config.load_config)
     choose_rules(checkpoint, open_pack(checkpoint, settings), settings)
+    export_metrics()

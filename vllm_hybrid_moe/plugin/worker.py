@@ -4,19 +4,16 @@ import logging
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.plugin.memory import reserve_spare_memory
-from vllm_hybrid_moe.plugin.configuration import settings_for
 from vllm_hybrid_moe.plugin.neighbours import gpu_node, take_own_cores
 from vllm_hybrid_moe.plugin.patching import is_hybrid, wrap
 from vllm_hybrid_moe.runtime.device.self_test import require_sound
 from vllm_hybrid_moe.runtime.device.workspace import Workspace
 from vllm_hybrid_moe.runtime.experts import Experts
-from vllm_hybrid_moe.runtime.monitor import RoutingMonitor
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +24,6 @@ class Served(NamedTuple):
     experts: Experts
     flags: Tensor
     layers: list[Any]
-
-
-def start_monitor(worker: Any) -> None:
-    """After warm-up, whose tokens say nothing of the workload."""
-    if served := getattr(worker.model_runner.model, "hybrid_moe", None):
-        # Tensor-parallel ranks all route alike.
-        is_first = get_tensor_model_parallel_rank() == 0
-        file = settings_for(worker.vllm_config).routing_file if is_first else None
-        worker.hybrid_moe_monitor = RoutingMonitor(served.experts.pack, served.layers, file)
 
 
 def _on_device(runner: Any) -> list[Served]:
@@ -108,15 +96,7 @@ def patch_worker(runner_class: Any) -> None:
             for layer in {layer.format.recipes: layer for layer in served.layers}.values():
                 require_sound(layer)
             logger.info("Hybrid MoE passed its self-test: %s", served.experts.summary())
-        times = original(worker)
-        start_monitor(worker)
-        return times
-
-    @wrap(Worker, "shutdown")
-    def save_counts(original: Any, worker: Any) -> None:
-        if monitor := getattr(worker, "hybrid_moe_monitor", None):
-            monitor.close()
-        original(worker)
+        return original(worker)
 
     def on_padding(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
         """The pool would spend minutes on these dummy tokens. The launches are the same."""

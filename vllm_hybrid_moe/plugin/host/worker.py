@@ -14,7 +14,6 @@ from vllm_hybrid_moe.plugin.host.memory import AMPLE_TOKENS, GIB, cache_budget
 from vllm_hybrid_moe.plugin.host.replay import install_replay
 from vllm_hybrid_moe.plugin.host.runner import HostRunner
 from vllm_hybrid_moe.plugin.neighbours import take_own_cores, workers_here
-from vllm_hybrid_moe.plugin.worker import start_monitor
 
 
 class HostWorker(Worker):
@@ -50,7 +49,6 @@ class HostWorker(Worker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         self.replay = install_replay(self.model_runner)
         set_random_seed(self.model_config.seed)
-        start_monitor(self)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

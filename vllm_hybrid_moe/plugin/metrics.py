@@ -1,0 +1,100 @@
+"""Our series on vLLM's /metrics. The API server asks the workers whenever it logs its own."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from prometheus_client import Counter, Gauge
+
+from vllm_hybrid_moe.plugin.patching import is_hybrid, wrap
+
+PREFIX = "vllm:hybrid_moe_"
+# Each counter's help, and its labels after the model's name.
+COUNTERS = {
+    "tokens": ("Tokens routed.", "phase"),
+    "critical_experts": ("Critical experts of those tokens, as a mean over layers.", "phase"),
+    "read_bytes": ("Bytes of weights that the tokens' plans asked for.",),
+    "cache_lookups": ("Lookups in an expert cache.", "cache"),
+    "cache_hits": ("Lookups that found their weights.", "cache"),
+    "streamed_bytes": ("Bytes streamed from RAM to the device, or from disk to the host.", "to"),
+    "pool_busy_seconds": ("Time that a unit spent on rounds.", "worker", "unit"),
+    "pool_wait_seconds": ("Time that the device waited for its pool.", "worker"),
+    "unit_restarts": ("Times that a unit was started again.", "worker", "unit"),
+}
+
+Readings = Sequence[dict[str, Any] | None]
+Series = tuple[str, ...]  # a counter's name, then its labels' values
+
+
+def _routings(readings: Readings) -> list[tuple[dict[str, Any], float]]:
+    """Each pipeline stage's routing, with its share of the layers."""
+    stages = [reading["routing"] for reading in readings if reading and reading["routing"]]
+    return [(stage, stage["layers"] / sum(s["layers"] for s in stages)) for stage in stages]
+
+
+def _terms(readings: Readings) -> Iterator[tuple[Series, float]]:
+    for stage, share in _routings(readings):
+        for phase in ("prefill", "decode"):
+            weight = share / stage["layers"]
+            yield ("tokens", phase), stage[f"{phase}_tokens"] * weight
+            yield ("critical_experts", phase), stage[f"{phase}_critical"] * weight
+        yield ("read_bytes",), stage["bytes_read"]
+    for worker, reading in enumerate(readings):
+        for place, (lookups, hits, streamed) in reading["caches"].items() if reading else ():
+            yield ("cache_lookups", place), lookups
+            yield ("cache_hits", place), hits
+            yield ("streamed_bytes", place), streamed
+        for unit, totals in enumerate(reading["units"] if reading else ()):
+            yield ("pool_busy_seconds", str(worker), str(unit)), totals["busy_ns"] / 1e9
+            yield ("pool_wait_seconds", str(worker)), totals["waited_ns"] / 1e9
+            yield ("unit_restarts", str(worker), str(unit)), totals["restarts"]
+
+
+class Metrics:
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._counters = {
+            name: Counter(PREFIX + name, text, ["model_name", *labels])
+            for name, (text, *labels) in COUNTERS.items()
+        }
+        self._drift = Gauge(
+            PREFIX + "routing_drift",
+            "Distance of recent routing from the profile's, from 0 to 1.",
+            ["model_name"],
+            multiprocess_mode="mostrecent",
+        )
+        self._published: dict[Series, float] = defaultdict(float)
+
+    def publish(self, readings: Readings) -> None:
+        totals: dict[Series, float] = defaultdict(float)
+        for series, value in _terms(readings):
+            totals[series] += value
+        for (name, *labels), total in totals.items():
+            rise = max(0.0, total - self._published[name, *labels])
+            self._counters[name].labels(self._model, *labels).inc(rise)
+            self._published[name, *labels] += rise
+        stages = _routings(readings)
+        if stages and all(stage["drift"] is not None for stage, _ in stages):
+            self._drift.labels(self._model).set(sum(s["drift"] * share for s, share in stages))
+
+
+@cache
+def export_metrics() -> None:
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    @wrap(AsyncLLM, "__init__")
+    def add_metrics(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
+        original(engine, *args, **kwargs)
+        # Several API servers add into one registry, so only the first may count.
+        if is_hybrid(engine.vllm_config) and engine.log_stats and not kwargs.get("client_index"):
+            engine.hybrid_moe_metrics = Metrics(engine.model_config.served_model_name)
+
+    @wrap(AsyncLLM, "do_log_stats")
+    async def poll_workers(original: Any, engine: Any) -> None:
+        await original(engine)
+        if metrics := getattr(engine, "hybrid_moe_metrics", None):
+            with suppress(EngineDeadError):
+                metrics.publish(await engine.collective_rpc("hybrid_moe_reading"))

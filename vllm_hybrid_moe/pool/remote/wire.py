@@ -1,0 +1,88 @@
+"""The messages between a relay and its unit. Each is one frame: a header, then plain arrays."""
+
+import struct
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_hybrid_moe.layout import GROUP, Work
+from vllm_hybrid_moe.native.channel import Channel, ChannelShape
+
+# Kind, serial number, and two numbers whose meaning depends on the kind.
+HEADER = struct.Struct("<IIQQ")
+PIECE_BYTES = 4 * 2**20
+
+
+class Kind(IntEnum):
+    WEIGHTS = 1  # the bytes sent before, 0; the next piece of the unit's shard
+    ROUND = 2  # layer, tokens; x and the plan
+    PING = 3
+    DONE = 4  # 0, 0; y if it answers a round
+    WORKING = 5
+    REFUSED = 6  # 0, 0; the reason
+
+
+class Message(NamedTuple):
+    kind: Kind
+    serial: int = 0
+    place: int = 0
+    count: int = 0
+    body: memoryview = memoryview(b"")
+
+
+class MalformedError(ValueError):
+    """A message that breaks the protocol."""
+
+
+def encode(message: Message, *arrays: np.ndarray) -> bytes:
+    return b"".join((HEADER.pack(*message[:4]), message.body, *(a.data for a in arrays)))
+
+
+def decode(frame: memoryview) -> Message:
+    if len(frame) < HEADER.size:
+        raise MalformedError(f"{len(frame)} bytes are less than a header")
+    kind, serial, place, count = HEADER.unpack_from(frame)
+    if not Kind.WEIGHTS <= kind <= Kind.REFUSED:
+        raise MalformedError(f"there is no message of kind {kind}")
+    return Message(Kind(kind), serial, place, count, frame[HEADER.size :])
+
+
+def largest_message(shape: ChannelShape) -> int:
+    token_bytes = 4 * shape.groups * GROUP + 13 * shape.top_k
+    return HEADER.size + max(PIECE_BYTES, shape.most_tokens * token_bytes)
+
+
+def _round_arrays(channel: Channel, tokens: int) -> list[np.ndarray]:
+    buffers = channel.x, channel.experts, channel.gates, channel.blocks, channel.work
+    return [buffer[:tokens] for buffer in buffers]
+
+
+def round_body(channel: Channel, tokens: int) -> list[np.ndarray]:
+    *arrays, work = _round_arrays(channel, tokens)
+    # The unit has the base too, and computes it sooner than the device's result could travel.
+    return [*arrays, np.minimum(work, np.uint8(Work.FULL))]
+
+
+def fill(arrays: list[np.ndarray], body: memoryview) -> None:
+    if len(body) != (expected := sum(array.nbytes for array in arrays)):
+        raise MalformedError(f"{len(body)} bytes came in place of {expected}")
+    for array in arrays:
+        array.data.cast("B")[:], body = body[: array.nbytes], body[array.nbytes :]
+
+
+def load_round(channel: Channel, message: Message, sizes: Mapping[int, tuple[int, int]]) -> None:
+    """`sizes` has each layer's number of experts and of blocks."""
+    layer, tokens = message.place, message.count
+    if message.kind != Kind.ROUND:
+        raise MalformedError(f"{message.kind.name} came in place of a round")
+    if layer not in sizes or not 0 < tokens <= channel.shape.most_tokens:
+        raise MalformedError(f"this unit cannot run {tokens} tokens of layer {layer}")
+    arrays = _round_arrays(channel, tokens)
+    fill(arrays, message.body)
+    _, experts, _, blocks, work = arrays
+    expert_count, block_count = sizes[layer]
+    is_outside = (experts.view(np.uint32) >= expert_count) | (blocks.view(np.uint32) > block_count)
+    if work.max() > Work.FULL or work[is_outside].any():
+        raise MalformedError(f"the plan has an expert, width or work that layer {layer} lacks")
