@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from vllm_hybrid_moe.triton_kernels.mathematics import weighted_outputs
 from vllm_hybrid_moe.triton_kernels.planes import BASE, CHUNKS, DOWN, GROUP
 from vllm_hybrid_moe.triton_kernels.vector_product import base_times_vector
 
@@ -12,10 +13,9 @@ def decode_down(
     neurons,
     routes,
     bases,
-    bits,
+    tables,
     out,
-    GROUPS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -24,14 +24,14 @@ def decode_down(
     pair = tl.program_id(1)
     expert = tl.load(routes.experts + pair)
     width = tl.load(routes.blocks + pair)
-    gate = tl.load(routes.gates + pair)
     offset = tl.load(bases.offsets + expert, tl.load(routes.device_work + pair) == BASE, -1)
     if offset < 0:
         return
 
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     y = base_times_vector(
-        bases.arena, offset, bits, expert, rows, 0, neurons, pair * BLOCKS * CHUNKS, width,
-        GROUPS, BLOCKS, DOWN, BITS_IN_LAYER, SLICES,
+        bases.arena, offset, tables, expert, rows, 0, neurons, pair * FORMAT.blocks * CHUNKS,
+        width, FORMAT, DOWN, BITS_IN_LAYER, SLICES,
     )  # fmt: skip
-    tl.store(out + pair.to(tl.int64) * GROUPS * GROUP + rows, y * gate)
+    y = weighted_outputs(y, routes.gates + pair, tables.biases, expert, rows, FORMAT)
+    tl.store(out + pair.to(tl.int64) * FORMAT.groups * GROUP + rows, y)

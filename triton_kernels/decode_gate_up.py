@@ -3,14 +3,8 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.planes import (
-    CHUNKS,
-    FINISH,
-    GATE_UP,
-    GROUP,
-    first_own_block,
-    swiglu,
-)
+from vllm_hybrid_moe.triton_kernels.mathematics import activation, gated, neuron_inputs
+from vllm_hybrid_moe.triton_kernels.planes import CHUNKS, FINISH, GATE_UP, GROUP, whole_block
 from vllm_hybrid_moe.triton_kernels.vector_product import base_times_vector
 
 
@@ -19,13 +13,11 @@ def decode_gate_up(
     x,
     routes,
     bases,
-    bits,
+    tables,
     out,
     TOP_K: tl.constexpr,
-    GROUPS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
     OUT_BLOCKS: tl.constexpr,
-    SHARD: tl.constexpr,
     WORK: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     NEURONS: tl.constexpr,
@@ -41,17 +33,22 @@ def decode_gate_up(
     if offset < 0:
         return
 
-    lanes = tl.arange(0, 2 * NEURONS)
+    lanes = tl.arange(0, FORMAT.matrices * NEURONS)
     rows = first + lanes // NEURONS * GROUP + lanes % NEURONS
-    x_start = pair // TOP_K * GROUPS * CHUNKS
-    gate_up = base_times_vector(
-        bases.arena, offset, bits, expert, rows, block, x, x_start, GROUPS,
-        GROUPS, BLOCKS, GATE_UP, BITS_IN_LAYER, SLICES,
+    x_start = pair // TOP_K * FORMAT.groups * CHUNKS
+    products = base_times_vector(
+        bases.arena, offset, tables, expert, rows, block, x, x_start, FORMAT.groups,
+        FORMAT, GATE_UP, BITS_IN_LAYER, SLICES,
     )  # fmt: skip
     start = pair.to(tl.int64) * OUT_BLOCKS
     if WORK == FINISH:
-        whole_block = first_own_block(expert, SHARD) + block * SHARD[1]
-        tl.store(out + (start + whole_block) * 2 * GROUP + rows, gate_up)
+        tl.store(out + (start + whole_block(expert, block, FORMAT)) * 2 * GROUP + rows, products)
     else:
-        gate, up = gate_up.reshape(2, NEURONS).trans().split()
-        tl.store(out + (start + block) * GROUP + first + tl.arange(0, NEURONS), swiglu(gate, up))
+        gates = routes.gates + pair
+        inputs = neuron_inputs(products, gates, tables.biases, expert, block, rows, FORMAT)
+        if FORMAT.matrices == 2:
+            gate, up = inputs.reshape(2, NEURONS).trans().split()
+            neurons = gated(gate, up, FORMAT)
+        else:
+            neurons = activation(inputs, FORMAT)
+        tl.store(out + (start + block) * GROUP + first + tl.arange(0, NEURONS), neurons)

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import CHUNK, GROUP, Work, groups_in
+from vllm_hybrid_moe.layout import CHUNK, DOWN, GATE_UP, GROUP, Work, groups_in
 from vllm_hybrid_moe.triton_kernels.combine import combine
 from vllm_hybrid_moe.triton_kernels.decode_down import decode_down
 from vllm_hybrid_moe.triton_kernels.decode_gate_up import decode_gate_up
@@ -18,17 +18,21 @@ from vllm_hybrid_moe.triton_kernels.grouped_down import grouped_down
 from vllm_hybrid_moe.triton_kernels.grouped_gate_up import grouped_gate_up
 from vllm_hybrid_moe.triton_kernels.launch import launch
 from vllm_hybrid_moe.triton_kernels.operands import (
-    DOWN,
-    GATE_UP,
     LayerFormat,
     Rotated,
     Routes,
     Store,
+    Tables,
     require_buffer,
     require_rows,
 )
 from vllm_hybrid_moe.triton_kernels.rotate import rotate
-from vllm_hybrid_moe.triton_kernels.settings import TILE_TOKENS, LaunchSettings, settings_for
+from vllm_hybrid_moe.triton_kernels.settings import (
+    TILE_TOKENS,
+    LaunchSettings,
+    Tiling,
+    settings_for,
+)
 
 KINDS_OF_WORK = len(Work) - 1
 # The elements that a program of four warps takes at a time, in the kernels that read no weights.
@@ -134,8 +138,11 @@ class Step(ABC):
     def write_partials(self, bases: Store, partial: Tensor) -> None:
         """The base gate/up of FINISH pairs, as [tokens, top_k, blocks, gate or up, GROUP].
 
-        The blocks are those of the whole expert. A shard writes only its own.
+        The blocks are those of the whole expert. A shard writes only its own. A code that does not
+        split has none, since the pool runs such a pair whole.
         """
+        if not self.layer.code.splits:
+            return
         blocks = max(partial.shape[2], (self.layer.blocks - 1) * self.layer.shard[1] + 1)
         shape = (*self.routes.experts.shape, blocks, 2, GROUP)
         require_buffer("partial", partial, torch.float32, *shape)
@@ -176,8 +183,13 @@ class Step(ABC):
         return self.routes.experts.numel()
 
     @property
-    def _sizes(self) -> dict[str, int]:
-        return {"GROUPS": self.layer.groups, "BLOCKS": self.layer.blocks}
+    def _tables(self) -> Tables:
+        layer = self.layer
+        return Tables(layer.bits, layer.biases, layer.codebook, self.scratch.byte_shifts)
+
+    def _neurons(self, tiling: Tiling) -> int:
+        """In one program of gate/up."""
+        return min(tiling.rows // self.layer.mathematics.input_matrices, GROUP)
 
     def _run(self, work: Work, bases: Store, residuals: Store | None) -> None:
         neurons, columns = self.scratch.neurons, self.layer.blocks * GROUP
@@ -209,8 +221,16 @@ class DecodeStep(Step):
     def _rotate(
         self, arguments: tuple[Any, ...], out: Rotated, rows: int, columns: int, work: Work
     ) -> None:
-        grid = (rows, cdiv(columns, STRIP))
-        launch(rotate, grid, *arguments, out, COLUMNS=columns, WORK=work.value, RUN=0, SIZE=STRIP)
+        launch(
+            rotate,
+            (rows, cdiv(columns, STRIP)),
+            *(*arguments, out),
+            COLUMNS=columns,
+            KIND=self.layer.constants.kind,
+            WORK=work.value,
+            RUN=0,
+            SIZE=STRIP,
+        )
 
     def _gate_up(
         self, work: Work, bases: Store, residuals: Store | None, out: Tensor, out_blocks: int
@@ -218,15 +238,14 @@ class DecodeStep(Step):
         tiling = self.scratch.settings.decode_gate_up
         launch(
             decode_gate_up,
-            (self.layer.blocks * 2 * GROUP // tiling.rows, self._pairs),
-            *(self.scratch.inputs, self.routes, bases, self.layer.bits, out),
-            **self._sizes,
+            (self.layer.blocks * GROUP // self._neurons(tiling), self._pairs),
+            *(self.scratch.inputs, self.routes, bases, self._tables, out),
+            FORMAT=self.layer.constants,
             TOP_K=self.scratch.top_k,
             OUT_BLOCKS=out_blocks,
-            SHARD=self.layer.shard,
             WORK=work.value,
             BITS_IN_LAYER=self.layer.base_bits(GATE_UP),
-            NEURONS=tiling.rows // 2,
+            NEURONS=self._neurons(tiling),
             SLICES=tiling.slices,
             **tiling.options,
         )
@@ -236,8 +255,8 @@ class DecodeStep(Step):
         launch(
             decode_down,
             (self.layer.groups * GROUP // tiling.rows, self._pairs),
-            *(scratch.rotated_neurons, self.routes, bases, self.layer.bits, scratch.pair_outputs),
-            **self._sizes,
+            *(scratch.rotated_neurons, self.routes, bases, self._tables, scratch.pair_outputs),
+            FORMAT=self.layer.constants,
             BITS_IN_LAYER=self.layer.base_bits(DOWN),
             ROWS=tiling.rows,
             SLICES=tiling.slices,
@@ -270,6 +289,7 @@ class GroupedStep(Step):
             (rows, 1),
             *(*arguments, _as_halves(out)),
             COLUMNS=columns,
+            KIND=self.layer.constants.kind,
             WORK=work.value,
             RUN=self.scratch.settings.run,
             SIZE=STRIP,
@@ -282,14 +302,13 @@ class GroupedStep(Step):
         for recipe in self._recipes(GATE_UP, work):
             launch(
                 grouped_gate_up,
-                (self.layer.blocks * 2 * GROUP // tiling.rows, self._tile_count),
+                (self.layer.blocks * GROUP // self._neurons(tiling), self._tile_count),
                 *(_as_halves(self.scratch.inputs), *self._operands(work, bases, residuals), out),
                 **recipe,
                 TOP_K=self.scratch.top_k,
                 OUT_BLOCKS=out_blocks,
-                SHARD=self.layer.shard,
                 WORK=work.value,
-                NEURONS=tiling.rows // 2,
+                NEURONS=self._neurons(tiling),
                 **tiling.options,
             )
 
@@ -308,14 +327,13 @@ class GroupedStep(Step):
 
     def _operands(self, work: Work, bases: Store, residuals: Store | None) -> tuple[Any, ...]:
         tiles = self.scratch.tiles[(work - Work.BASE) * self._tile_count * 3 :]
-        weights = (bases, residuals, self.layer.bits, self.scratch.byte_shifts)
-        return self.routes, self.scratch.order, tiles, *weights
+        return self.routes, self.scratch.order, tiles, bases, residuals, self._tables
 
-    def _recipes(self, projection: int, work: Work) -> list[dict[str, int]]:
+    def _recipes(self, projection: int, work: Work) -> list[dict[str, Any]]:
         """One launch for each mix of bits that is read: it passes over the other experts."""
         settings = self.scratch.settings
-        shared = {**self._sizes, "TOKENS": settings.tile_tokens, "RUN": settings.run}
-        shared["DOTS"] = settings.dots
+        shared = {"FORMAT": self.layer.constants, "TOKENS": settings.tile_tokens}
+        shared |= {"RUN": settings.run, "DOTS": settings.dots}
         read = {(base, low * (work == Work.FULL)) for base, low in self.layer.recipes[projection]}
         return [{**shared, "BITS": base, "LOW_BITS": low} for base, low in sorted(read)]
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from vllm_hybrid_moe.triton_kernels.mathematics import weighted_outputs
 from vllm_hybrid_moe.triton_kernels.planes import DOWN, GROUP
 from vllm_hybrid_moe.triton_kernels.tile_product import expert_times_tile, open_tile
 
@@ -15,11 +16,9 @@ def grouped_down(
     tiles,
     bases,
     residuals,
-    bits,
-    byte_shifts,
+    tables,
     out,
-    GROUPS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -28,7 +27,7 @@ def grouped_down(
     DOTS: tl.constexpr,
 ):
     """`out` is [pair, padded hidden]."""
-    expert, start, count = open_tile(tiles, bases, residuals, bits, DOWN, BITS, LOW_BITS)
+    expert, start, count = open_tile(tiles, bases, residuals, tables.bits, DOWN, BITS, LOW_BITS)
     if count <= 0:
         return
     slots = tl.arange(0, TOKENS)
@@ -37,8 +36,10 @@ def grouped_down(
     widest = tl.maximum(tl.max(tl.load(routes.blocks + pairs)), 1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     y = expert_times_tile(
-        bases, residuals, bits, byte_shifts, expert, rows, 0, neurons, pairs, widest,
-        BLOCKS, GROUPS, BLOCKS, DOWN, BITS, LOW_BITS, RUN, DOTS,
+        bases, residuals, tables, expert, rows, 0, neurons, pairs, widest,
+        FORMAT.blocks, FORMAT, DOWN, BITS, LOW_BITS, RUN, DOTS,
     )  # fmt: skip
-    at = pairs.to(tl.int64)[None, :] * (GROUPS * GROUP) + rows[:, None]
-    tl.store(out + at, y * tl.load(routes.gates + pairs)[None, :], (slots < count)[None, :])
+    gates = routes.gates + pairs[None, :]
+    y = weighted_outputs(y, gates, tables.biases, expert, rows[:, None], FORMAT)
+    at = pairs.to(tl.int64)[None, :] * (FORMAT.groups * GROUP) + rows[:, None]
+    tl.store(out + at, y, (slots < count)[None, :])

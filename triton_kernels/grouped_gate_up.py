@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.planes import FINISH, GATE_UP, GROUP, first_own_block, swiglu
+from vllm_hybrid_moe.triton_kernels.mathematics import activation, gated, neuron_inputs
+from vllm_hybrid_moe.triton_kernels.planes import FINISH, GATE_UP, GROUP, whole_block
 from vllm_hybrid_moe.triton_kernels.tile_product import expert_times_tile, open_tile
 
 # A thread's results come in rows this far apart, so gate and up meet in its registers.
@@ -18,14 +19,11 @@ def grouped_gate_up(
     tiles,
     bases,
     residuals,
-    bits,
-    byte_shifts,
+    tables,
     out,
     TOP_K: tl.constexpr,
-    GROUPS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
     OUT_BLOCKS: tl.constexpr,
-    SHARD: tl.constexpr,
     WORK: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
@@ -35,7 +33,7 @@ def grouped_gate_up(
     DOTS: tl.constexpr,
 ):
     """`out` is [pair, block, gate or up, GROUP] for FINISH, else activated [pair, block, GROUP]."""
-    expert, start, count = open_tile(tiles, bases, residuals, bits, GATE_UP, BITS, LOW_BITS)
+    expert, start, count = open_tile(tiles, bases, residuals, tables.bits, GATE_UP, BITS, LOW_BITS)
     if count <= 0:
         return
     block = tl.program_id(0) // (GROUP // NEURONS)
@@ -47,24 +45,29 @@ def grouped_gate_up(
     if block >= tl.max(tl.load(routes.blocks + pairs)):
         return
 
-    lanes = tl.arange(0, 2 * NEURONS)
-    neurons = first + lanes // (2 * NEIGHBOURS) * NEIGHBOURS + lanes % NEIGHBOURS
-    rows = lanes // NEIGHBOURS % 2 * GROUP + neurons
+    lanes = tl.arange(0, FORMAT.matrices * NEURONS)
+    rows = first + lanes // (FORMAT.matrices * NEIGHBOURS) * NEIGHBOURS + lanes % NEIGHBOURS
+    rows += lanes // NEIGHBOURS % FORMAT.matrices * GROUP
     rows = tl.max_contiguous(tl.multiple_of(rows, NEIGHBOURS), NEIGHBOURS)
-    gate_up = expert_times_tile(
-        bases, residuals, bits, byte_shifts, expert, rows, block, x, pairs // TOP_K, GROUPS,
-        GROUPS, GROUPS, BLOCKS, GATE_UP, BITS, LOW_BITS, RUN, DOTS,
+    products = expert_times_tile(
+        bases, residuals, tables, expert, rows, block, x, pairs // TOP_K, FORMAT.groups,
+        FORMAT.groups, FORMAT, GATE_UP, BITS, LOW_BITS, RUN, DOTS,
     )  # fmt: skip
     # Read again: held through the loop, the pairs and their mask would spill registers.
     pairs = tl.load(members, eviction_policy="evict_first")
     wanted = (slots < count) & (block < tl.load(routes.blocks + pairs))
     starts = (pairs * OUT_BLOCKS).to(tl.int64)[None, :]
     if WORK == FINISH:
-        whole_block = first_own_block(expert, SHARD) + block * SHARD[1]
-        at = (starts + whole_block) * 2 * GROUP + rows[:, None]
-        tl.store(out + at, gate_up, wanted[None, :])
+        at = (starts + whole_block(expert, block, FORMAT)) * 2 * GROUP + rows[:, None]
+        tl.store(out + at, products, wanted[None, :])
     else:
-        apart = gate_up.reshape(NEURONS // NEIGHBOURS, 2, NEIGHBOURS, TOKENS).permute(0, 2, 3, 1)
-        gate, up = apart.reshape(NEURONS, TOKENS, 2).split()
+        gates = routes.gates + pairs[None, :]
+        inputs = neuron_inputs(products, gates, tables.biases, expert, block, rows[:, None], FORMAT)
+        if FORMAT.matrices == 2:
+            apart = inputs.reshape(NEURONS // NEIGHBOURS, 2, NEIGHBOURS, TOKENS).permute(0, 2, 3, 1)
+            gate, up = apart.reshape(NEURONS, TOKENS, 2).split()
+            neurons = gated(gate, up, FORMAT)
+        else:
+            neurons = activation(inputs, FORMAT)
         at = (starts + block) * GROUP + first + tl.arange(0, NEURONS)[:, None]
-        tl.store(out + at, swiglu(gate, up), wanted[None, :])
+        tl.store(out + at, neurons, wanted[None, :])

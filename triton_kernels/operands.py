@@ -1,16 +1,28 @@
 """What the kernels read and write. The named tuples reach them as tuples of pointers."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS, groups_in
+from vllm_hybrid_moe.layout import (
+    BASE_BITS,
+    DOWN,
+    GATE_UP,
+    GROUP,
+    NESTED,
+    RESIDUAL_BITS,
+    SWIGLU,
+    TILE_ROWS,
+    Code,
+    Mathematics,
+    groups_in,
+)
 
-GATE_UP, DOWN = 0, 1
 ROUTES_DTYPES = (torch.int32, torch.float32, torch.int32, torch.uint8, torch.uint8)
 
 
@@ -73,6 +85,38 @@ class Rotated(NamedTuple):
     factors: Tensor  # float32
 
 
+class Tables(NamedTuple):
+    """What a layer keeps on the device, whichever experts are there."""
+
+    bits: Tensor
+    biases: Tensor | None
+    codebook: Tensor | None
+    byte_shifts: Tensor  # int32: 0, 8, 16 and 24
+
+
+class Format(NamedTuple):
+    """All that a kernel is compiled for, in plain numbers: layout.Code, and layout.Mathematics."""
+
+    groups: int  # in the hidden size
+    blocks: int  # in a slot
+    shard: tuple[int, int]
+    kind: int
+    spans: int  # scales in a group
+    scale_type: int
+    scale_size: int  # bytes of one scale
+    scale_bytes: int  # of one group of one row, zero points included
+    zero_points: bool
+    zeros_in_tile: int  # the byte at which they start
+    scales_in_slot: int  # bytes
+    matrices: int  # 2 for gate and up, 1 for up alone
+    bias_floats: int  # of an expert
+    activation: int
+    limit: float
+    alpha: float
+    beta: float
+    gate_on_input: bool
+
+
 @dataclass(frozen=True, eq=False)
 class LayerFormat:
     """What the kernels need to know of a layer, wherever its experts are."""
@@ -85,6 +129,20 @@ class LayerFormat:
     recipes: tuple[tuple[tuple[int, int], ...], ...]
     # (number, shards) under tensor parallelism, where `blocks` is the most that a shard has.
     shard: tuple[int, int]
+    mathematics: Mathematics
+    code: Code
+    # As in pack.PackedLayer: every shard has all of both.
+    biases: Tensor | None
+    codebook: Tensor | None
+
+    @classmethod
+    def of(cls, device: torch.device | str, layer: Any, shard: tuple[int, int] = (0, 1)) -> Self:
+        """`layer` is a pack.PackedLayer."""
+        shape = layer.shape
+        return cls.on(
+            *(device, shape.hidden, -(-shape.blocks // shard[1]), shape.bits, layer.input_scale),
+            *(shard, shape.mathematics, shape.code, layer.biases, layer.codebook),
+        )
 
     @classmethod
     def on(
@@ -95,24 +153,58 @@ class LayerFormat:
         bits: np.ndarray,
         input_scale: Tensor,
         shard: tuple[int, int] = (0, 1),
+        mathematics: Mathematics = SWIGLU,
+        code: Code = NESTED,
+        biases: Tensor | None = None,
+        codebook: Tensor | None = None,
     ) -> Self:
         recipes = tuple(
             tuple(sorted({(base, residual) for base, residual in bits[:, projection].tolist()}))
             for projection in (GATE_UP, DOWN)
         )
         for base, residual in recipes[GATE_UP] + recipes[DOWN]:
-            if base not in BASE_BITS or residual not in RESIDUAL_BITS:
+            if code == NESTED and (base not in BASE_BITS or residual not in RESIDUAL_BITS):
                 raise HybridMoEError(
                     f"The GPU kernels cannot read {base}+{residual} bits. Convert the model again "
                     f"with a base of {BASE_BITS} and a residual of {RESIDUAL_BITS} bits."
                 )
         on_device = torch.tensor(bits.tolist(), dtype=torch.int32, device=device)
         scale = input_scale.to(device, torch.float32).contiguous()
-        return cls(hidden, blocks, scale, on_device, recipes, shard)
+        biases, codebook = (
+            None if table is None else table.to(device).contiguous() for table in (biases, codebook)
+        )
+        return cls(
+            hidden, blocks, scale, on_device, recipes, shard, mathematics, code, biases, codebook
+        )
 
     @property
     def groups(self) -> int:
         return groups_in(self.hidden)
+
+    @cached_property
+    def constants(self) -> Format:
+        code, mathematics = self.code, self.mathematics
+        spans, matrices = GROUP // code.span, mathematics.input_matrices
+        return Format(
+            groups=self.groups,
+            blocks=self.blocks,
+            shard=(self.shard[0], self.shard[1]),
+            kind=int(code.kind),
+            spans=spans,
+            scale_type=int(code.scale_type),
+            scale_size=code.scale_type.nbytes,
+            scale_bytes=code.scale_bytes,
+            zero_points=code.zero_points,
+            zeros_in_tile=TILE_ROWS * spans * code.scale_type.nbytes,
+            scales_in_slot=self.blocks * (matrices + 1) * GROUP * self.groups * code.scale_bytes,
+            matrices=matrices,
+            bias_floats=0 if self.biases is None else self.biases.shape[1],
+            activation=int(mathematics.activation),
+            limit=float(mathematics.limit),
+            alpha=float(mathematics.alpha),
+            beta=float(mathematics.beta),
+            gate_on_input=mathematics.gate_on_input,
+        )
 
     def base_bits(self, projection: int) -> tuple[int, ...]:
         return tuple(sorted({base for base, _ in self.recipes[projection]}))

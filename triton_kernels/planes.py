@@ -1,53 +1,77 @@
-"""Device functions that find weights in an expert's planes. pack/tiles.py defines the order."""
+"""Device functions that find weights in an expert's planes. pack/tiles.py defines the order.
+
+FORMAT is an operands.Format throughout.
+"""
 
 import triton
 import triton.language as tl
 
 from vllm_hybrid_moe import layout
-from vllm_hybrid_moe.triton_kernels import operands
 
 # A kernel may read only those globals that are constexpr.
 GROUP = tl.constexpr(layout.GROUP)
 CHUNK = tl.constexpr(layout.CHUNK)
 CHUNKS = tl.constexpr(layout.GROUP // layout.CHUNK)
 TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
-SCALE_SHIFT = tl.constexpr(layout.SCALE_SHIFT)
-SCALE_UNIT = tl.constexpr(layout.SCALE_UNIT)
-GATE_UP, DOWN = tl.constexpr(operands.GATE_UP), tl.constexpr(operands.DOWN)
+TILES = tl.constexpr(layout.GROUP // layout.TILE_ROWS)
+GATE_UP, DOWN = tl.constexpr(layout.GATE_UP), tl.constexpr(layout.DOWN)
 SKIP, BASE, FULL, FINISH = (tl.constexpr(work.value) for work in layout.Work)
+NESTED, INT4, MXFP4, GGML = (tl.constexpr(kind.value) for kind in layout.CodeKind)
 
 
 @triton.jit
-def expert_bits(bits, expert, PLANE: tl.constexpr):
-    """The bits of gate/up and of down in the base (0) or the residual (1)."""
-    return tl.load(bits + expert * 4 + PLANE), tl.load(bits + expert * 4 + 2 + PLANE)
+def slot_start(arena, offset):
+    return arena + offset // 16 * 16  # It changes no offset, and proves that wide loads align.
 
 
 @triton.jit
-def base_slot(arena, offset, GROUPS: tl.constexpr, BLOCKS: tl.constexpr):
+def base_slot(arena, offset, FORMAT: tl.constexpr):
     """An expert's scale bytes and the words of its base plane."""
-    scales = arena + offset // 16 * 16  # It changes no offset, and proves that wide loads align.
-    return scales, (scales + BLOCKS * 3 * GROUP * GROUPS).to(tl.pointer_type(tl.int32))
+    scales = slot_start(arena, offset)
+    return scales, (scales + FORMAT.scales_in_slot).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def locate(rows, block, gate_up_size, down_size, GROUPS: tl.constexpr, PROJECTION: tl.constexpr):
+def locate(rows, block, gate_up_tile, down_tile, FORMAT: tl.constexpr, PROJECTION: tl.constexpr):
     """Where each row's first group starts in a plane, and the distance to its next group.
 
-    A size is what one group of one row takes: 1 in the scales, CHUNKS * bits in words. The rows
-    of gate/up count within `block`. Those of down cross all blocks, which are their groups.
+    All is counted in the plane's elements, as are the sizes of a tile. The rows of gate/up count
+    within `block`. Those of down cross all blocks, which are their groups.
     """
-    gate_up_part = 2 * GROUP * GROUPS * gate_up_size
-    block_size = gate_up_part + GROUP * GROUPS * down_size
+    gate_up_part = FORMAT.matrices * TILES * FORMAT.groups * gate_up_tile
+    block_size = gate_up_part + TILES * FORMAT.groups * down_tile
     tiles, lanes = rows // TILE_ROWS, rows % TILE_ROWS
     if PROJECTION == GATE_UP:
-        stride = TILE_ROWS * gate_up_size
-        starts = block * block_size + tiles * GROUPS * stride + lanes
+        stride = gate_up_tile
+        starts = block * block_size + tiles * FORMAT.groups * stride + lanes
     else:
         stride = block_size
-        starts = gate_up_part + tiles * TILE_ROWS * down_size + lanes
+        starts = gate_up_part + tiles * down_tile + lanes
     # Rows come in aligned fours. No more is promised, or a thread would take 16 scale bytes' rows.
     return tl.max_contiguous(tl.multiple_of(starts, 4), 4), stride
+
+
+@triton.jit
+def locate_words(
+    bits, expert, rows, block, PLANE: tl.constexpr, FORMAT: tl.constexpr, PROJECTION: tl.constexpr
+):
+    """In the base (0) or the residual (1)."""
+    gate_up_tile = tl.load(bits + expert * 4 + PLANE) * (CHUNKS * TILE_ROWS)
+    down_tile = tl.load(bits + expert * 4 + 2 + PLANE) * (CHUNKS * TILE_ROWS)
+    return locate(rows, block, gate_up_tile, down_tile, FORMAT, PROJECTION)
+
+
+@triton.jit
+def locate_scales(rows, block, SIZE: tl.constexpr, FORMAT: tl.constexpr, PROJECTION: tl.constexpr):
+    """In the scales plane, for elements of SIZE bytes."""
+    TILE: tl.constexpr = TILE_ROWS * FORMAT.scale_bytes // SIZE
+    return locate(rows, block, TILE, TILE, FORMAT, PROJECTION)
+
+
+@triton.jit
+def span_start(chunks, FORMAT: tl.constexpr):
+    """From a tile's first scale or zero point to those of these chunks of its group."""
+    return chunks * FORMAT.spans // CHUNKS * TILE_ROWS
 
 
 @triton.jit
@@ -57,12 +81,6 @@ def first_own_block(expert, SHARD: tl.constexpr):
 
 
 @triton.jit
-def scale_halves(scale_bytes):
-    """The scales, in units of SCALE_UNIT."""
-    return (scale_bytes.to(tl.uint16) << SCALE_SHIFT).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def swiglu(gate, up):
-    decay = tl.exp(-tl.abs(gate))
-    return gate * tl.where(gate < 0, decay, 1.0) / (1.0 + decay) * up
+def whole_block(expert, own_block, FORMAT: tl.constexpr):
+    """A block's number in the whole expert."""
+    return first_own_block(expert, FORMAT.shard) + own_block * FORMAT.shard[1]

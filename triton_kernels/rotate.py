@@ -2,16 +2,17 @@
 
 For the decode kernels a row becomes int16, with two factors for each chunk: its step and the sum
 of its integers. For the grouped kernels it becomes float16 in the order of their unpacking, with
-one factor that brings it into range.
+one factor that brings it into range. Only the nested code is rotated.
 """
 
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.planes import CHUNK, GROUP
-from vllm_hybrid_moe.triton_kernels.tile_product import in_unpacking_order
+from vllm_hybrid_moe.triton_kernels.planes import CHUNK, GGML, GROUP, MXFP4, NESTED
+from vllm_hybrid_moe.triton_kernels.tile_product import in_unpacking_order, swap_middles
+from vllm_hybrid_moe.triton_kernels.vector_product import interleave_halves
 
-NORM = tl.constexpr(GROUP.value**-0.5)
+HADAMARD_NORM = tl.constexpr(GROUP.value**-0.5)
 STAGES = tl.constexpr(GROUP.value.bit_length() - 1)
 # A sum of GROUP values of this size is half of float16's range.
 HALF_PEAK = tl.constexpr(2.0**15 / GROUP.value)
@@ -31,7 +32,7 @@ def butterflies(values):
 
 
 @triton.jit
-def store_integers(values, out, start, end):
+def store_integers(values, out, start, end, NORM: tl.constexpr):
     SIZE: tl.constexpr = values.shape[0]
     chunks = values.reshape(SIZE // CHUNK, CHUNK)
     step = tl.maximum(tl.max(tl.abs(chunks), 1), SMALLEST_PEAK) / 32767
@@ -62,6 +63,7 @@ def rotate(
     offsets,
     out,
     COLUMNS: tl.constexpr,
+    KIND: tl.constexpr,
     WORK: tl.constexpr,
     RUN: tl.constexpr,
     SIZE: tl.constexpr,
@@ -73,6 +75,7 @@ def rotate(
     """
     PADDED: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP * GROUP
     HALVES: tl.constexpr = out.numbers.dtype.element_ty == tl.float16
+    NORM: tl.constexpr = HADAMARD_NORM if KIND == NESTED else 1.0
     row = tl.program_id(0).to(tl.int64)
     width = COLUMNS
     if routes is not None:
@@ -99,7 +102,14 @@ def rotate(
         if copy is not None:
             tl.store(copy + start + columns, plain, columns < PADDED)
         if HALVES:
-            halves = in_unpacking_order(butterflies(scaled * (1 / factor)).to(tl.float16), RUN)
+            scaled *= 1 / factor
+        values = butterflies(scaled) if KIND == NESTED else scaled
+        if KIND == MXFP4:  # whose levels leave their look-up in another order
+            values = swap_middles(values) if HALVES else interleave_halves(values)
+        if HALVES:
+            halves = values.to(tl.float16)
+            if KIND != GGML:
+                halves = in_unpacking_order(halves, RUN)
             tl.store(out.numbers + start + columns, halves, columns < PADDED)
         else:
-            store_integers(butterflies(scaled), out, start + first, start + PADDED)
+            store_integers(values, out, start + first, start + PADDED, NORM)

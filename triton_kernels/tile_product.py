@@ -8,30 +8,48 @@ own words, and rotate.py stores the activations to match.
 import triton
 import triton.language as tl
 
+from vllm_hybrid_moe.triton_kernels.codes import (
+    INT4_ZERO,
+    MXFP4_ZERO,
+    level_unit,
+    mxfp4_base_levels,
+    mxfp4_levels,
+    scale_values,
+)
+from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_tile
 from vllm_hybrid_moe.triton_kernels.planes import (
     CHUNK,
     CHUNKS,
+    GGML,
     GROUP,
-    SCALE_UNIT,
+    INT4,
+    MXFP4,
+    NESTED,
     TILE_ROWS,
     base_slot,
-    expert_bits,
-    locate,
-    scale_halves,
+    locate_scales,
+    locate_words,
+    slot_start,
+    span_start,
 )
 
-# In this unit the largest scale times the largest code fits float16, and the product is exact.
-WEIGHT_UNIT = tl.constexpr(2.0**-6)
+# Scales are taken times this, so that the largest times the largest level fits float16. The
+# product is then exact in the nested code and in MXFP4.
+NESTED_ROOM, EXACT_ROOM = tl.constexpr(2.0**-6), tl.constexpr(0.5)
+
+
+@triton.jit
+def swap_middles(values):
+    """Each four of a vector in the order 0, 2, 1, 3."""
+    return values.reshape(values.shape[0] // 4, 2, 2).permute(0, 2, 1).reshape(values.shape[0])
 
 
 @triton.jit
 def in_unpacking_order(values, RUN: tl.constexpr):
     """Reorder each GROUP of a vector: bytes go 0, 2, 1, 3, and the chunks take turns of RUN."""
     SIZE: tl.constexpr = values.shape[0]
-    swapped = values.reshape(SIZE // 4, 2, 2).permute(0, 2, 1)
-    return (
-        swapped.reshape(SIZE // GROUP, CHUNKS, CHUNK // RUN, RUN).permute(0, 2, 1, 3).reshape(SIZE)
-    )
+    runs = swap_middles(values).reshape(SIZE // GROUP, CHUNKS, CHUNK // RUN, RUN)
+    return runs.permute(0, 2, 1, 3).reshape(SIZE)
 
 
 @triton.jit
@@ -55,13 +73,38 @@ def load_codes(words, BITS: tl.constexpr, HALF: tl.constexpr):
 
 
 @triton.jit
-def dequantise(codes, scale, BITS: tl.constexpr, RUN: tl.constexpr):
-    """float16 [rows, GROUP / 2], with no conversion: 0x6400 | code is the float16 1024 + code."""
-    ROWS: tl.constexpr = codes.shape[0]
-    pairs = tl.join(codes, codes >> 8) & 0x00FF00FF | 0x64006400
+def load_levels(
+    words,
+    low_words,
+    HALF: tl.constexpr,
+    BITS: tl.constexpr,
+    LOW_BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
+):
+    """[rows, chunk, 4]: for half of a chunk, an unsigned level in each byte."""
+    levels = load_codes(words, BITS, HALF)
+    if LOW_BITS > 0:
+        low = load_codes(low_words, LOW_BITS, HALF)
+        levels = mxfp4_levels(levels, low) if FORMAT.kind == MXFP4 else levels << LOW_BITS | low
+    elif FORMAT.kind == MXFP4:
+        levels = mxfp4_base_levels(levels)
+    elif FORMAT.kind == INT4:
+        levels <<= 1  # as its zero point counts the whole code's steps
+    return levels
+
+
+@triton.jit
+def dequantise(levels, zero, scale, IS_MIDWAY: tl.constexpr, RUN: tl.constexpr):
+    """float16 [rows, GROUP / 2], with no conversion: 0x6400 | level is the float16 1024 + level.
+
+    `zero` has that 1024 too. With IS_MIDWAY, a weight lies half a step above its level.
+    """
+    ROWS: tl.constexpr = levels.shape[0]
+    pairs = tl.join(levels, levels >> 8) & 0x00FF00FF | 0x64006400
     halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    whole = halves.reshape(ROWS, CHUNKS, CHUNK // 2) - (1024 + 2 ** (BITS - 1))
-    weights = whole * scale[:, :, None] + (scale * 0.5)[:, :, None]
+    weights = (halves.reshape(ROWS, CHUNKS, CHUNK // 2) - zero) * scale[:, :, None]
+    if IS_MIDWAY:
+        weights += (scale * 0.5)[:, :, None]
     ordered = weights.reshape(ROWS, CHUNKS, CHUNK // 2 // RUN, RUN).permute(0, 2, 1, 3)
     return ordered.reshape(ROWS, GROUP // 2)
 
@@ -87,29 +130,31 @@ def open_tile(
 
 
 @triton.jit
-def locate_words(
-    bits,
-    expert,
+def scale_words(
+    start,
+    byte_shifts,
     rows,
     block,
-    PLANE: tl.constexpr,
-    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    FORMAT: tl.constexpr,
     PROJECTION: tl.constexpr,
-    BITS: tl.constexpr,
 ):
-    gate_up_bits, down_bits = expert_bits(bits, expert, PLANE)
-    starts, stride = locate(
-        rows, block, CHUNKS * gate_up_bits, CHUNKS * down_bits, GROUPS, PROJECTION
-    )
-    return starts[:, None] + tl.arange(0, CHUNKS)[None, :] * BITS * TILE_ROWS, stride
+    """For values of SIZE bytes: their words [rows, chunk], a group's stride, and their shifts.
+
+    Triton prefetches nothing narrower than a word, so several rows are read at a time. And it
+    unpacks in registers only what comes from loads, so the shifts that part them are loaded too.
+    """
+    starts, stride = locate_scales(rows, block, SIZE, FORMAT, PROJECTION)
+    at = starts[:, None] + span_start(tl.arange(0, CHUNKS), FORMAT)[None, :]
+    shifts = tl.load(byte_shifts + tl.broadcast_to((rows * SIZE & 3)[:, None], at.shape))
+    return start.to(tl.pointer_type(tl.int32)) + (at * SIZE >> 2), stride * SIZE // 4, shifts
 
 
 @triton.jit
-def expert_times_tile(
+def tiles_times_tile(
     bases,
     residuals,
-    bits,
-    byte_shifts,
+    tables,
     expert,
     rows,
     block,
@@ -117,44 +162,61 @@ def expert_times_tile(
     x_rows,
     groups,
     X_GROUPS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
     RUN: tl.constexpr,
     DOTS: tl.constexpr,
 ):
-    """float32 [rows, x_rows], over the first `groups` groups, with LOW_BITS of residual."""
-    scales, words = base_slot(bases.arena, tl.load(bases.offsets + expert), GROUPS, BLOCKS)
-    scale_starts, scale_stride = locate(rows, block, 1, 1, GROUPS, PROJECTION)
-    word_at, word_stride = locate_words(bits, expert, rows, block, 0, GROUPS, PROJECTION, BITS)
+    ROOM: tl.constexpr = NESTED_ROOM if FORMAT.kind == NESTED else EXACT_ROOM
+    IS_MIDWAY: tl.constexpr = FORMAT.kind == NESTED or (FORMAT.kind == INT4 and LOW_BITS == 0)
+    ZERO: tl.constexpr = (
+        MXFP4_ZERO
+        if FORMAT.kind == MXFP4
+        else INT4_ZERO
+        if FORMAT.kind == INT4
+        else 2 ** (BITS + LOW_BITS - 1)
+    )
+    chunk_starts = tl.arange(0, CHUNKS)[None, :] * TILE_ROWS
+    slot, words = base_slot(bases.arena, tl.load(bases.offsets + expert), FORMAT)
+    starts, stride = locate_words(tables.bits, expert, rows, block, 0, FORMAT, PROJECTION)
+    word_at = starts[:, None] + chunk_starts * BITS
+    low_words, low_at, low_stride = words, word_at, stride
     if LOW_BITS > 0:
-        low_slot = residuals.arena + tl.load(residuals.offsets + expert) // 16 * 16
+        low_slot = slot_start(residuals.arena, tl.load(residuals.offsets + expert))
         low_words = low_slot.to(tl.pointer_type(tl.int32))
-        low_at, low_stride = locate_words(
-            bits, expert, rows, block, 1, GROUPS, PROJECTION, LOW_BITS
+        starts, low_stride = locate_words(tables.bits, expert, rows, block, 1, FORMAT, PROJECTION)
+        low_at = starts[:, None] + chunk_starts * LOW_BITS
+    scales, scale_stride, scale_shifts = scale_words(
+        slot, tables.byte_shifts, rows, block, FORMAT.scale_size, FORMAT, PROJECTION
+    )
+    if FORMAT.zero_points:
+        zeros, zero_stride, zero_shifts = scale_words(
+            slot + FORMAT.zeros_in_tile, tables.byte_shifts, rows, block, 1, FORMAT, PROJECTION
         )
     x_starts = x_rows.to(tl.int64) * (X_GROUPS * GROUP)
     columns = x.numbers + x_starts[None, :] + tl.arange(0, GROUP // DOTS)[:, None]
 
     total = tl.full((rows.shape[0], x_rows.shape[0]), 0, tl.float32)
-    # Triton prefetches nothing narrower than a word, so scales are read four rows at a time. And it
-    # unpacks in registers only what comes from loads, so the shifts that part them are loaded too.
-    scale_words = scales.to(tl.pointer_type(tl.int32))
-    scale_at = tl.broadcast_to((scale_starts >> 2)[:, None], word_at.shape)
-    shifts = tl.load(byte_shifts + tl.broadcast_to((rows & 3)[:, None], word_at.shape))
     tl.assume(groups > 0)  # Or else ptxas waits after every one of Hopper's matrix instructions.
     for group in range(groups):
-        scale_bytes = tl.load(scale_words + group * (scale_stride // 4) + scale_at) >> shifts & 0xFF
-        scale = scale_halves(scale_bytes) * WEIGHT_UNIT
+        raw_scale = tl.load(scales + group * scale_stride) >> scale_shifts
+        if FORMAT.scale_size == 1:
+            raw_scale &= 0xFF
+        scale = (scale_values(raw_scale, FORMAT) * ROOM).to(tl.float16)
+        if FORMAT.zero_points:
+            raw_zero = tl.load(zeros + group * zero_stride) >> zero_shifts & 0xFF | 0x6400
+            zero = raw_zero.to(tl.int16).to(tl.float16, bitcast=True)[:, :, None]
+        else:
+            zero = tl.full((1, 1, 1), 1024 + ZERO, tl.float16)
         activations = columns + group * GROUP
         for half in tl.static_range(2):
-            codes = load_codes(words + group * word_stride + word_at, BITS, half)
-            if LOW_BITS > 0:
-                low_codes = load_codes(low_words + group * low_stride + low_at, LOW_BITS, half)
-                codes = codes << LOW_BITS | low_codes
-            weights = dequantise(codes, scale, BITS + LOW_BITS, RUN)
+            levels = load_levels(
+                words + group * stride + word_at, low_words + group * low_stride + low_at,
+                half, BITS, LOW_BITS, FORMAT,
+            )  # fmt: skip
+            weights = dequantise(levels, zero, scale, IS_MIDWAY, RUN)
             if DOTS == 2:
                 total = tl.dot(weights, tl.load(activations + half * GROUP // 2), total)
             elif half == 0:
@@ -163,6 +225,41 @@ def expert_times_tile(
                 whole = tl.join(first_half, weights).permute(0, 2, 1).reshape(rows.shape[0], GROUP)
                 total = tl.dot(whole, tl.load(activations), total)
 
-    unread_bits = tl.load(bits + expert * 4 + PROJECTION * 2 + 1) - LOW_BITS
-    unit = (1 << unread_bits).to(tl.float32) * (SCALE_UNIT / WEIGHT_UNIT)
+    unit = 1 / ROOM
+    if FORMAT.kind != INT4:
+        unread_bits = tl.load(tables.bits + expert * 4 + PROJECTION * 2 + 1) - LOW_BITS
+        unit *= level_unit(unread_bits, FORMAT)
     return total * (tl.load(x.factors + x_rows) * unit)[None, :]
+
+
+@triton.jit
+def expert_times_tile(
+    bases,
+    residuals,
+    tables,
+    expert,
+    rows,
+    block,
+    x,
+    x_rows,
+    groups,
+    X_GROUPS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    BITS: tl.constexpr,
+    LOW_BITS: tl.constexpr,
+    RUN: tl.constexpr,
+    DOTS: tl.constexpr,
+):
+    """float32 [rows, x_rows], over the first `groups` groups, with LOW_BITS of residual."""
+    if FORMAT.kind == GGML:
+        products = ggml_times_tile(
+            bases, residuals, tables.codebook, expert, rows, block, x, x_rows, groups,
+            X_GROUPS, FORMAT, PROJECTION,
+        )  # fmt: skip
+    else:
+        products = tiles_times_tile(
+            bases, residuals, tables, expert, rows, block, x, x_rows, groups,
+            X_GROUPS, FORMAT, PROJECTION, BITS, LOW_BITS, RUN, DOTS,
+        )  # fmt: skip
+    return products

@@ -3,48 +3,31 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
+from vllm_hybrid_moe.triton_kernels.byte_instructions import add_dot4, permute_bytes
+from vllm_hybrid_moe.triton_kernels.codes import (
+    BASE_LEVELS,
+    INT4_ZERO,
+    MXFP4_ZERO,
+    level_unit,
+    scale_values,
+)
+from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_vector
 from vllm_hybrid_moe.triton_kernels.planes import (
     CHUNK,
     CHUNKS,
-    GATE_UP,
-    SCALE_UNIT,
+    GGML,
+    INT4,
+    MXFP4,
     TILE_ROWS,
     base_slot,
-    expert_bits,
-    locate,
-    scale_halves,
+    locate_scales,
+    locate_words,
+    slot_start,
+    span_start,
 )
 
 # A step is four neighbouring weights: one shift and one mask leave a code in each byte.
 STEPS = tl.constexpr(CHUNK.value // 4)
-
-if INTERPRETED:
-    # The interpreter runs no assembly. Its tensors are arrays, read here as the instruction would.
-    def add_dot4(total, codes, values):
-        code_bytes = codes.handle.data[..., None].view("uint8").astype("int32")
-        result = total.handle.clone()
-        result.data += (code_bytes * values.handle.data[..., None].view("int16")).sum(-1)
-        return tl.tensor(result, total.type)
-
-else:
-
-    @triton.jit
-    def add_dot4(total, codes, values):
-        """total + the four unsigned bytes of `codes` times the four int16 of `values`."""
-        return tl.inline_asm_elementwise(
-            """{
-            .reg .b32 low, high, half;
-            mov.b64 {low, high}, $3;
-            dp2a.lo.s32.u32 half, low, $2, $1;
-            dp2a.hi.s32.u32 $0, high, $2, half;
-            }""",
-            "=r,r,r,l",
-            [total, codes, values],
-            dtype=tl.int32,
-            is_pure=True,
-            pack=1,
-        )
 
 
 @triton.jit
@@ -65,7 +48,56 @@ def chunk_dots(words, quads, BITS: tl.constexpr):
 
 
 @triton.jit
-def base_times_vector(
+def mxfp4_chunk_dots(words, quads):
+    """The same for MXFP4's base levels, which are looked up by nibbles, eight at a time.
+
+    A byte's two nibbles are a code from each half of the chunk: see `interleave_halves`.
+    """
+    early, late = tl.load(words), tl.load(words + TILE_ROWS)
+    last_digits = tl.load(words + 2 * TILE_ROWS)
+    total = tl.full(words.shape, 0, tl.int32)
+    for step in tl.static_range(STEPS // 2):
+        if step == 0:
+            digits = early & 0x0F0F0F0F | late << 4 & ~0x0F0F0F0F
+        elif step == 2:
+            digits = early >> 4 & 0x0F0F0F0F | late & ~0x0F0F0F0F
+        codes = (digits >> 1 if step % 2 else digits << 1) & 0x66666666
+        codes |= last_digits >> step & 0x11111111
+        for half in tl.static_range(2):
+            levels = permute_bytes(BASE_LEVELS, codes >> 16 * half)
+            total = add_dot4(total, levels, tl.load(quads + 2 * step + half)[:, None])
+    return total
+
+
+@triton.jit
+def interleave_halves(values):
+    """Each chunk of a vector in the order 0, 16, 1, 17 and so on."""
+    SIZE: tl.constexpr = values.shape[0]
+    return values.reshape(SIZE // CHUNK, 2, CHUNK // 2).permute(0, 2, 1).reshape(SIZE)
+
+
+@triton.jit
+def as_scales(address, SIZE: tl.constexpr):
+    ELEMENT: tl.constexpr = tl.uint8 if SIZE == 1 else tl.uint16 if SIZE == 2 else tl.int32
+    return address.to(tl.pointer_type(ELEMENT))
+
+
+@triton.jit
+def zero_level(zero_points, BITS: tl.constexpr, FORMAT: tl.constexpr):
+    """Where 0 lies among the base's levels."""
+    if FORMAT.kind == MXFP4:
+        level = MXFP4_ZERO * 1.0
+    elif FORMAT.kind != INT4:
+        level = (2**BITS - 1) / 2
+    elif FORMAT.zero_points:
+        level = tl.load(zero_points).to(tl.float32) * 0.5 - 0.25
+    else:
+        level = INT4_ZERO * 0.5 - 0.25
+    return level
+
+
+@triton.jit
+def tiles_times_vector(
     arena,
     offset,
     bits,
@@ -75,45 +107,77 @@ def base_times_vector(
     x,
     x_start,
     groups,
-    GROUPS: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    FORMAT: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     SLICES: tl.constexpr,
 ):
-    """float32 [rows], over the first `groups` groups. `x_start` counts chunks.
+    """A thread takes four neighbouring rows of a chunk, which is one 16-byte load for each bit.
 
-    A thread takes four neighbouring rows of a chunk, which is one 16-byte load for each bit.
     SLICES chunks go side by side, and threads meet only once, after the loop.
     """
-    scales, words = base_slot(arena, offset, GROUPS, BLOCKS)
-    gate_up_bits, down_bits = expert_bits(bits, expert, 0)
-    own_bits = gate_up_bits if PROJECTION == GATE_UP else down_bits
-    residual_bits = tl.load(bits + expert * 4 + PROJECTION * 2 + 1)
-    scale_starts, scale_stride = locate(rows, block, 1, 1, GROUPS, PROJECTION)
-    word_starts, word_stride = locate(
-        rows, block, CHUNKS * gate_up_bits, CHUNKS * down_bits, GROUPS, PROJECTION
-    )
-    scales += scale_starts[None, :]
+    slot, words = base_slot(arena, offset, FORMAT)
+    own_bits = bits + expert * 4 + PROJECTION * 2
+    base_bits, residual_bits = tl.load(own_bits), tl.load(own_bits + 1)
+    scale_starts, scale_stride = locate_scales(rows, block, FORMAT.scale_size, FORMAT, PROJECTION)
+    zero_starts, zero_stride = locate_scales(rows, block, 1, FORMAT, PROJECTION)
+    word_starts, word_stride = locate_words(bits, expert, rows, block, 0, FORMAT, PROJECTION)
+    scales = as_scales(slot, FORMAT.scale_size) + scale_starts[None, :]
+    zeros = slot + FORMAT.zeros_in_tile + zero_starts[None, :]
     words += word_starts[None, :]
     quads = x.numbers.to(tl.pointer_type(tl.int64)) + x_start * STEPS
     factors = x.factors + x_start * 2
 
     total = tl.full((SLICES, rows.shape[0]), 0, tl.float32)
     for option in tl.static_range(len(BITS_IN_LAYER)):
-        if own_bits == BITS_IN_LAYER[option]:
+        if base_bits == BITS_IN_LAYER[option]:
             for first in range(0, groups * CHUNKS, SLICES):
                 # Slices past the end read the last chunk again, and count for nothing.
                 wanted = first + tl.arange(0, SLICES)
                 chunks = tl.minimum(wanted, groups * CHUNKS - 1)
                 group, chunk = chunks >> 2, chunks & CHUNKS - 1
                 at = group * word_stride + chunk * BITS_IN_LAYER[option] * TILE_ROWS
-                scale = scale_halves(tl.load(scales + (group * scale_stride)[:, None]))
-                step = tl.where(wanted == chunks, tl.load(factors + chunks * 2), 0.0)
-                middle = tl.load(factors + chunks * 2 + 1) * ((2 ** BITS_IN_LAYER[option] - 1) / 2)
-                dots = chunk_dots(
-                    words + at[:, None], quads + chunks * STEPS, BITS_IN_LAYER[option]
+                span = span_start(chunk, FORMAT)
+                raw_scale = tl.load(scales + (group * scale_stride + span)[:, None])
+                zero = zero_level(
+                    zeros + (group * zero_stride + span)[:, None], BITS_IN_LAYER[option], FORMAT
                 )
-                centred = dots.to(tl.float32) - middle[:, None]
-                total += centred * (scale.to(tl.float32) * step[:, None])
-    return tl.sum(total, 0) * ((1 << residual_bits).to(tl.float32) * SCALE_UNIT)
+                step = tl.where(wanted == chunks, tl.load(factors + chunks * 2), 0.0)
+                own_words, own_quads = words + at[:, None], quads + chunks * STEPS
+                if FORMAT.kind == MXFP4:
+                    dots = mxfp4_chunk_dots(own_words, own_quads)
+                else:
+                    dots = chunk_dots(own_words, own_quads, BITS_IN_LAYER[option])
+                centred = dots.to(tl.float32) - tl.load(factors + chunks * 2 + 1)[:, None] * zero
+                total += centred * (scale_values(raw_scale, FORMAT).to(tl.float32) * step[:, None])
+    return tl.sum(total, 0) * level_unit(residual_bits, FORMAT)
+
+
+@triton.jit
+def base_times_vector(
+    arena,
+    offset,
+    tables,
+    expert,
+    rows,
+    block,
+    x,
+    x_start,
+    groups,
+    FORMAT: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    BITS_IN_LAYER: tl.constexpr,
+    SLICES: tl.constexpr,
+):
+    """float32 [rows], over the first `groups` groups. `x_start` counts chunks."""
+    if FORMAT.kind == GGML:
+        products = ggml_times_vector(
+            slot_start(arena, offset), tables.codebook, rows, block, x, x_start, groups,
+            FORMAT, PROJECTION,
+        )  # fmt: skip
+    else:
+        products = tiles_times_vector(
+            arena, offset, tables.bits, expert, rows, block, x, x_start, groups,
+            FORMAT, PROJECTION, BITS_IN_LAYER, SLICES,
+        )  # fmt: skip
+    return products

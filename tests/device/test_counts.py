@@ -1,5 +1,7 @@
 """A split layer's routing counts: each token once, on every path, and no wait to read them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -31,20 +33,20 @@ def test_replays_and_long_steps_count_each_token_once(device, link_byte):
         before = layer.workspace.streamer.sent_bytes
         layer(*long)
         assert (layer.workspace.streamer.sent_bytes > before) == (link_byte == 0)
-        assert layer.counts.tolist() == counts_of(layer, short, short, short, long)
+        device.mark().synchronize()
+        with ThreadPoolExecutor(1) as monitor:
+            counts = monitor.submit(lambda: layer.counts).result()
+        assert counts.tolist() == counts_of(layer, short, short, short, long)
 
 
-def test_only_the_first_reading_waits_for_the_device():
+def test_reading_neither_waits_for_the_device_nor_queues_work():
     with split_model(device := LateDevice((0.0, 0.0), seed=0), [PACKED], 0.5) as (layer,):
         first, second = random_step(layer, 4), random_step(layer, 7, seed=1)
         layer(*first)
-        baseline = layer.counts
+        device.mark().synchronize()
         layer(*second)
-        queued = len(device.lane)
-        assert layer.counts.tolist() == counts_of(layer, first)
+        queued, earlier = len(device.lane), layer.counts
         assert len(device.lane) == queued > 0
-        for _ in range(2):
-            device.mark().synchronize()
-            latest = layer.counts
-        assert latest.tolist() == counts_of(layer, first, second)
-        assert baseline.tolist() == counts_of(layer, first)
+        device.mark().synchronize()
+        assert earlier.tolist() == counts_of(layer, first)
+        assert layer.counts.tolist() == counts_of(layer, first, second)

@@ -3,10 +3,12 @@
 import json
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from support.layers import CODES
 from support.servers import user_environment
 from vllm_hybrid_moe import triton_kernels
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
@@ -17,19 +19,38 @@ TENSOR_CORE_OPCODE = {80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100: "UTC
 WEIGHTS_IN_A_DOT_INSTRUCTION = 2
 
 
+# Every run checks these two. The slow tests check each code for each generation.
+QUICK = [(89, "nested"), (89, "mxfp4")]
+
+
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(a, marks=[] if a == 89 else pytest.mark.slow) for a in GENERATIONS],
+    params=[
+        pytest.param(
+            target, id="sm_{}-{}".format(*target), marks=[] if target in QUICK else pytest.mark.slow
+        )
+        for target in product(GENERATIONS, CODES)
+    ],
 )
-def architecture(request):
+def target(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def kernels(architecture):
+def architecture(target):
+    return target[0]
+
+
+@pytest.fixture(scope="module")
+def code(target):
+    return target[1]
+
+
+@pytest.fixture(scope="module")
+def kernels(architecture, code):
     """From a process of its own, since this one may be interpreting."""
     environment = user_environment(PYTHONPATH=str(Path(__file__).parents[1]))
-    command = [sys.executable, "-Pm", "support.compiling", str(architecture)]
+    command = [sys.executable, "-Pm", "support.compiling", str(architecture), code]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -39,10 +60,11 @@ def count(loop, *prefixes):
     return sum(opcode.startswith(prefixes) for opcode in loop)
 
 
-def test_every_kernel_is_compiled(kernels):
+def test_every_kernel_is_compiled(kernels, code):
     files = Path(triton_kernels.__file__).parent.glob("*.py")
     written = {file.stem for file in files if f"\ndef {file.stem}(" in file.read_text()}
-    assert {kernel["kernel"] for kernel in kernels} == written - {"launch"}
+    routers = set() if code == "nested" else {"route", "average_shares"}
+    assert {kernel["kernel"] for kernel in kernels} == written - {"launch"} - routers
 
 
 def test_one_warm_up_serves_every_token_count(kernels):
@@ -55,10 +77,12 @@ def test_nothing_spills_and_shared_memory_suffices(kernels, architecture):
         assert kernel["shared"] <= SHARED_KIB[architecture] * 1024, kernel["kernel"]
 
 
-def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture):
+def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture, code):
     for kernel in (kernel for kernel in kernels if kernel["kernel"].startswith("grouped")):
         loops = [loop for loop in kernel["loops"] if count(loop, TENSOR_CORE_OPCODE[architecture])]
         inner = min(loops, key=len)
+        if code == "paper":
+            continue  # Its kernels are plain: any loop on tensor cores will do.
         assert not count(inner, "I2F", "LDG.")
         # Only the scales pass through shared memory once unpacked.
         # On sm_100 the weights change threads there too, on their way to tensor memory.
@@ -66,13 +90,17 @@ def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture)
         assert count(inner, "WARPGROUP") < count(inner, TENSOR_CORE_OPCODE[architecture])
 
 
-def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(kernels, architecture):
+def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
+    kernels, architecture, code
+):
+    if code == "paper":
+        pytest.skip("its kernels are plain")
     for kernel in (kernel for kernel in kernels if kernel["kernel"].startswith("decode")):
         loops = [loop for loop in kernel["loops"] if count(loop, "IDP")]
         loops.sort(key=lambda loop: count(loop, "LDG.E.128"))  # By bits.
         costs = [len(loop) / (count(loop, "IDP") * WEIGHTS_IN_A_DOT_INSTRUCTION) for loop in loops]
         bits = kernel["constants"]["BITS_IN_LAYER"]
-        print(f"sm_{architecture} {kernel['kernel']} {bits} bits:", *(f"{c:.2f}" for c in costs))
+        print(f"sm_{architecture} {kernel['kernel']} {code} {bits}:", *(f"{c:.2f}" for c in costs))
         assert len(costs) == len(bits)
         assert max(costs) <= 2.5
         for loop in loops:

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from support.kernels import DEVICES, ROUNDING, base_store, begin, residual_store, routes_of
+from support.kernels import (
+    DEVICES,
+    ROUNDING,
+    base_store,
+    begin,
+    both_forms,
+    check,
+    plan_for,
+    residual_store,
+    routes_of,
+    run,
+)
 from support.layers import random_experts, random_input, random_layer, random_plan, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import BASE_BITS, GROUP, LARGEST_SCALE_BYTE, RESIDUAL_BITS, Work
@@ -19,29 +30,6 @@ from vllm_hybrid_moe.triton_kernels.launch import recording
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
-both_forms = pytest.mark.parametrize("grouped", [False, True], ids=["decode", "grouped"])
-
-
-def plan_for(layer, tokens, grouped, top_k=2, seed=0):
-    """Only the grouped form can run a critical pair whole."""
-    plan = random_plan(layer, tokens, top_k, seed)
-    return plan._replace(critical=plan.critical & grouped)
-
-
-def run(layer, x, plan, grouped, device, settings=None):
-    x = x.to(device)
-    step = begin(layer, x, routes_of(plan, Work.FULL, device), grouped, settings)
-    bases, y = base_store(layer, device), torch.empty_like(x)
-    step.run_base(bases)
-    if plan.critical.any():
-        step.run_full(bases, residual_store(layer, device))
-    step.finish(None, y)
-    return y.cpu()
-
-
-def check(layer, x, plan, grouped, device, settings=None):
-    y = run(layer, x, plan, grouped, device, settings)
-    assert relative_error(y, reference(x, plan, layer)) < ROUNDING[grouped]
 
 
 @both_forms

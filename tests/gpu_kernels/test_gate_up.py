@@ -3,18 +3,27 @@
 import pytest
 import torch
 
-from support.kernels import DEVICES, ROUNDING, base_store, begin, routes_of
-from support.layers import random_input, random_layer, random_plan, relative_error
-from vllm_hybrid_moe.layout import GROUP, Work
+from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, routes_of
+from support.layers import MATHEMATICS, random_input, random_layer, random_plan, relative_error
+from vllm_hybrid_moe.layout import GROUP, SWIGLU, Work
 
 UNTOUCHED = 12345.0
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("grouped", [False, True], ids=["decode", "grouped"])
-@pytest.mark.parametrize(("hidden", "intermediate", "seed"), [(128, 128, 0), (1200, 200, 1)])
-def test_partials_are_the_base_gate_and_up(device, grouped, hidden, intermediate, seed):
-    layer, tokens = random_layer(6, hidden, intermediate, seed=seed), 5
+@both_forms
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "seed", "mathematics"),
+    [
+        (128, 128, 0, MATHEMATICS["gate-on-input-biased"]),
+        (128, 256, 0, MATHEMATICS["ungated-biased"]),
+        (1200, 200, 1, SWIGLU),
+    ],
+)
+def test_partials_are_the_bare_base_products(
+    device, grouped, hidden, intermediate, seed, mathematics
+):
+    layer, tokens = random_layer(6, hidden, intermediate, None, seed, mathematics), 5
     x, plan = random_input(tokens, hidden, seed), random_plan(layer, tokens, 3, seed)
     x[0] *= 3000
     step = begin(layer, x.to(device), routes_of(plan, Work.FINISH, device), grouped)
@@ -25,8 +34,9 @@ def test_partials_are_the_base_gate_and_up(device, grouped, hidden, intermediate
     assert plan.critical.any()
     for token, rank in plan.critical.nonzero().tolist():
         gate, up, _ = layer.dequantise(plan.experts[token, rank].item(), precise=False)
-        both = torch.nn.functional.pad(torch.stack([gate, up]) @ x[token], (0, -len(up) % GROUP))
         width = plan.blocks[token, rank]
-        expected[token, rank, :width] = both.view(2, -1, GROUP).transpose(0, 1)[:width]
+        for half, matrix in enumerate((gate, up) if mathematics.gated else (up,)):
+            products = torch.nn.functional.pad(matrix @ x[token], (0, -len(up) % GROUP))
+            expected[token, rank, :width, half] = products.view(-1, GROUP)[:width]
     assert torch.equal(partial.cpu() == UNTOUCHED, expected == UNTOUCHED)
     assert relative_error(partial, expected) < ROUNDING[grouped]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from support.kernels import DEVICES, ROUNDING, base_store, begin, routes_of
-from support.layers import random_input, random_layer, relative_error
+from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, routes_of
+from support.layers import MATHEMATICS, random_input, random_layer, relative_error
 from vllm_hybrid_moe.layout import GROUP, Work
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
@@ -30,9 +30,10 @@ def shard_store(layer, number, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("grouped", [False, True], ids=["decode", "grouped"])
-def test_shards_add_up_to_the_whole(device, grouped):
-    layer, x = random_layer(3, GROUP, BLOCKS * GROUP, (3, 2)), random_input(2, GROUP).to(device)
+@both_forms
+def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped):
+    layer = random_layer(3, GROUP, BLOCKS * GROUP, (3, 2), mathematics=MATHEMATICS["gpt-oss"])
+    x = random_input(2, GROUP).to(device)
     rule = Rule(count=1, width_thresholds=(0.0, 0.2, 0.42))
     experts = torch.tensor([[0, 1], [1, 2]], dtype=torch.int32)
     gates, flags = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.zeros(2, dtype=torch.uint8)
@@ -49,7 +50,7 @@ def test_shards_add_up_to_the_whole(device, grouped):
         router.plan(whole.experts, whole.gates, flags.to(device), bases.offsets, routes, None, sent)
         assert all(map(torch.equal, sent[:3], whole[:3]))
         assert torch.equal(sent.pool_work.cpu(), plan.critical.byte() * Work.FINISH.value)
-        own = LayerFormat.on(device, GROUP, OWN_BLOCKS, layer.shape.bits, layer.input_scale, shard)
+        own = LayerFormat.of(device, layer, shard)
         scratch = ExpertPass(2, 2, 3, GROUP, OWN_BLOCKS, x.dtype, device)
         step = scratch.begin(x, own, routes, grouped=grouped)
         step.write_partials(bases, partial)

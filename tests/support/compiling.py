@@ -1,6 +1,6 @@
 """Compiles the launches of a layer for a GPU that is not there. Prints one JSON report.
 
-Run as `python -m support.compiling ARCHITECTURE`, without TRITON_INTERPRET.
+Run as `python -m support.compiling ARCHITECTURE CODE`, without TRITON_INTERPRET.
 """
 
 import json
@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from vllm_hybrid_moe.layout import GROUP, groups_in
+from support.layers import CODES, MATHEMATICS
+from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, GGML, GROUP, SWIGLU
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.counts import counts_size
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
@@ -26,6 +29,14 @@ from vllm_hybrid_moe.triton_kernels.router import DeviceRouter
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([^;]+);")
+# Between them they have every activation.
+OTHER_CODES = {
+    "mxfp4": (2880, 2880, MATHEMATICS["gpt-oss"]),
+    "int4-32-bf16": (7168, 2048, MATHEMATICS["gelu-tanh"]._replace(gate_on_input=True)),
+    "int4-64-fp32-zeros": (2688, 1856, MATHEMATICS["ungated"]),
+    "int4-128-fp16-zeros": (2048, 768, MATHEMATICS["gelu"]),
+    "paper": (7168, 2048, SWIGLU),
+}
 
 
 def pretend(architecture):
@@ -54,10 +65,15 @@ def router_launches(tokens, router, rule, experts, blocks):
     return launches
 
 
-def layer_launches(tokens, settings, hidden, intermediate, recipes, grouped, dtype=torch.bfloat16):
-    top_k, experts, blocks = 8, len(recipes), groups_in(intermediate)
-    bits = np.array([[recipe, recipe] for recipe in recipes])
-    layer = LayerFormat.on("meta", hidden, blocks, bits, empty(hidden))
+def nested(hidden, intermediate, recipes):
+    return LayerShape(hidden, intermediate, np.array([[recipe, recipe] for recipe in recipes]))
+
+
+def layer_launches(tokens, settings, shape, grouped, dtype=torch.bfloat16):
+    top_k, experts, hidden, blocks = 8, shape.experts, shape.hidden, shape.blocks
+    biases = empty(experts, shape.bias_floats) if shape.mathematics.biased else None
+    codebook = empty(*CODEBOOK_SHAPE, dtype=torch.int8) if shape.code == GGML else None
+    layer = LayerFormat.of("meta", PackedLayer(shape, empty(hidden), (), biases, codebook))
     scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings)
     store = Store(empty(16, dtype=torch.uint8), empty(experts, dtype=torch.int64))
     x, padded = empty(tokens, hidden, dtype=dtype), empty(tokens, layer.groups * GROUP)
@@ -107,24 +123,31 @@ def describe(launch, *at_other_token_counts):
     }
 
 
-def all_launches(tokens, settings):
+def nested_launches(tokens, settings):
     deepseek = Router(8, "sigmoid", scale=2.5, bias=empty(256), groups=8, top_groups=4)
     rule = Rule(2, 0.2, 0.3, False, (0.1,) * 16, (1.0,) * 256, (1.0,) * 256, bytes(2 * 256**2))
     return [
         *router_launches(tokens, deepseek, rule, 256, 16),
         *router_launches(tokens, Router(6), Rule(token_averaged=True), 64, 11),
-        *layer_launches(tokens, settings, 7168, 2048, [(2, 2), (3, 2), (4, 3)], grouped=False),
-        *layer_launches(tokens, settings, 7168, 2048, [(3, 2)], grouped=True),
+        *layer_launches(tokens, settings, nested(7168, 2048, [(2, 2), (3, 2), (4, 3)]), False),
+        *layer_launches(tokens, settings, nested(7168, 2048, [(3, 2)]), True),
         # The most bits, at padded sizes: the four launches from run_full on.
-        *layer_launches(tokens, settings, 2880, 1408, [(4, 3)], True, torch.float16)[-4:],
+        *layer_launches(tokens, settings, nested(2880, 1408, [(4, 3)]), True, torch.float16)[-4:],
     ]
 
 
-def main(architecture):
+def coded_launches(tokens, settings, name):
+    hidden, intermediate, mathematics = OTHER_CODES[name]
+    shape = LayerShape.uniform(1, hidden, intermediate, CODES[name], mathematics)
+    return [n for form in (False, True) for n in layer_launches(tokens, settings, shape, form)]
+
+
+def main(architecture, code):
     pretend(architecture)
-    steps = [all_launches(tokens, GENERATIONS[architecture]) for tokens in (3, 1, 240)]
+    launches = nested_launches if code == "nested" else partial(coded_launches, name=code)
+    steps = [launches(tokens, GENERATIONS[architecture]) for tokens in (3, 1, 240)]
     json.dump([describe(*launches) for launches in zip(*steps, strict=True)], sys.stdout)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2])

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from support.layers import random_plan, relative_error
 from vllm_hybrid_moe.layout import Work
 from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.runtime.reference import reference
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
 from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
@@ -14,6 +16,7 @@ DEVICES = [
     pytest.param("cpu", marks=pytest.mark.skipif(not INTERPRETED, reason="Triton is compiling")),
     pytest.param("cuda", marks=pytest.mark.gpu),
 ]
+both_forms = pytest.mark.parametrize("grouped", [False, True], ids=["decode", "grouped"])
 # Activations are rounded to 16 bits twice: float16 costs 0.02 % each time, and int16 far less.
 ROUNDING = {True: 1e-3, False: 2e-4}
 
@@ -57,5 +60,26 @@ def begin(layer, x, routes, grouped, settings=None, pool_x=None):
         scratch.pair_outputs,
     ):
         buffer.view(torch.uint8).fill_(0xFF)
-    on_device = LayerFormat.on(x.device, shape.hidden, shape.blocks, shape.bits, layer.input_scale)
-    return scratch.begin(x, on_device, routes, pool_x, grouped)
+    return scratch.begin(x, LayerFormat.of(x.device, layer), routes, pool_x, grouped)
+
+
+def plan_for(layer, tokens, grouped, top_k=2, seed=0):
+    """Only the grouped form can run a critical pair whole."""
+    plan = random_plan(layer, tokens, top_k, seed)
+    return plan._replace(critical=plan.critical & grouped)
+
+
+def run(layer, x, plan, grouped, device, settings=None):
+    x = x.to(device)
+    step = begin(layer, x, routes_of(plan, Work.FULL, device), grouped, settings)
+    bases, y = base_store(layer, device), torch.empty_like(x)
+    step.run_base(bases)
+    if plan.critical.any():
+        step.run_full(bases, residual_store(layer, device))
+    step.finish(None, y)
+    return y.cpu()
+
+
+def check(layer, x, plan, grouped, device, settings=None):
+    y = run(layer, x, plan, grouped, device, settings)
+    assert relative_error(y, reference(x, plan, layer)) < ROUNDING[grouped]

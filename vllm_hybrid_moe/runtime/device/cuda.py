@@ -82,7 +82,7 @@ class CudaDevice:
         self._handoff = handoff or os.environ.get(HANDOFF_VARIABLE, "auto")
         self._driver = Driver()
         # torch deals out 32 streams of each priority in turn, and vLLM takes the ordinary ones.
-        self._side = torch.cuda.Stream(self.place, priority=-1)
+        self._side, self._reading = (torch.cuda.Stream(self.place, priority=-1) for _ in range(2))
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
@@ -99,6 +99,10 @@ class CudaDevice:
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
+
+    def read(self, source: Tensor) -> Tensor:
+        with torch.cuda.stream(self._reading):
+            return source.cpu()
 
     def mark(self) -> Mark:
         # Whoever waits for it sleeps, and leaves the core to the pool.

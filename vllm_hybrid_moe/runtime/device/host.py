@@ -43,6 +43,9 @@ class HostDevice:
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
 
+    def read(self, source: Tensor) -> Tensor:
+        return source.clone()
+
     def mark(self) -> Mark:
         return _Passed()
 

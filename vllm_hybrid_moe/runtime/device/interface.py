@@ -62,6 +62,12 @@ class Device(Protocol):
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Queue a copy to or from a host buffer."""
 
+    def read(self, source: Tensor) -> Tensor:
+        """A copy on the host, from any thread. It neither waits for the lanes nor holds them up.
+
+        Not while a graph is being captured.
+        """
+
     def mark(self) -> Mark: ...
 
     def follow(self, mark: Any) -> None:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.routing.counts import counts_size
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.runtime.device.costs import measure_device
-from vllm_hybrid_moe.runtime.device.counts import DeviceCounts
 from vllm_hybrid_moe.runtime.device.streaming import Streamer, divide
 from vllm_hybrid_moe.runtime.device.workspace import Workspace
 from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Store
@@ -29,13 +29,14 @@ class SplitLayer:
         self.workspace, self.index, self.rule, self.router = workspace, index, rule, router
         self.layout = layout = workspace.layouts[index]
         shape, device, shard = layout.layer.shape, workspace.device, workspace.shard
-        self.format = LayerFormat.on(
-            device.place, shape.hidden, layout.blocks, shape.bits, layout.layer.input_scale, shard
-        )
+        self.format = LayerFormat.of(device.place, layout.layer, shard)
         top_k = workspace.pool.channel.shape.top_k
-        self._counts = counts = DeviceCounts(device, shape.experts)
+        # It never moves and is never zeroed, so a replayed graph counts too.
+        self._counts = torch.zeros(
+            counts_size(shape.experts), dtype=torch.int64, device=device.place
+        )
         self._router = device.kernels.router(
-            router, rule, shape.experts, top_k, shape.blocks, device.place, shard, counts.tensor
+            router, rule, shape.experts, top_k, shape.blocks, device.place, shard, self._counts
         )
         if not workspace.engine.is_host:
             self._warm_up()
@@ -44,8 +45,8 @@ class SplitLayer:
 
     @property
     def counts(self) -> np.ndarray:
-        """As in routing/counts.py. They lag by one reading, and only the first reading waits."""
-        return self._counts.latest()
+        """As in routing/counts.py. Any thread may ask, and no step waits for it."""
+        return self.workspace.device.read(self._counts).numpy()
 
     def __call__(self, x: Tensor, logits: Tensor, flags: Tensor) -> Tensor:
         return self._forward(x, self._router.route, logits, flags)

@@ -1,0 +1,158 @@
+"""MXFP4, int4 and the paper's recipe on the device, and the bytes that every code reads."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder
+
+from support.kernels import (
+    DEVICES,
+    base_store,
+    begin,
+    both_forms,
+    check,
+    plan_for,
+    residual_store,
+    routes_of,
+)
+from support.layers import CODES, MATHEMATICS, generator, random_coded_layer, random_input
+from vllm_hybrid_moe.layout import DOWN, GGML, MXFP4, SUPERBLOCK, SWIGLU, Work
+from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.routing.plan import Plan
+from vllm_hybrid_moe.triton_kernels.ggml_blocks import iq1_m, q2_k, q4_k
+from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED, recording
+
+on_devices = pytest.mark.parametrize("device", DEVICES)
+
+
+def coded_layer(name, *sizes, **options):
+    if CODES[name] == GGML:
+        pytest.importorskip("gguf")
+    return random_coded_layer(CODES[name], *sizes, **options)
+
+
+def one_pair(expert, critical, blocks):
+    experts, gates = torch.tensor([[expert]]).int(), torch.ones(1, 1)
+    return Plan(experts, gates, torch.tensor([[critical]]), torch.tensor([[blocks]]).int())
+
+
+@on_devices
+@both_forms
+@pytest.mark.parametrize("name", [name for name in CODES if name != "nested"])
+def test_each_code_at_an_odd_number_of_groups(device, grouped, name):
+    mathematics = MATHEMATICS["gpt-oss"] if name == "mxfp4" else SWIGLU
+    layer = coded_layer(name, 2, 320, 256, mathematics=mathematics)
+    plan = Plan(*map(torch.cat, zip(one_pair(0, False, 1), one_pair(1, grouped, 2), strict=True)))
+    check(layer, random_input(2, 320), plan, grouped, device)
+
+
+@on_devices
+@both_forms
+@pytest.mark.parametrize("name", ["int4-64-fp32-zeros", "paper"])
+def test_ungated_experts_in_other_codes(device, grouped, name):
+    layer = coded_layer(name, 2, 128, 256, mathematics=MATHEMATICS["ungated"])
+    check(layer, random_input(1, 128), one_pair(1, grouped, 2), grouped, device)
+
+
+@on_devices
+@pytest.mark.parametrize(("grouped", "critical"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("exponent", [-22, 12])
+def test_the_range_of_mxfp4_scales(device, grouped, critical, exponent):
+    layer = random_coded_layer(MXFP4, 1, 128, 128)
+    layer.planes[Plane.SCALES].fill_(127 + exponent)
+    check(layer, random_input(1, 128), one_pair(0, critical, 1), grouped, device)
+
+
+@on_devices
+@both_forms
+def test_int4_scales_may_be_negative(device, grouped):
+    layer = coded_layer("int4-32-bf16", 1, 128, 128)
+    layer.planes[Plane.SCALES].view(torch.bfloat16)[::3] *= -1
+    check(layer, random_input(1, 128), one_pair(0, grouped, 1), grouped, device)
+
+
+@on_devices
+def test_mxfp4_sends_the_pool_no_partials(device):
+    layer = random_coded_layer(MXFP4, 2, 128, 128)
+    routes = routes_of(plan_for(layer, 1, True), Work.FINISH, device)
+    step = begin(layer, random_input(1, 128).to(device), routes, False)
+    with recording() as launches:
+        step.write_partials(base_store(layer, device), torch.empty(1, 2, 1, 2, 128, device=device))
+    assert not launches
+
+
+@triton.jit
+def decode_superblocks(data, codebook, out, TYPE: tl.constexpr, CHUNKS: tl.constexpr):
+    chunks = tl.arange(0, CHUNKS)
+    if TYPE == "IQ1_M":
+        weights = iq1_m(data, chunks, codebook)
+    elif TYPE == "Q2_K":
+        weights = q2_k(data, chunks)
+    else:
+        weights = q4_k(data, chunks)
+    tl.store(out + chunks[:, None] * 32 + tl.arange(0, 32)[None, :], weights)
+
+
+@on_devices
+@pytest.mark.parametrize("name", ["IQ1_M", "Q2_K", "Q4_K"])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_superblocks_decode_bit_for_bit_as_gguf(device, name):
+    gguf = pytest.importorskip("gguf")
+    from vllm_hybrid_moe.pack.paper import codebook
+
+    kind, count = gguf.GGMLQuantizationType[name], 32
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    data = torch.randint(256, (count * size,), generator=generator(0), dtype=torch.uint8)
+    out = torch.empty(count * SUPERBLOCK, device=device)
+    decode_superblocks[(1,)](data.to(device), codebook().to(device), out, name, count * 8)
+    expected = gguf.dequantize(data.numpy(), kind)
+    assert np.isfinite(expected).mean() > 0.8
+    np.testing.assert_array_equal(out.cpu().numpy(), expected)
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The first address and the size of every element that the interpreter loads."""
+    seen, original = [], InterpreterBuilder.create_masked_load
+
+    def load(builder, pointers, mask, *rest):
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        seen.append((pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], size))
+        return original(builder, pointers, mask, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load)
+    return seen
+
+
+def bytes_touched(arena, loads):
+    touched = np.zeros(len(arena), bool)
+    for addresses, size in loads:
+        places = addresses.astype(np.int64) - arena.data_ptr()
+        touched[places[(places >= 0) & (places < len(arena)), None] + np.arange(size)] = True
+    return touched
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's loads can be listed")
+@pytest.mark.parametrize(("grouped", "critical"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("name", ["nested", "mxfp4", "int4-128-fp16-zeros", "paper"])
+def test_a_narrow_pair_reads_its_prefix_and_nothing_else(loads, grouped, critical, name):
+    layer, expert, width = coded_layer(name, 2, 128, 384), 1, 2
+    routes = routes_of(one_pair(expert, critical, width), Work.FULL, "cpu")
+    stores = base_store(layer, "cpu"), residual_store(layer, "cpu")
+    step = begin(layer, random_input(1, 128), routes, grouped)
+    step.run_base(stores[0])
+    if grouped:
+        step.run_full(*stores)
+
+    def needed(plane):
+        wanted = np.zeros((layer.shape.blocks, layer.shape.block_bytes[plane, expert]), bool)
+        wanted[:width] = critical or plane != Plane.RESIDUAL
+        if name == "paper" and critical and plane == Plane.BASE:
+            wanted[:, -layer.shape.part_bytes[plane, expert, DOWN] :] = False
+        return wanted.flatten()
+
+    for store, planes in zip(stores, ((Plane.SCALES, Plane.BASE), (Plane.RESIDUAL,)), strict=True):
+        expected = int(store.offsets[expert]) + np.flatnonzero(np.hstack([*map(needed, planes)]))
+        assert np.array_equal(np.flatnonzero(bytes_touched(store.arena, loads)), expected)
