@@ -17,37 +17,29 @@ class DevicePass {
 
   // The base gate/up of the kFinish pairs.
   void write_partials(const Layer& layer, const Round& round, int tokens) {
+    const LayerView view(kernels_, layer, shape_.groups);
     for (size_t token = 0; token < size_t(tokens); ++token) {
       for (int g = 0; g < shape_.groups; ++g)
-        kernels_.quantise_operand(round.x + (token * shape_.groups + g) * kGroup,
-                                  layer.input_scale + g * kGroup, 1.f, &input_[g]);
-      for (size_t pair = token * shape_.top_k; pair < (token + 1) * shape_.top_k; ++pair)
-        for (int block = 0; round.work[pair] == Work::kFinish && block < round.blocks[pair];
-             ++block)
-          multiply_block(layer.experts[round.experts[pair]], block,
+        view.quantise(round.x + (token * shape_.groups + g) * kGroup,
+                      layer.input_scale + g * kGroup, 1.f, input_.data(), g);
+      for (size_t pair = token * shape_.top_k; pair < (token + 1) * shape_.top_k; ++pair) {
+        if (view.possible(round.work[pair]) != Work::kFinish) continue;
+        for (int block = 0; block < round.blocks[pair]; ++block)
+          multiply_block(view, round.experts[pair], block,
                          round.partial + (pair * shape_.most_blocks + block) * 2 * kGroup);
+      }
     }
   }
 
  private:
-  void multiply_block(const ExpertPlanes& expert, int block, float* out) const {
-    const ptrdiff_t down_tiles = shape_.groups * kGroup / kTileRows;
-    const int bits = expert.bits[kGateUp][0];
-    const uint8_t* codes =
-        expert.base +
-        block * down_tiles * (2 * tile_bytes(bits) + tile_bytes(expert.bits[kDown][0]));
-    const Tiles both{expert.scales + block * 3 * down_tiles * kTileRows,
-                     codes,
-                     codes,
-                     bits,
-                     expert.bits[kGateUp][1],
-                     1.f};
+  void multiply_block(const LayerView& view, int expert, int block, float* out) const {
     const int32_t zero = 0;
     std::fill_n(out, 2 * kGroup, 0.f);
-    for (int tile = 0; tile < 2 * kGroup / kTileRows; ++tile) {
-      const Tiles rows = both.high_part() + tile * shape_.groups;
-      kernels_.multiply({rows, shape_.groups, true, 1, input_.data(), &zero, out + tile * kTileRows,
-                         &zero, rows});
+    for (int tile = 0; tile < view.gate_up_row_tiles(); ++tile) {
+      const Tiles rows = view.tiles(expert, block, kGateUp, Work::kBase, tile * shape_.groups);
+      view.multiply(
+          {rows, shape_.groups, true, 1, nullptr, &zero, out + tile * kTileRows, &zero, rows},
+          input_.data(), 0);
     }
   }
 
@@ -55,7 +47,7 @@ class DevicePass {
   const PassShape shape_;
   Team team_{1};
   ExpertPass pass_;
-  std::vector<ActivationGroup> input_;
+  std::vector<ActivationChunks> input_;
 };
 
 }  // namespace hm

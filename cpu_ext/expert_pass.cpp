@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "activation.h"
+
 namespace hm {
 namespace {
 
-constexpr int kGateUpTiles = 2 * kGroup / kTileRows;
 constexpr int kBatchTokens = 64;
 // Rows are a cache line longer than they need be, so that they do not share cache sets.
 constexpr int kRowPadding = 16;
@@ -43,8 +44,8 @@ ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shap
       counting_(allocate<int32_t>(kBatchTokens)),
       gate_up_offsets_(allocate<int32_t>(kBatchTokens)),
       sum_offsets_(allocate<int32_t>(most_pairs(shape))),
-      inputs_(allocate<ActivationGroup>(size_t(shape.most_tokens) * shape.groups)),
-      neurons_(allocate<ActivationGroup>(most_pairs(shape) * shape.most_blocks)),
+      inputs_(allocate<ActivationChunks>(size_t(shape.most_tokens) * shape.groups)),
+      neurons_(allocate<ActivationChunks>(most_pairs(shape) * shape.most_blocks)),
       workspace_(allocate<float>(workspace_floats(shape) * team.size() + kRowPadding)),
       parts_left_(allocate<std::atomic<int>>(kBatchesForEachThread * team.size())) {
   for (int i = 0; i < kBatchTokens; ++i) counting_[i] = i, gate_up_offsets_[i] = i * kGateUpStride;
@@ -52,6 +53,7 @@ ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shap
 
 bool ExpertPass::run(const Layer& layer, const Round& round, int tokens) {
   layer_ = layer, round_ = round;
+  view_ = LayerView(kernels_, layer_, shape_.groups);
   if (tokens < 0 || tokens > shape_.most_tokens || !sort_pairs(tokens)) return false;
   make_batches();
   if (batch_count_ == 0) {
@@ -81,7 +83,7 @@ void ExpertPass::share_out(int tasks, const Body& body) {
 bool ExpertPass::sort_pairs(int tokens) {
   pair_count_ = 0;
   for (int pair = 0; pair < tokens * shape_.top_k; ++pair) {
-    const Work work = round_.work[pair];
+    const Work work = view_.possible(round_.work[pair]);
     if (work == Work::kSkip) continue;
     const int expert = round_.experts[pair], blocks = round_.blocks[pair];
     if (work > Work::kFinish || expert < 0 || expert >= layer_.expert_count || blocks < 0 ||
@@ -122,33 +124,13 @@ void ExpertPass::quantise_inputs(int tokens) {
   share_out(ceiling(groups, kGroupsForEachTask), [&](int task, int) {
     const int first = task * kGroupsForEachTask;
     for (int g = first; g < std::min(groups, first + kGroupsForEachTask); ++g)
-      kernels_.quantise_operand(round_.x + size_t(g) * kGroup,
-                                layer_.input_scale + g % shape_.groups * kGroup, 1.f, &inputs_[g]);
+      view_.quantise(round_.x + size_t(g) * kGroup, layer_.input_scale + g % shape_.groups * kGroup,
+                     1.f, inputs_.get(), g);
   });
 }
 
-Tiles ExpertPass::tiles(const Batch& batch, Projection projection) const {
-  const ExpertPlanes& expert = layer_.experts[batch.expert];
-  const ptrdiff_t down_tiles = shape_.groups * kGroup / kTileRows;
-  const auto [base, residual, scales] =
-      (layer_.places ? layer_.places[batch.expert * layer_.blocks + batch.block]
-                     : BlockPlanes{{expert.base, expert.residual, expert.scales}})
-          .planes;
-  const int blocks_before = layer_.places ? 0 : batch.block;
-  const ptrdiff_t gate_ups_before = 2 * down_tiles * (blocks_before + (projection == kDown));
-  const ptrdiff_t downs_before = down_tiles * blocks_before;
-  const auto offset = [&](int plane) {
-    return gate_ups_before * tile_bytes(expert.bits[kGateUp][plane]) +
-           downs_before * tile_bytes(expert.bits[kDown][plane]);
-  };
-  const Tiles both{scales + (gate_ups_before + downs_before) * kTileRows,
-                   base + offset(0),
-                   residual + offset(1),
-                   expert.bits[projection][0],
-                   expert.bits[projection][1],
-                   1.f};
-  if (batch.work == Work::kBase) return both.high_part();
-  return batch.work == Work::kFinish && projection == kGateUp ? both.low_part() : both;
+Tiles ExpertPass::tiles(const Batch& batch, Projection projection, int first_tile) const {
+  return view_.tiles(batch.expert, batch.block, projection, batch.work, first_tile);
 }
 
 void ExpertPass::multiply_gate_up(const Batch& batch, int row_tile, float* gate_up,
@@ -163,44 +145,57 @@ void ExpertPass::multiply_gate_up(const Batch& batch, int row_tile, float* gate_
     else
       std::fill_n(out + i * kGateUpStride, kTileRows, 0.f);
   }
-  kernels_.multiply({tiles(batch, kGateUp) + row_tile * shape_.groups, shape_.groups, true,
-                     batch.count, inputs_.get(), &input_offsets_[batch.first], out,
-                     gate_up_offsets_.get(), next});
+  view_.multiply({tiles(batch, kGateUp, row_tile * shape_.groups), shape_.groups, true, batch.count,
+                  nullptr, &input_offsets_[batch.first], out, gate_up_offsets_.get(), next},
+                 inputs_.get(), 0);
 }
 
 // The pair's gate goes into the neurons' scale, so the down product is already weighted.
 void ExpertPass::activate(const Batch& batch, float* gate_up) {
+  const Mathematics& mathematics = layer_.mathematics;
+  const float* biases = view_.gate_up_biases(batch.expert, batch.block);
   for (int i = 0; i < batch.count; ++i, gate_up += kGateUpStride) {
-    kernels_.silu(gate_up);
-    kernels_.quantise_operand(gate_up, gate_up + kGroup,
-                              round_.gates[uint32_t(pairs_[batch.first + i])],
-                              &neurons_[size_t(batch.block) * pair_count_ + batch.first + i]);
+    const float gate = round_.gates[uint32_t(pairs_[batch.first + i])];
+    activate_block(kernels_, mathematics, gate, biases, gate_up);
+    view_.quantise(gate_up, gate_up + kGroup, mathematics.gate_on_input ? 1.f : gate,
+                   neurons_.get(), size_t(batch.block) * pair_count_ + batch.first + i);
   }
 }
 
 void ExpertPass::run_gate_up() {
+  const int row_tiles = view_.gate_up_row_tiles();
   const auto rows_after = [&](const Batch& batch, int row_tile) {
-    return tiles(batch, kGateUp) + (row_tile + 1) * shape_.groups;
+    return tiles(batch, kGateUp, (row_tile + 1) * shape_.groups);
   };
   if (batch_count_ >= kBatchesForEachThread * team_.size())
     return share_out(batch_count_, [&](int task, int thread) {
       const Batch& batch = batches_[task];
       const Batch& likely_next = batches_[std::min(task + team_.size(), batch_count_ - 1)];
       float* gate_up = workspace(thread);
-      for (int tile = 0; tile < kGateUpTiles; ++tile)
+      for (int tile = 0; tile < row_tiles; ++tile)
         multiply_gate_up(
             batch, tile, gate_up,
-            tile + 1 < kGateUpTiles ? rows_after(batch, tile) : tiles(likely_next, kGateUp));
+            tile + 1 < row_tiles ? rows_after(batch, tile) : tiles(likely_next, kGateUp, 0));
       activate(batch, gate_up);
     });
 
-  for (int i = 0; i < batch_count_; ++i) parts_left_[i] = kGateUpTiles;
-  share_out(batch_count_ * kGateUpTiles, [&](int task, int) {
-    const int index = task / kGateUpTiles, tile = task % kGateUpTiles;
+  for (int i = 0; i < batch_count_; ++i) parts_left_[i] = row_tiles;
+  share_out(batch_count_ * row_tiles, [&](int task, int) {
+    const int index = task / row_tiles, tile = task % row_tiles;
     float* gate_up = workspace(0) + index * kGateUpFloats;
     multiply_gate_up(batches_[index], tile, gate_up, rows_after(batches_[index], tile));
     if (--parts_left_[index] == 0) activate(batches_[index], gate_up);
   });
+}
+
+// Once for each pair, by whichever unit has its first block.
+void ExpertPass::add_down_biases(const Batch& batch, int first, int count, float* sums) const {
+  const float* biases = view_.down_biases(batch.expert) + first;
+  for (int i = batch.first; i < batch.first + batch.count; ++i) {
+    const float gate = layer_.mathematics.gate_on_input ? 1.f : round_.gates[uint32_t(pairs_[i])];
+    for (int column = 0; column < count; ++column)
+      sums[sum_offsets_[i] + column] += gate * biases[column];
+  }
 }
 
 // A task owns some output columns and adds every batch to them, so no two threads share a sum.
@@ -217,14 +212,16 @@ void ExpertPass::run_down(int tokens) {
     const int first_tile = task * task_tiles, count = std::min(task_tiles, all_tiles - first_tile);
     float* sums = workspace(thread);
     std::fill_n(sums, tokens * stride, 0.f);
-    Tiles next = tiles(batches_[0], kDown) + first_tile;
+    Tiles next = tiles(batches_[0], kDown, first_tile);
     for (int i = 0; i < batch_count_; ++i) {
       const Batch& batch = batches_[i];
       const Tiles current = next;
-      if (i + 1 < batch_count_) next = tiles(batches_[i + 1], kDown) + first_tile;
-      kernels_.multiply({current, count, false, batch.count,
-                         &neurons_[size_t(batch.block) * pair_count_ + batch.first],
-                         counting_.get(), sums, &sum_offsets_[batch.first], next});
+      if (i + 1 < batch_count_) next = tiles(batches_[i + 1], kDown, first_tile);
+      view_.multiply({current, count, false, batch.count, nullptr, counting_.get(), sums,
+                      &sum_offsets_[batch.first], next},
+                     neurons_.get(), size_t(batch.block) * pair_count_ + batch.first);
+      if (layer_.biases && batch.block == 0)
+        add_down_biases(batch, first_tile * kTileRows, count * kTileRows, sums);
     }
     for (int token = 0; token < tokens; ++token)
       std::copy_n(sums + token * stride, count * kTileRows,

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels.h"
+#include "layer_view.h"
 #include "team.h"
 
 namespace hm {
@@ -52,9 +52,10 @@ class ExpertPass {
   void run_gate_up();
   void run_down(int tokens);
 
-  Tiles tiles(const Batch& batch, Projection projection) const;
+  Tiles tiles(const Batch& batch, Projection projection, int first_tile) const;
   void multiply_gate_up(const Batch& batch, int row_tile, float* gate_up, const Tiles& next);
   void activate(const Batch& batch, float* gate_up);
+  void add_down_biases(const Batch& batch, int first, int count, float* sums) const;
 
   const Kernels& kernels_;
   Team& team_;
@@ -62,6 +63,7 @@ class ExpertPass {
   std::atomic<uint32_t> unread_progress_{0};
   std::atomic<uint32_t>* progress_ = &unread_progress_;
   Layer layer_{};
+  LayerView view_{kernels_, layer_, 0};
   Round round_{};
   int pair_count_ = 0, batch_count_ = 0;
 
@@ -69,7 +71,7 @@ class ExpertPass {
   std::unique_ptr<uint64_t[]> pairs_;  // sort keys, with the pair's index in the low half
   std::unique_ptr<Batch[]> batches_;
   std::unique_ptr<int32_t[]> input_offsets_, counting_, gate_up_offsets_, sum_offsets_;
-  std::unique_ptr<ActivationGroup[]> inputs_, neurons_;
+  std::unique_ptr<ActivationChunks[]> inputs_, neurons_;
   std::unique_ptr<float[]> workspace_;
   std::unique_ptr<std::atomic<int>[]> parts_left_;
 };

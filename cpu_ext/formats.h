@@ -35,7 +35,62 @@ struct ActivationGroup {
 };
 static_assert(sizeof(ActivationGroup) == 136);
 
-// A run of tiles. A weight is unit * scale * (code - middle), code = high << low_bits | low.
+// kGroup activations that are not rotated. An outlier then coarsens its own chunk alone.
+constexpr int kChunks = kGroup / kChunk;
+struct ActivationChunks {
+  int8_t codes[kGroup];
+  float scales[kChunks];
+  float sums[kChunks];          // of the rounded values
+  float first_halves[kChunks];  // the same, over the first half of each chunk
+  uint32_t starts[kChunks];  // what an instruction set's sums begin with, to centre MXFP4's levels
+};
+
+// An MXFP4 weight is scale * unit * levels[code].
+constexpr int8_t kMxfp4Levels[16] = {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12};
+constexpr int8_t kMxfp4BaseLevels[16] = {-12, -7, -3, -1, 2, 5, 9, 16};
+constexpr float kMxfp4Unit = 0.5f, kMxfp4BaseUnit = 0.375f;
+constexpr int kLargestLevel = 16;
+constexpr int kInt4Middle = 8;
+
+// The paper's recipe names ggml's types by their bits: 1 is IQ1_M, 2 is Q2_K and 4 is Q4_K.
+constexpr int kSuperblock = 256;
+constexpr int superblock_bytes(int bits) { return bits == 1 ? 56 : bits == 2 ? 84 : 144; }
+
+enum class CodeKind : int32_t { kNested, kInt4, kMxfp4, kGgml };
+enum class ScaleType : int32_t { kByte, kE8M0, kFloat16, kBfloat16, kFloat32 };
+
+// A tile of the scales plane is scales [kGroup / span][row], then any zero points likewise.
+struct Code {
+  CodeKind kind = CodeKind::kNested;
+  int32_t span = kGroup;
+  ScaleType scale_type = ScaleType::kByte;
+  int32_t zero_points = false;
+
+  constexpr int scale_size() const {
+    return scale_type == ScaleType::kFloat32 ? 4 : scale_type >= ScaleType::kFloat16 ? 2 : 1;
+  }
+  constexpr int spans() const { return span == kGroup ? 1 : span == kChunk ? kChunks : 2; }
+  constexpr ptrdiff_t scale_bytes() const {
+    return kind == CodeKind::kGgml ? 0 : kTileRows * spans() * (scale_size() + zero_points);
+  }
+  constexpr ptrdiff_t plane_bytes(int bits) const {
+    return kind == CodeKind::kGgml ? kTileRows * kGroup / kSuperblock * superblock_bytes(bits)
+                                   : tile_bytes(bits);
+  }
+};
+
+enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kRelu2 };
+
+struct Mathematics {
+  Activation activation = Activation::kSilu;
+  int32_t gated = true;
+  float limit = __builtin_inff(), alpha = 1, beta = 0;
+  int32_t gate_on_input = false;
+
+  constexpr int input_matrices() const { return 1 + gated; }
+};
+
+// A run of tiles. A nested weight is unit * scale * (code - middle), code = high << low_bits | low.
 struct Tiles {
   const uint8_t* scales;  // [tile][row]
   const uint8_t* high;
@@ -44,6 +99,7 @@ struct Tiles {
   int low_bits;
   float unit;
 
+  // For the nested code.
   constexpr Tiles operator+(ptrdiff_t tiles) const {
     return {scales + tiles * kTileRows,
             high + tiles * tile_bytes(high_bits),
@@ -61,7 +117,7 @@ struct Tiles {
 enum Projection { kGateUp, kDown };
 
 // Each plane is the expert's blocks in order. A block is gate/up tiles [8 row tiles][groups],
-// the gate's rows first, then down tiles [hidden / kTileRows].
+// the gate's rows first (ungated: up's 4 alone), then down tiles [hidden / kTileRows].
 struct ExpertPlanes {
   const uint8_t* base;
   const uint8_t* residual;
@@ -82,6 +138,11 @@ struct Layer {
   int32_t blocks;
   // [expert][block], for a unit that keeps its blocks apart. If null, they lie as in the pack.
   const BlockPlanes* places = nullptr;
+  Mathematics mathematics{};
+  Code code{};
+  // Null, or for each expert: [block][gate, up][kGroup], then down's [groups * kGroup].
+  const float* biases = nullptr;
+  const int8_t* codebook = nullptr;  // IQ1_M's grid, [2048][8]
 };
 
 enum class Work : uint8_t { kSkip, kBase, kFull, kFinish };

@@ -18,6 +18,9 @@ struct Product {
   float* out;  // token t starts at out + out_offsets[t]
   const int32_t* out_offsets;
   Tiles next;  // what this thread will read after these tiles: a hint for prefetching
+  // For `multiply_chunks`, which reads these in place of x.
+  const ActivationChunks* chunks = nullptr;
+  const Layer* layer = nullptr;
 };
 
 using Quantise = void (*)(const float* values, const float* factors, float gain,
@@ -34,6 +37,10 @@ struct Kernels {
   void (*silu)(float* values);
   // Nothing but int8 dot products on registers. Returns the multiply-adds done.
   int64_t (*repeat_dots)(int rounds);
+  // As `multiply` and `quantise`, for the codes that are not rotated.
+  void (*multiply_chunks)(const Product&) = nullptr;
+  void (*quantise_chunks)(const float* values, const float* factors, float gain,
+                          ActivationChunks* out) = nullptr;
 };
 
 // Each is null where the CPU lacks the instructions.

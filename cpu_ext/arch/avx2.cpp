@@ -1,4 +1,5 @@
 #include "arch/target.h"
+#include "ggml_blocks.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -30,16 +31,24 @@ HM_INLINE Ints widen(Ints sums) {
 HM_INLINE Words widen_bytes(const uint8_t* bytes) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
 }
+HM_INLINE Words widen_shorts(const uint8_t* shorts) {
+  return Words(_mm256_cvtepu16_epi32(load<__m128i>(shorts)));
+}
+HM_INLINE Words look_up(Words table, Words codes) {
+  return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
 
 #include "arch/vector_product.h"
+// After it, since it builds on it.
+#include "arch/vector_chunks.h"
 
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::avx2_kernels() {
-  static constexpr Kernels kernels{"avx2", multiply,   quantise<>, quantise<kLargestHalfSum>,
-                                   silu,   repeat_dots};
+  static constexpr Kernels kernels{"avx2", multiply,    quantise<>,      quantise<kLargestHalfSum>,
+                                   silu,   repeat_dots, multiply_chunks, quantise_chunks};
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kernels : nullptr;
 }
 #else

@@ -1,4 +1,5 @@
 #include "arch/target.h"
+#include "ggml_blocks.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -19,15 +20,24 @@ HM_INLINE Ints widen(Ints sums) { return sums; }
 HM_INLINE Words widen_bytes(const uint8_t* bytes) {
   return Words(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(bytes)));
 }
+HM_INLINE Words widen_shorts(const uint8_t* shorts) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(shorts)));
+}
+HM_INLINE Words look_up(Words table, Words codes) {
+  return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}
 
 #include "arch/vector_product.h"
+// After it, since it builds on it.
+#include "arch/vector_chunks.h"
 
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::avx512_kernels() {
-  static constexpr Kernels kernels{"avx512", multiply, quantise<>, quantise<>, silu, repeat_dots};
+  static constexpr Kernels kernels{"avx512", multiply,    quantise<>,      quantise<>,
+                                   silu,     repeat_dots, multiply_chunks, quantise_chunks};
   const bool present = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
   return present ? &kernels : nullptr;

@@ -1,4 +1,5 @@
 #include "arch/target.h"
+#include "ggml_blocks.h"
 
 #if defined(__aarch64__)
 #include <arm_neon.h>
@@ -20,15 +21,24 @@ HM_INLINE Ints widen(Ints sums) { return sums; }
 HM_INLINE Words widen_bytes(const uint8_t* bytes) {
   return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(bytes))))));
 }
+HM_INLINE Words widen_shorts(const uint8_t* shorts) {
+  return Words(vmovl_u16(vcreate_u16(load<uint64_t>(shorts))));
+}
+HM_INLINE Words look_up(Words table, Words codes) {
+  return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}
 
 #include "arch/vector_product.h"
+// After it, since it builds on it.
+#include "arch/vector_chunks.h"
 
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::neon_kernels() {
-  static constexpr Kernels kernels{"neon", multiply, quantise<>, quantise<>, silu, repeat_dots};
+  static constexpr Kernels kernels{"neon", multiply,    quantise<>,      quantise<>,
+                                   silu,   repeat_dots, multiply_chunks, quantise_chunks};
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &kernels : nullptr;
 }
 #else

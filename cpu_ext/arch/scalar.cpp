@@ -1,6 +1,8 @@
 // Plain loops: the kernels for any CPU, and the meaning of the vector ones.
 #include <cmath>
+#include <span>
 
+#include "ggml_blocks.h"
 #include "kernels.h"
 
 namespace hm {
@@ -40,6 +42,13 @@ void multiply(const Product& p) {
   }
 }
 
+float largest_magnitude(std::span<const float> values) {
+  float largest = 0;
+  for (float value : values)
+    if (std::isnan(value) || std::fabs(value) > largest) largest = std::fabs(value);
+  return largest;
+}
+
 void quantise(const float* values, const float* factors, float gain, ActivationGroup* out) {
   float v[kGroup];
   for (int i = 0; i < kGroup; ++i) v[i] = values[i] * factors[i];
@@ -50,14 +59,81 @@ void quantise(const float* values, const float* factors, float gain, ActivationG
       v[i] += v[i + stride];
       v[i + stride] = difference;
     }
-  float largest = 0;
-  for (float value : v)
-    if (std::isnan(value) || std::fabs(value) > largest) largest = std::fabs(value);
+  const float largest = largest_magnitude(v);
   const float inverse = largest > 1e-30f ? 127.f / largest : 0.f;
   int sum = 0;
   for (int i = 0; i < kGroup; ++i) sum += out->codes[i] = std::lrint(v[i] * inverse);
   out->scale = largest * (kRotationScale / 127.f) * gain;
   out->sum = out->scale * sum;
+}
+
+float scale_at(const uint8_t* scales, int index, const Code& code) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, scales + index * code.scale_size(), code.scale_size());
+  if (code.scale_type == ScaleType::kFloat16) return half_value(bits);
+  const int shift = code.scale_type == ScaleType::kE8M0 ? 23 : 32 - 8 * code.scale_size();
+  return std::bit_cast<float>(bits << shift);
+}
+
+void unpack_exact(const Tiles& tiles, ptrdiff_t tile, const Code& code, OpenTile& open) {
+  const uint8_t* scales = tiles.scales + tile * code.scale_bytes();
+  const uint8_t* zeros = scales + kTileRows * code.spans() * code.scale_size();
+  const bool is_base = tiles.high_bits == 3 && tiles.low_bits == 0;
+  for (int row = 0; row < kTileRows; ++row)
+    for (int column = 0; column < kGroup; ++column) {
+      const int index = column / code.span * kTileRows + row;
+      int value = plane_code((tiles + tile).high, tiles.high_bits, row, column) << tiles.low_bits |
+                  plane_code((tiles + tile).low, tiles.low_bits, row, column);
+      float scale = scale_at(scales, index, code);
+      float middle = code.zero_points ? zeros[index] : kInt4Middle;
+      if (code.kind == CodeKind::kMxfp4) {
+        value = (is_base ? kMxfp4BaseLevels : kMxfp4Levels)[value] + kLargestLevel;
+        scale *= is_base ? kMxfp4BaseUnit : kMxfp4Unit, middle = kLargestLevel;
+      } else if (is_base) {
+        value *= 2, middle -= 0.5f;
+      } else if (tiles.high_bits == 1) {
+        middle = 0.5f;
+      }
+      open.codes[column / 4][row][column % 4] = value;
+      open.scales[column / kOpenSpan][row] = scale;
+      open.offsets[column / kOpenSpan][row] = scale * middle;
+    }
+}
+
+void multiply_open(const OpenTile& open, const Product& p, int tile) {
+  for (int t = 0; t < p.tokens; ++t) {
+    const ActivationChunks& x = p.chunks[p.x_offsets[t] + (p.along_groups ? tile : 0)];
+    float* out = p.out + p.out_offsets[t] + (p.along_groups ? 0 : tile * kTileRows);
+    for (int span = 0; span < kOpenSpans; ++span)
+      for (int row = 0; row < kTileRows; ++row) {
+        int sum = 0, x_sum = 0;
+        for (int column = span * kOpenSpan; column < (span + 1) * kOpenSpan; ++column)
+          sum += open.codes[column / 4][row][column % 4] * x.codes[column],
+              x_sum += x.codes[column];
+        out[row] += (sum * open.scales[span][row] - x_sum * open.offsets[span][row]) *
+                    x.scales[span * kOpenSpan / kChunk];
+      }
+  }
+}
+
+void multiply_chunks(const Product& p) {
+  if (p.layer->code.kind == CodeKind::kGgml) return multiply_superblocks(p, multiply_open);
+  OpenTile open;
+  for (int tile = 0; tile < p.count; ++tile) {
+    unpack_exact(p.tiles, tile, p.layer->code, open);
+    multiply_open(open, p, tile);
+  }
+}
+
+// The sums are left out, since `multiply_open` makes its own.
+void quantise_chunks(const float* values, const float* factors, float gain, ActivationChunks* out) {
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    float v[kChunk];
+    for (int i = 0; i < kChunk; ++i) v[i] = *values++ * *factors++;
+    const float largest = largest_magnitude(v), inverse = largest > 1e-30f ? 127.f / largest : 0.f;
+    for (int i = 0; i < kChunk; ++i) out->codes[chunk * kChunk + i] = std::lrint(v[i] * inverse);
+    out->scales[chunk] = largest * (1 / 127.f) * gain;
+  }
 }
 
 void silu(float* values) {
@@ -76,7 +152,8 @@ int64_t repeat_dots(int rounds) {
 }  // namespace
 
 const Kernels* scalar_kernels() {
-  static constexpr Kernels kernels{"scalar", multiply, quantise, quantise, silu, repeat_dots};
+  static constexpr Kernels kernels{"scalar", multiply,    quantise,        quantise,
+                                   silu,     repeat_dots, multiply_chunks, quantise_chunks};
   return &kernels;
 }
 

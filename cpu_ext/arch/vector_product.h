@@ -138,9 +138,8 @@ HM_INLINE void multiply_block(UnpackedCodes<kBits> codes, const Position& at, in
 }
 
 // Whole blocks of kTokens tokens, then one smaller block.
-template <int kTokens, class Codes>
-HM_INLINE void multiply_tile(Codes codes, const Position& at, int first, int end,
-                             Upcoming& upcoming) {
+template <int kTokens, class Codes, class Place>
+HM_INLINE void multiply_tile(Codes codes, const Place& at, int first, int end, Upcoming& upcoming) {
   for (; first + kTokens <= end; first += kTokens) {
     multiply_block<kTokens>(codes, at, first, upcoming);
     upcoming.high_bits = upcoming.low_bits = 0;

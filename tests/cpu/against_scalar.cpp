@@ -62,6 +62,46 @@ void check_product(int high_bits, int low_bits, int tokens, bool along_groups) {
   expect_close(multiply(tested), multiply(scalar), 1e-4f, "multiply");
 }
 
+void check_chunks(const Code& code, int high_bits, int low_bits, int tokens, bool along_groups) {
+  // Bytes that make scales of a like, finite size in every type.
+  const bool is_ggml = code.kind == CodeKind::kGgml;
+  const auto scales = random_bytes(kTiles * code.scale_bytes(), 60, 63);
+  const auto high = random_bytes(kTiles * code.plane_bytes(high_bits), 0, is_ggml ? 63 : 255);
+  const auto low = random_bytes(kTiles * code.plane_bytes(low_bits), 0, is_ggml ? 63 : 255);
+  std::vector<int8_t> grid;
+  for (uint8_t byte : random_bytes(2048 * 8, 0, 2)) grid.push_back(byte - 1);
+  Layer layer{};
+  layer.code = code, layer.codebook = grid.data();
+  const Tiles tiles{scales.data(), high.data(), low.data(), high_bits, low_bits, 1.f};
+  std::vector<ActivationChunks> x(tokens * kTiles);
+  for (ActivationChunks& group : x)
+    tested.quantise_chunks(random_floats(kGroup, 1).data(), random_floats(kGroup, 1).data(), 1,
+                           &group);
+  std::vector<int32_t> x_offsets, out_offsets;
+  for (int t = 0; t < tokens; ++t)
+    x_offsets.push_back((tokens - 1 - t) * kTiles), out_offsets.push_back(t * kRow);
+  const auto multiply = [&](const Kernels& kernels) {
+    std::vector<float> out(tokens * kRow);
+    kernels.multiply_chunks({tiles, kTiles, along_groups, tokens, nullptr, x_offsets.data(),
+                             out.data(), out_offsets.data(), tiles, x.data(), &layer});
+    return out;
+  };
+  expect_close(multiply(tested), multiply(scalar), 1e-4f, "multiply_chunks");
+}
+
+void check_codes(int tokens, bool along_groups) {
+  using enum ScaleType;
+  for (const Code& code : {Code{CodeKind::kMxfp4, 32, kE8M0, false},
+                           {CodeKind::kInt4, 32, kBfloat16, false},
+                           {CodeKind::kInt4, 64, kFloat32, true},
+                           {CodeKind::kInt4, 128, kFloat16, true}}) {
+    for (int low : {0, 1}) check_chunks(code, 3, low, tokens, along_groups);
+    if (code.kind == CodeKind::kInt4) check_chunks(code, 1, 0, tokens, along_groups);
+  }
+  for (auto [high, low] : {std::pair{1, 0}, {1, 2}, {4, 0}})
+    check_chunks({CodeKind::kGgml}, high, low, tokens, along_groups);
+}
+
 void check_activations() {
   const auto values = random_floats(kGroup, 30), factors = random_floats(kGroup, 1);
   const auto quantise = [&](const Kernels& kernels) {
@@ -75,6 +115,14 @@ void check_activations() {
   };
   // A value on the edge of a cell may round either way.
   expect_close(quantise(tested), quantise(scalar), 1.01f / 127, "quantise");
+  const auto quantise_chunks = [&](const Kernels& kernels) {
+    ActivationChunks group;
+    kernels.quantise_chunks(values.data(), factors.data(), 0.5f, &group);
+    std::vector<float> rounded;
+    for (int i = 0; i < kGroup; ++i) rounded.push_back(group.codes[i] * group.scales[i / kChunk]);
+    return rounded;
+  };
+  expect_close(quantise_chunks(tested), quantise_chunks(scalar), 1.01f / 127, "quantise_chunks");
   auto ours = values, theirs = values;
   tested.silu(ours.data()), scalar.silu(theirs.data());
   expect_close(ours, theirs, 1e-6f, "silu");
@@ -87,6 +135,8 @@ int main() {
     for (int low = 0; low <= (high == 1 ? 0 : 3); ++low)
       for (int tokens = 1; tokens <= kMostTokens; ++tokens)
         for (bool along_groups : {false, true}) check_product(high, low, tokens, along_groups);
+  for (int tokens : {1, 2, 3, 4, 5, 6, 7, 11, 16})
+    for (bool along_groups : {false, true}) check_codes(tokens, along_groups);
   for (int i = 0; i < 50; ++i) check_activations();
   std::printf("%s %d\n", tested.name, cases);
 }

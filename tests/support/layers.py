@@ -11,6 +11,7 @@ from vllm_hybrid_moe.layout import (
     GGML,
     GGML_BYTES,
     GGML_TYPES,
+    GROUP,
     MXFP4,
     NESTED,
     RESIDUAL_BITS,
@@ -133,6 +134,9 @@ def _random_superblocks(shape, seed):
             start, step, middle = (80, 48, 1.5) if name == "Q2_K" else (0, 320, 7.5)
             pair = torch.stack([scale, scale * middle], 1) / step
             data[:, start : start + 4] = pair.half().view(torch.uint8)
+        if projection == GATE_UP:
+            pairs = data.view(shape.blocks, shape.mathematics.input_matrices, GROUP // 2, -1)
+            pairs[-1, :, (shape.intermediate - 1) % GROUP // 2 + 1 :] = 0  # the padding
         return data.flatten()
 
     empty = torch.empty(0, dtype=torch.uint8)

@@ -1,7 +1,7 @@
 """A layer as the native code is told of it: cpu_ext/formats.h."""
 
 import ctypes
-from ctypes import c_int32, c_void_p
+from ctypes import c_float, c_int32, c_void_p
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,15 @@ class NativeLayer(ctypes.Structure):
         ("expert_count", c_int32),
         ("blocks", c_int32),
         ("places", c_void_p),
+        ("activation", c_int32),
+        ("gated", c_int32),
+        ("limit", c_float),
+        ("alpha", c_float),
+        ("beta", c_float),
+        ("gate_on_input", c_int32),
+        ("code", c_int32 * len(NESTED)),
+        ("biases", c_void_p),
+        ("codebook", c_void_p),
     )
 
 
@@ -39,8 +48,13 @@ def native_layer(table: LayerTable, origin: int = 0) -> NativeLayer:
     """It keeps alive the arrays that it points to."""
     experts = table.experts.copy()
     experts["planes"] += origin
+    arrays = experts, table.input_scale, table.biases, table.codebook
+    planes, scale, biases, codebook = (None if a is None else a.ctypes.data for a in arrays)
+    # The kernels tell from `biases` whether there are any.
+    *mathematics, _ = table.mathematics
+    sizes = len(experts), table.blocks
     layer = NativeLayer(
-        experts.ctypes.data, table.input_scale.ctypes.data, len(experts), table.blocks
+        planes, scale, *sizes, None, *mathematics, tuple(table.code), biases, codebook
     )
     layer.kept = table, experts
     return layer

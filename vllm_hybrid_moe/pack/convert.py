@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import GGML, NESTED, SWIGLU, Code
+from vllm_hybrid_moe.layout import GGML, NESTED, Code
 from vllm_hybrid_moe.machine import total_memory, usable_cores
 from vllm_hybrid_moe.native.ggml import ggml
 from vllm_hybrid_moe.pack.blocks import ExpertPlanes
@@ -37,7 +37,7 @@ def resolve_recipe(
     checkpoint: Checkpoint, recipe: AnyRecipe | Literal["auto"]
 ) -> AnyRecipe | Literal["auto"]:
     """A source that is 4-bit already is not rounded again, unless that is asked for."""
-    return "source" if recipe == "auto" and getattr(checkpoint, "four_bit", None) else recipe
+    return "source" if recipe == "auto" and checkpoint.four_bit else recipe
 
 
 def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
@@ -50,7 +50,7 @@ def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
             f"{checkpoint.inexact or 'experts of another type'}. Leave `recipe` out."
         )
     sizes = checkpoint.experts, checkpoint.hidden, checkpoint.intermediate
-    return LayerShape.uniform(*sizes, code, getattr(checkpoint, "mathematics", SWIGLU))
+    return LayerShape.uniform(*sizes, code, checkpoint.mathematics)
 
 
 @contextmanager
@@ -110,13 +110,10 @@ def convert(
         left = dict.fromkeys(writer.missing_layers(), shape.experts)
         total = len(shapes) * shape.experts
         done = total - sum(left.values())
-        order = getattr(
-            checkpoint, "reading_order", lambda ns: [(n, range(shape.experts)) for n in ns]
-        )
         with tqdm(
             desc="Converting", total=total, initial=done, unit="expert", mininterval=1
         ) as bar:
-            for layer, experts in order(list(left)):
+            for layer, experts in checkpoint.reading_order(list(left)):
                 for _ in workers.map(partial(convert_expert, layer), experts):
                     left[layer] -= 1
                     bar.update()

@@ -4,6 +4,7 @@
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/shuffle.h>
 
 template <class From, class To, class Source>
 auto convert_lanes(Source source) {

@@ -1,0 +1,53 @@
+// From one block's gate and up products to its neurons. pack/expert.py says the same plainly.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels.h"
+
+namespace hm {
+
+// v * sigmoid(slope(v) * v), through the one vector function that there is.
+template <class Slope>
+void scaled_silu(const Kernels& kernels, float* values, Slope slope) {
+  float slopes[kGroup];
+  for (int i = 0; i < kGroup; ++i) values[i] *= slopes[i] = slope(values[i]);
+  kernels.silu(values);
+  for (int i = 0; i < kGroup; ++i) values[i] /= slopes[i];
+}
+
+// Leaves two runs of kGroup values whose products are the neurons. A NaN stays a NaN.
+inline void activate_block(const Kernels& kernels, const Mathematics mathematics, float gate,
+                           const float* biases, float* values) {
+  float* const factors = values + kGroup;
+  const int count = mathematics.input_matrices() * kGroup;
+  if (mathematics.gate_on_input)
+    for (int i = 0; i < count; ++i) values[i] *= gate;
+  if (biases)
+    for (int i = 0; i < count; ++i) values[i] += biases[i];
+  if (const float limit = mathematics.limit; limit < INFINITY) {
+    for (int i = 0; i < count; ++i) values[i] = values[i] > limit ? limit : values[i];
+    for (int i = kGroup; i < count; ++i) values[i] = values[i] < -limit ? -limit : values[i];
+  }
+  if (!mathematics.gated)
+    std::fill_n(factors, kGroup, 1.f);
+  else if (mathematics.beta != 0)
+    for (int i = 0; i < kGroup; ++i) factors[i] += mathematics.beta;
+
+  switch (mathematics.activation) {
+    case Activation::kSilu:
+      if (mathematics.alpha == 1) return kernels.silu(values);
+      return scaled_silu(kernels, values, [&](float) { return mathematics.alpha; });
+    case Activation::kGeluTanh:
+      return scaled_silu(kernels, values,
+                         [](float v) { return 1.5957691216f * (1 + 0.044715f * v * v); });
+    case Activation::kGelu:
+      for (int i = 0; i < kGroup; ++i) values[i] *= std::erfc(values[i] * -0.7071067812f) / 2;
+      return;
+    case Activation::kRelu2:
+      for (int i = 0; i < kGroup; ++i) values[i] *= values[i] < 0 ? 0 : values[i];
+  }
+}
+
+}  // namespace hm
