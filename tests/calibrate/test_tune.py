@@ -7,7 +7,7 @@ import pytest
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.calibrate.sample import Sample
 from vllm_hybrid_moe.calibrate.search import frontier, latency_limits
-from vllm_hybrid_moe.calibrate.tuning import Tuner, open_judge
+from vllm_hybrid_moe.calibrate.tuning import OMEGAS, Tuner, open_judge
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.profile import Profile
@@ -40,6 +40,16 @@ def test_the_profile_alone_sets_the_bits_that_are_read(tiny, own_copy, command):
         assert results[-1]["read_bits"] == pytest.approx(bits, abs=0.1)
     assert results[0]["kl"] > results[1]["kl"]
     assert (own_copy / "experts.gguf").read_bytes() == weights
+
+
+def test_width_takes_the_bits_below_the_base_at_the_best_omega(own_copy):
+    tuner = Tuner(open_judge(own_copy), Sample.load(own_copy))
+    bits = 0.9 * tuner.least_bits(omega=0)
+    assert tuner.at_bits(bits, 0.0) is None
+    chosen, place = tuner.for_read_bits(bits), OMEGAS.index
+    around = OMEGAS[max(1, place(chosen.profile.omega) - 1) : place(chosen.profile.omega) + 2]
+    assert chosen.read_bits <= bits
+    assert chosen.kl == min(tuner.at_bits(bits, omega).kl for omega in around)
 
 
 def test_a_quality_target_is_met_with_little_to_spare(own_copy, command):

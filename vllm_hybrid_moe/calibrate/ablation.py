@@ -78,7 +78,7 @@ def _tempered(losses: Tensor) -> Tensor:
     return losses.clamp(0, float(losses.abs().quantile(LARGEST_QUANTILE)))
 
 
-def _ablate(
+def ablate(
     experts: Experts, layer: int, x: Tensor, chosen: Tensor, gates: Tensor
 ) -> tuple[Tensor, Ablation]:
     """Also gives the layer's precise output."""
@@ -102,7 +102,7 @@ def ablations(judge: Judge, windows: Tensor, work: WorkFolder) -> dict[int, Abla
         bar = tqdm(desc="Masking experts", total=len(layers), unit="layer", leave=False, delay=1)
 
         def run(layer: int, x: Tensor, chosen: Tensor, gates: Tensor, flags: Tensor) -> Tensor:
-            y, found = _ablate(judge.experts, layer, x.cpu(), chosen.int().cpu(), gates.cpu())
+            y, found = ablate(judge.experts, layer, x.cpu(), chosen.int().cpu(), gates.cpu())
             later = flags & TokenFlag.FIRST.value == 0
             work.save(f"ablation-{layer}", **{k: v[later] for k, v in found._asdict().items()})
             bar.update()

@@ -55,7 +55,7 @@ class Judge:
         name = self._source or self.experts.pack.origin.source
         cure = "Name the unquantised model with --reference."
         try:
-            source = Checkpoint(name)
+            source = Checkpoint(name, config=self.checkpoint.folder)
         except HybridMoEError as error:
             raise HybridMoEError(f"{error}\nThe pack was made from it. {cure}") from None
         if source.identity != self.checkpoint.identity or not source.layers:

@@ -75,5 +75,6 @@ def block_factors(precision: Worth, width: Worth, energy: Tensor) -> tuple[float
     if len(energies) == 1:
         return (0.0,)
     worths = width.mean * energies[1:] / energies[-(len(energies) // 2) :].mean()
-    ratios = np.sqrt(precision.mean / worths).clip(max=1 / _LEAST)
+    # With no residual to compare with, width must still be able to give.
+    ratios = np.sqrt(max(precision.mean, width.mean / 1000) / worths)
     return (0.0, *np.maximum.accumulate(ratios).round(6).tolist())

@@ -13,7 +13,6 @@ import torch
 from vllm_hybrid_moe.calibrate.ablation import ablations
 from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.modulators import (
-    ALL_BASE,
     block_factors,
     layer_divergences,
     paper_beta,
@@ -22,6 +21,7 @@ from vllm_hybrid_moe.calibrate.modulators import (
 from vllm_hybrid_moe.calibrate.report import Point, write_report
 from vllm_hybrid_moe.calibrate.sample import FOLDER, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.search import (
+    THETAS,
     Routing,
     frontier,
     latency_limits,
@@ -43,14 +43,16 @@ from vllm_hybrid_moe.runtime.rules import with_tiers
 
 # With no target, KL may be this many times that with every expert critical.
 DEFAULT_KL_RATIO = 1.5
-# The ω to try. The first is the best guess.
-OMEGAS = (0.7, 0.0, 1.0)
+# From full width to narrow experts that are precise. A search starts at the best guess.
+OMEGAS, FIRST_OMEGA = (0.0, 0.3, 0.5, 0.7, 1.0, 1.4), 0.5
 # Where the frontier is always measured, from the base alone (0) to every expert critical (1).
 LADDER = (0.1, 0.4, 0.7)
 # Other text routes a little differently, and should still keep to the bits that were asked for.
 READ_MARGIN = 0.995
 BETA_TOKENS = 192
 MOST_REFINEMENTS = 4
+# Points nearer than this are the same point, as far as a few windows can tell.
+CLOSE_BITS = 0.03
 
 
 class Latency(NamedTuple):
@@ -131,23 +133,39 @@ class Tuner:
     def best(self, candidates: list[Profile]) -> Point:
         return min(map(self.measure, candidates), key=lambda point: point.kl)
 
-    def for_read_bits(self, bits: float, omegas: tuple[float, ...] = OMEGAS) -> Point:
+    def at_bits(self, bits: float, omega: float) -> Point | None:
+        """None if no threshold reads so few with this ω."""
+        form = replace(self.all_critical, omega=omega)
         if bits >= self.routing.usage(self.all_critical.rules()).read_bits:
-            return self.measure(self.all_critical)
-        forms = [replace(self.all_critical, omega=omega) for omega in omegas]
-        if not (candidates := frontier(forms, self.routing, read_limits(bits))):
-            least = self.routing.usage(replace(forms[0], theta=1e9).rules()).read_bits
+            return self.measure(form)
+        found = frontier([form], self.routing, read_limits(bits))
+        return self.measure(found[0]) if found else None
+
+    def for_read_bits(self, bits: float) -> Point:
+        """The best mix of width and precision: ω moves each way for as long as KL falls."""
+        if not (best := self.at_bits(bits, FIRST_OMEGA)):
+            least = self.least_bits(FIRST_OMEGA)
             raise HybridMoEError(
                 "This pack cannot be read at so few bits a weight: the least is "
                 f"{math.ceil(least / READ_MARGIN * 100) / 100}. Raise --read-bits."
             )
-        return self.best(candidates)
+        start = OMEGAS.index(FIRST_OMEGA)
+        for omegas in (OMEGAS[start + 1 :], reversed(OMEGAS[:start])):
+            for omega in omegas:
+                if not (point := self.at_bits(bits, omega)) or point.kl >= best.kl:
+                    break
+                best = point
+        return best
+
+    def least_bits(self, omega: float) -> float:
+        cheapest = replace(self.all_critical, theta=THETAS[-1], omega=omega)
+        return self.routing.usage(cheapest.rules()).read_bits
 
     def climb_ladder(self) -> None:
         most = self.measure(self.all_critical).read_bits
-        least = self.routing.usage(dict.fromkeys(self.divergences, ALL_BASE)).read_bits
+        least = self.least_bits(omega=0.0)
         for rung in LADDER:
-            self.for_read_bits(least + rung * (most - least), OMEGAS[:1])
+            self.at_bits(least + rung * (most - least), FIRST_OMEGA)
 
     def for_max_kl(self, limit: float | None) -> Point:
         """Narrows the gap between the nearest points measured on each side of the limit."""
@@ -162,19 +180,17 @@ class Tuner:
         def cheapest() -> Point:
             return min((p for p in self.points if p.kl <= limit), key=lambda p: p.read_bits)
 
+        omega = self.for_read_bits(cheapest().prefill.read_bits).profile.omega
         for _ in range(MOST_REFINEMENTS):
             good = cheapest()
-            if not (below := [p for p in self.points if p.read_bits < good.read_bits]):
-                base = self.routing.usage(dict.fromkeys(self.divergences, ALL_BASE)).read_bits
-                if good.read_bits <= base:
-                    break
-                self.for_read_bits(base, OMEGAS[:1])
+            if not (below := [p for p in self.points if p.read_bits < good.read_bits - CLOSE_BITS]):
+                self.at_bits(self.least_bits(omega), omega)
                 continue
             bad = max(below, key=lambda point: point.read_bits)
-            if good.kl > 0.96 * limit or good.read_bits - bad.read_bits < 0.03:
+            if good.kl > 0.96 * limit:
                 break
             part = math.log(bad.kl / (0.99 * limit)) / math.log(bad.kl / max(good.kl, 1e-9))
-            self.for_read_bits(bad.read_bits + part * (good.read_bits - bad.read_bits), OMEGAS[:1])
+            self.at_bits(bad.read_bits + part * (good.read_bits - bad.read_bits), omega)
         return cheapest()
 
     def for_latency(self, latency: Latency) -> tuple[Point, dict[str, Any]]:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ def positive(text: str) -> float:
 
 def path(text: str) -> Path:
     """A shell leaves the ~ of --text=~/file alone."""
-    return Path(os.path.expanduser(text))
+    return Path(text).expanduser()
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
