@@ -10,7 +10,7 @@
 namespace hm {
 
 // Fresh pages cost faults, so a shelf grows only at the cost of a piece this many times colder.
-constexpr double kColderElsewhere = 4;
+constexpr double kColderElsewhere = 8;
 constexpr double kMostWorth = 0x1p64;
 
 void PieceCache::Unmap::operator()(uint8_t* start) const { munmap(start, size); }

@@ -10,7 +10,7 @@ namespace {
 enum Plane { kBase, kResidual, kScales, kPlanes };
 
 // In decode steps of one token.
-constexpr double kHalfLife = 64;
+constexpr double kHalfLife = 24;
 // What is read ahead displaces what is cached, so beyond this many experts it may take only a
 // share of the budget.
 constexpr int kLeastTasksAhead = 3, kBudgetsOverBytesAhead = 32;
