@@ -70,7 +70,9 @@ def run(experts, tokens=30):
 )
 def test_the_choice_of_recipe_and_streaming(settings, spare, expected):
     memory = store.RESERVED_BYTES + (spare + 7) * GB
-    fit = store.fit_host(lambda bits: sum(bits) * 100 * GB, Settings.parse(settings), memory, 7 * GB)
+    fit = store.fit_host(
+        lambda bits: sum(bits) * 100 * GB, Settings.parse(settings), memory, 7 * GB
+    )
     assert (fit.recipe, fit.ram_bytes / GB, fit.streams) == expected
 
 
@@ -113,21 +115,24 @@ def test_a_read_only_cache_serves_the_pack_that_it_has(model, empty_cache, monke
     assert sorted(empty_cache.iterdir()) == before
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    yield (ray := start_ray())
+    ray.shutdown()
+
+
 @pytest.mark.parametrize("budget", ["20%", "auto"])
-def test_ray_units_stream_and_report_a_truncated_pack(prepared, budget):
-    right, ray = run(opened(prepared)), start_ray()
-    try:
-        experts = opened(prepared, pool="ray", units=2, host_budget=budget)
-        assert relative_error(run(experts), right) < 1e-5
-        if experts.disk:
-            children = psutil.Process().children(recursive=True)
-            held = sum(cache_resident_bytes(child.pid) for child in children)
-            assert 0 < held <= experts.disk_counts().cached_bytes <= 0.2 * experts.pack.nbytes
-        os.truncate(prepared / PACK_FILE, 10_000)
-        with pytest.raises(HybridMoEError, match="was truncated"):
-            run(experts)
-    finally:
-        ray.shutdown()
+def test_ray_units_stream_and_report_a_truncated_pack(cluster, prepared, budget):
+    right = run(opened(prepared))
+    experts = opened(prepared, pool="ray", units=2, host_budget=budget)
+    assert relative_error(run(experts), right) < 1e-5
+    if budget != "auto":
+        children = psutil.Process().children(recursive=True)
+        held = sum(cache_resident_bytes(child.pid) for child in children)
+        assert 0 < held <= experts.disk_counts().cached_bytes <= 0.2 * experts.pack.nbytes
+    os.truncate(experts.pack.path, 10_000)
+    with pytest.raises(HybridMoEError, match="was truncated"):
+        run(experts)
 
 
 @pytest.mark.parametrize("budget", ["20%", "auto"])

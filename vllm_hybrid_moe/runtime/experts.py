@@ -122,9 +122,7 @@ def open_experts(
         )
     disk = _check_weights(checkpoint, pack, settings, chosen, shard, replicas)
     waiting = engine.waiting if engine else None
-    pool = start_pool(
-        pack, chosen, checkpoint.top_k, settings, shard, waiting, **({"disk": disk} if disk else {})
-    )
+    pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk)
     if engine is None:
         return Experts(pack, rules, pool, disk=disk)
     workspace = Workspace(engine, pool, settings.stream_from, shard, disk)
