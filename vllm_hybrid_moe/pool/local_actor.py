@@ -21,6 +21,8 @@ from vllm_hybrid_moe.pool.topology import Site
 logger = logging.getLogger(__name__)
 
 START_SECONDS = 120
+# Ray reports any kill as a crash, so an actor first gets this long to leave by itself.
+LEAVING_SECONDS = 1.0
 
 
 class LocalActor:
@@ -62,13 +64,14 @@ class LocalActor:
         return False
 
     def fence(self) -> None:
-        """Ray would only ask it to go, which a stopped process does not hear."""
-        if self.process:
-            with suppress(psutil.NoSuchProcess):
-                self.process.kill()
-        while self.is_alive():
+        """Ray asks an actor with no handle to go, which a busy or stopped one does not hear."""
+        self._actor, deadline = None, time.monotonic() + LEAVING_SECONDS
+        while self.process and self.is_alive():
+            if time.monotonic() > deadline:
+                with suppress(psutil.NoSuchProcess):
+                    self.process.kill()
             time.sleep(0.005)
-        self._actor = self.process = None
+        self.process = None
 
 
 class LocalUnit(LocalActor):

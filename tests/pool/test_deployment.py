@@ -1,0 +1,146 @@
+"""Granite behind real servers: stages, ranks and units; faults; and what is left afterwards."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+
+from support.models import GRANITE, tiny_model
+from support.processes import family_of, is_running, listeners, units_of, wait_until
+from support.servers import client_of, serve
+from vllm_hybrid_moe.machine import physical_cores
+
+pytestmark = pytest.mark.slow
+
+PROMPT = "The river rises in the hills to the north of the town, and flows past the mill to"
+# Rounding differs where sums are split, and then int8 activations round to other neighbours.
+# Dropping one unit's share would cost whole nats.
+ROUNDING = 0.05
+KILLS = 20
+SHORT = "--max-model-len", "512"
+STAGES = "--pipeline-parallel-size", "2", "--distributed-executor-backend", "ray"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(GRANITE, tmp_path_factory.mktemp("units"), *SHORT, units=2, threads=2) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    tiny_model(folder := tmp_path_factory.mktemp("tiny"))
+    return folder
+
+
+def complete(server, prompt=PROMPT, **options):
+    client = client_of(server).with_options(timeout=300)
+    model = client.models.list().data[0].id
+    return client.completions.create(model=model, prompt=prompt, temperature=0, **options)
+
+
+def log_probabilities(server):
+    """Of each of the prompt's tokens, and of the likeliest in its place."""
+    (choice,) = complete(server, max_tokens=1, extra_body={"prompt_logprobs": 5}).choices
+    places = enumerate(choice.prompt_logprobs[1:])
+    return {(n, token): own["logprob"] for n, place in places for token, own in place.items()}
+
+
+def assert_same_up_to_rounding(server, single):
+    ours, theirs = map(log_probabilities, (server, single))
+    errors = np.abs([ours[key] - theirs[key] for key in ours.keys() & theirs.keys()])
+    print(f"{len(errors)} log-probabilities differ by {errors.mean():.4f}, at most {errors.max():.4f}")
+    assert len(errors) > 0.9 * len(theirs)
+    assert errors.mean() < ROUNDING
+
+
+def test_two_units_give_one_units_answer(server, granite_server):
+    assert len(units_of(server.process.pid)) == 2
+    assert_same_up_to_rounding(server, granite_server)
+
+
+def test_a_server_and_its_ray_listen_on_loopback_only(server):
+    found = listeners(family_of(server.process.pid))
+    assert "gcs_server" in {name for name, *_ in found}
+    assert [listener for *listener, is_loopback in found if not is_loopback] == []
+
+
+def answer_despite(server, fault, unit):
+    """Strikes once the first token has come. Also returns the longest wait for another."""
+    pieces, times = [], []
+    for piece in complete(server, max_tokens=12, logprobs=0, stream=True):
+        if not pieces:
+            (victim := wait_until(lambda: units_of(server.process.pid)[unit:])[0]).send_signal(fault)
+        pieces += zip(piece.choices[0].logprobs.tokens, piece.choices[0].logprobs.token_logprobs, strict=True)
+        times.append(time.monotonic())
+    assert fault == signal.SIGCONT or not is_running(victim)
+    return pieces, max(np.diff(times))
+
+
+@pytest.mark.parametrize(("fault", "times"), [(signal.SIGKILL, KILLS), (signal.SIGSTOP, 1)])
+def test_a_fault_in_mid_generation_changes_no_bit_of_the_answer(server, fault, times):
+    complete(server, max_tokens=1)  # which fills the prefix cache
+    right, _ = answer_despite(server, signal.SIGCONT, 0)
+    restarts = server.log.read_text().count("Restarting unit")
+    answers, waits = zip(*(answer_despite(server, fault, n % 2) for n in range(times)), strict=True)
+    print(f"Waits of {np.median(waits):.1f} s, and at most {max(waits):.1f} s")
+    assert list(answers) == [right] * times
+    assert server.log.read_text().count("Restarting unit") == restarts + times
+    assert server.is_healthy()
+
+
+@pytest.mark.parametrize("flags", [STAGES, ("--tensor-parallel-size", "2")], ids=["stages", "ranks"])
+def test_two_workers_give_one_workers_answer_on_cores_of_their_own(granite_server, tmp_path, flags):
+    before = set(Path("/dev/shm").iterdir())
+    with serve(GRANITE, tmp_path, *SHORT, *flags, pool="ray") as server:
+        assert_same_up_to_rounding(server, granite_server)
+        first, second = (set(unit.cpu_affinity()) for unit in units_of(server.process.pid))
+        assert not first & second or len(physical_cores()) == 1
+        print([listener for *listener, local in listeners(family_of(server.process.pid)) if not local])
+        assert_nothing_is_left(server, signal.SIGKILL, before)
+
+
+def assert_nothing_is_left(server, how, shared_before):
+    family, start = family_of(server.process.pid), time.monotonic()
+    mapped = {Path(m.path) for process in filter(is_running, family) for m in process.memory_maps()}
+    # A terminal sends Ctrl-C to the whole group.
+    (os.killpg if how == signal.SIGINT else os.kill)(server.process.pid, how)
+    wait_until(lambda: not any(map(is_running, family)))
+    print(f"All {len(family)} processes had gone after {time.monotonic() - start:.1f} s")
+    assert not mapped & set(Path("/dev/shm").iterdir()) - shared_before
+
+
+def serve_tiny(tiny, folder, **options):
+    return serve(tiny, folder, "--skip-tokenizer-init", pool="ray", **options)
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_a_server_and_its_neighbour_serves_on(tiny, tmp_path, server, how):
+    before = set(Path("/dev/shm").iterdir())
+    with serve_tiny(tiny, tmp_path) as other, ThreadPoolExecutor() as clients:
+        answer = clients.submit(complete, server, max_tokens=4)
+        assert complete(other, [1, 2, 3], max_tokens=1).usage.completion_tokens == 1
+        assert_nothing_is_left(other, how, before)
+        assert complete(server, max_tokens=4).choices[0].text == answer.result().choices[0].text
+
+
+@pytest.mark.parametrize("is_busy", [True, False])
+def test_a_unit_that_cannot_come_back_turns_health_bad(tiny, tmp_path, empty_cache, is_busy):
+    with serve_tiny(tiny, tmp_path) as server:
+        (unit,) = units_of(server.process.pid)
+        for pack in empty_cache.rglob("*.gguf"):
+            pack.unlink()
+        start = time.monotonic()
+        unit.kill()
+        if is_busy:
+            with pytest.raises(openai.InternalServerError):
+                complete(server, [1, 2, 3], max_tokens=8)
+        wait_until(lambda: not server.is_healthy())
+        print(f"Health was bad after {time.monotonic() - start:.1f} s")
+        assert "could not be restarted" in server.log.read_text()
+        assert "No such file" in server.log.read_text()
