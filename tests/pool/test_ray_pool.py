@@ -19,10 +19,10 @@ from vllm_hybrid_moe.machine import Core, physical_cores
 from vllm_hybrid_moe.native.channel import Status
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 from vllm_hybrid_moe.native.unit import Shard
-from vllm_hybrid_moe.pool import local_actor, near_memory, ray_pool
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import write_pack
+from vllm_hybrid_moe.pool import actor, local_actor, ray_pool
 from vllm_hybrid_moe.pool.cluster import start_ray
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.pool.ray_pool import RayPool
@@ -72,8 +72,8 @@ def test_actors_give_the_local_pools_answer_from_one_copy(pack, units):
             assert torch.equal(ours, theirs) if units == 1 else relative_error(ours, theirs) < 1e-5
         actors = actors_of(pack)
         assert len(actors) == units
-        for actor in actors:
-            (mapping,) = (m for m in actor.memory_maps() if m.path == str(pack.path))
+        for process in actors:
+            (mapping,) = (m for m in process.memory_maps() if m.path == str(pack.path))
             assert mapping.rss > 0 == mapping.anonymous
     assert psutil.wait_procs(actors, timeout=30)[1] == []
 
@@ -144,7 +144,7 @@ def test_restarts_do_not_put_off_the_watchdogs_deadline(pack):
 
 @pytest.mark.parametrize("shard", [Shard(), Shard(1, 2)])
 def test_on_several_nodes_each_unit_has_its_shard_of_one_bound_copy(tmp_path, monkeypatch, shard):
-    for module in (ray_pool, near_memory):
+    for module in (ray_pool, actor):
         monkeypatch.setattr(module, "numa_nodes", lambda: 2)
     node = physical_cores()[0].node
     cores = [core for core in physical_cores() if core.node == node][:2]
@@ -154,7 +154,9 @@ def test_on_several_nodes_each_unit_has_its_shard_of_one_bound_copy(tmp_path, mo
     with RayPool(pack, pack.layers, 2, 2, units=2, shard=shard) as pool:
         own = pack.nbytes / shard.shards
         assert Path(pool.weights_path).stat().st_blocks * 512 == pytest.approx(own, rel=0.02)
-        assert not any(m.rss > 2**21 for m in psutil.Process().memory_maps() if m.path == str(pack.path))
+        assert not any(
+            m.rss > 2**21 for m in psutil.Process().memory_maps() if m.path == str(pack.path)
+        )
         x, plan = random_input(9, 4096), random_plan(pack.layers[2], 9, widths=False)
         y = pool.run(2, x, plan)
         for layers in (pack.layers, pool.layers):
@@ -180,7 +182,9 @@ def test_a_refused_pin_or_binding_is_a_warning(pack, monkeypatch, caplog):
 def test_nothing_listens_beyond_loopback(pack):
     with RayPool(pack, pack.layers, 2, 1) as pool:
         rays = [p for p in family_of(os.getpid()) if "session_" in " ".join(p.cmdline())]
-        found = listeners({*(own for p in rays for own in family_of(p.pid)), pool.members[0].process})
+        found = listeners(
+            {*(own for p in rays for own in family_of(p.pid)), pool.members[0].process}
+        )
     assert {"gcs_server", "raylet"} < {name for name, *_ in found}
     assert [listener for *listener, is_loopback in found if not is_loopback] == []
 

@@ -1,7 +1,13 @@
 """A unit as a Ray actor. It imports no torch, so it starts in a moment and stays small."""
 
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import NamedTuple
 
+from vllm_hybrid_moe.machine import node_room, numa_nodes
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.tables import LayerTable
@@ -9,6 +15,8 @@ from vllm_hybrid_moe.native.team import Team, bind_memory
 from vllm_hybrid_moe.native.unit import Shard, Unit, Waiting
 from vllm_hybrid_moe.native.weights import map_weights, stream_weights
 from vllm_hybrid_moe.pool.topology import Site
+
+logger = logging.getLogger(__name__)
 
 
 class Assignment(NamedTuple):
@@ -21,6 +29,21 @@ class Assignment(NamedTuple):
     site: Site
     memory_node: int | None
     instruction_set: str
+
+
+def node_for(site: Site, needed: int) -> int | None:
+    """The node to bind to, if any. A bound process is killed when its node is full."""
+    if site.node is None or numa_nodes() == 1:
+        return None
+    if needed > node_room(site.node):
+        _warn_of_full(site.node)
+        return None
+    return site.node
+
+
+@cache
+def _warn_of_full(node: int) -> None:
+    logger.warning("NUMA node %d is full. Some of its unit's weights will lie further away.", node)
 
 
 def settle(site: Site, memory_node: int | None) -> tuple[Team, list[str]]:
@@ -43,6 +66,17 @@ def settle(site: Site, memory_node: int | None) -> tuple[Team, list[str]]:
     return team, warnings
 
 
+@contextmanager
+def _anywhere_in(site: Site) -> Iterator[None]:
+    """Threads that read the disk inherit the caller's CPUs, and must not all take its one core."""
+    pinned = os.sched_getaffinity(0)
+    with suppress(OSError):  # `settle` has warned of it
+        os.sched_setaffinity(0, site.cpus)
+    yield
+    with suppress(OSError):
+        os.sched_setaffinity(0, pinned)
+
+
 class UnitActor:
     def attach(self, job: Assignment) -> list[str]:
         team, warnings = settle(job.site, job.memory_node)
@@ -51,9 +85,10 @@ class UnitActor:
         else:
             weights = map_weights(job.weights)
         channel = Channel(job.channel_shape, job.channel_path)
-        self._unit = Unit(
-            channel, job.mailbox, job.tables, weights, team, job.shard, job.instruction_set
-        )
+        with _anywhere_in(job.site):
+            self._unit = Unit(
+                channel, job.mailbox, job.tables, weights, team, job.shard, job.instruction_set
+            )
         return warnings
 
     def serve(self, waiting: Waiting) -> None:

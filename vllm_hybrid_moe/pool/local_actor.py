@@ -12,10 +12,9 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.native.unit import Waiting
-from vllm_hybrid_moe.pool.actor import Assignment, UnitActor
+from vllm_hybrid_moe.pool.actor import Assignment, UnitActor, node_for
 from vllm_hybrid_moe.pool.cluster import start_ray
 from vllm_hybrid_moe.pool.member import Duty
-from vllm_hybrid_moe.pool.near_memory import node_for
 from vllm_hybrid_moe.pool.topology import Site
 
 logger = logging.getLogger(__name__)

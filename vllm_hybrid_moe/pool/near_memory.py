@@ -4,7 +4,6 @@ The page cache would keep a block wherever it was first read. This copy is a spa
 with the pack's offsets. The worker owns it, so a restarted unit has nothing to load.
 """
 
-import logging
 import mmap
 import os
 import weakref
@@ -12,39 +11,21 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from vllm_hybrid_moe.machine import node_room, numa_nodes
 from vllm_hybrid_moe.native.team import bind_memory
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.native.weights import shard_runs
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pool.actor import node_for
 from vllm_hybrid_moe.pool.topology import Site
 
-logger = logging.getLogger(__name__)
-
 COPIERS_FOR_EACH_UNIT = 8
-
-
-def node_for(site: Site, needed: int) -> int | None:
-    """The node to bind to, if any. A bound process is killed when its node is full."""
-    if site.node is None or numa_nodes() == 1:
-        return None
-    if needed > node_room(site.node):
-        _warn_of_full(site.node)
-        return None
-    return site.node
-
-
-@cache
-def _warn_of_full(node: int) -> None:
-    logger.warning("NUMA node %d is full. Some of its unit's weights will lie further away.", node)
 
 
 class Holder(NamedTuple):
@@ -98,7 +79,7 @@ class NearMemory:
 def _move_to(site: Site, needed: int) -> None:
     """A page lies where it is first touched. If this is refused, so is the unit, which warns."""
     with suppress(OSError):
-        os.sched_setaffinity(0, [cpu for core in site.cores for cpu in core.cpus])
+        os.sched_setaffinity(0, site.cpus)
     with suppress(OSError):
         if (node := node_for(site, needed)) is not None:
             bind_memory(node)

@@ -26,6 +26,10 @@ class Site(NamedTuple):
         nodes = {core.node for core in self.cores}
         return nodes.pop() if len(nodes) == 1 else None
 
+    @property
+    def cpus(self) -> list[int]:
+        return [cpu for core in self.cores for cpu in core.cpus]
+
     def cpus_of(self, thread: int) -> list[int]:
         """No two threads share a core while there are enough.
 
@@ -58,7 +62,9 @@ def share_of(tenants: Sequence[Tenant], number: int) -> list[Core]:
 
 def _nodes_worth_a_unit(cores: Sequence[Core], most: int) -> list[Sequence[Core]]:
     """Units have equal shards, so a node with few cores would hold the others back."""
-    nodes = sorted((list(own) for _, own in groupby(cores, lambda c: c.node)), key=len, reverse=True)
+    nodes = sorted(
+        (list(own) for _, own in groupby(cores, lambda c: c.node)), key=len, reverse=True
+    )
     count = max(range(1, min(len(nodes), most) + 1), key=lambda n: (n * len(nodes[n - 1]), n))
     return [*sorted(nodes[:count])]
 

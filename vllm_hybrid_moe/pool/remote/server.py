@@ -17,8 +17,7 @@ from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.team import Team
 from vllm_hybrid_moe.native.unit import Shard, Unit
 from vllm_hybrid_moe.native.weights import hold_shard, shard_runs
-from vllm_hybrid_moe.pool.actor import settle
-from vllm_hybrid_moe.pool.near_memory import node_for
+from vllm_hybrid_moe.pool.actor import node_for, settle
 from vllm_hybrid_moe.pool.remote import wire
 from vllm_hybrid_moe.pool.remote.link import Address, Listener
 from vllm_hybrid_moe.pool.remote.wire import Kind, MalformedError, Message
