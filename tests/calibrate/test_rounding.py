@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from support.layers import MATHEMATICS, random_experts
 from vllm_hybrid_moe.calibrate import rounding
 from vllm_hybrid_moe.calibrate.allocation import ERRORS, MeanRecipe, allocate
 from vllm_hybrid_moe.calibrate.rounding import BAND, factor, round_matrix
@@ -81,6 +82,17 @@ def test_arranging_keeps_the_function_however_few_tokens_came(tokens):
     assert (neurons(arranged, x) @ arranged.down.T - exact).norm() < 1e-5 * exact.norm()
     first_half = neurons(arranged, x)[:, :100] @ arranged.down[:, :100].T
     assert (first_half - exact).norm() < 0.15 * exact.norm()
+
+
+@pytest.mark.parametrize("mathematics", MATHEMATICS.values(), ids=MATHEMATICS)
+def test_arranging_keeps_any_mathematics(mathematics):
+    torch.manual_seed(2)
+    (expert,) = random_experts(1, 64, 200, mathematics=mathematics)
+    x, gates = torch.randn(50, 64), torch.rand(50)
+    arranged = arrange(expert, Routed(x, gates, x[:0]), x, mathematics).expert
+    assert not torch.equal(arranged.up, expert.up)
+    exact = expert.run(x, gates, mathematics)
+    assert (arranged.run(x, gates, mathematics) - exact).norm() < 1e-5 * exact.norm()
 
 
 @pytest.mark.parametrize("recipe", ["2+0", "2+2", "2.3+2.2", "3+2", "4+3"])

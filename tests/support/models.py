@@ -4,7 +4,7 @@ import torch
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_COMMON = {
+COMMON = {
     "vocab_size": 512,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -16,7 +16,7 @@ _COMMON = {
     # Large enough for the experts to matter to the logits.
     "initializer_range": 0.1,
 }
-_FAMILIES = {
+FAMILIES = {
     "mixtral": {"num_local_experts": 8},
     "granitemoe": {"num_local_experts": 8, "attention_multiplier": 0.125},
     "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 256, "head_dim": 64},
@@ -52,7 +52,7 @@ def tiny_model(folder, family="mixtral", seed=0, **overrides):
     """Saves a checkpoint with no tokenizer in `folder`, and returns the model."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **overrides})
+    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **overrides})
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.save_pretrained(folder)

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.pack.expert import activate
+from vllm_hybrid_moe.pack.families import Family
 
 IMPLEMENTATION = "hybrid"
 
@@ -44,6 +47,8 @@ class Seam:
             positions, padding = (mask.cumsum(1) - 1)[:, -length:], mask[:, -length:].cpu() == 0
         elif positions is None:
             positions = torch.arange(past, past + length)
+        elif positions.ndim == 3:  # one for each axis of an image
+            positions = positions[0]
         flags = torch.where(
             padding, TokenFlag.PADDING.value, (positions.cpu() == 0) * TokenFlag.FIRST.value
         )
@@ -64,9 +69,18 @@ def _experts_forward(module: Any, x: Tensor, experts: Tensor, gates: Tensor) -> 
 ExpertsInterface.register(IMPLEMENTATION, _experts_forward)
 
 
+def _llama4_forward(block: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Its own runs every expert on every token, and takes no experts implementation."""
+    x = x.flatten(0, -2)
+    scores, logits = block.router(x)
+    experts = logits.topk(block.top_k).indices
+    routed = _experts_forward(block.experts, x, experts, scores.gather(1, experts))
+    return block.shared_expert(x) + routed, logits
+
+
 def _holds_experts(module: nn.Module) -> bool:
     """Transformers sets this attribute on each class that takes an experts implementation."""
-    return hasattr(module, "has_gate")
+    return hasattr(module, "has_gate") or type(module).__name__ == "Llama4TextExperts"
 
 
 def _drop_expert_weights(_parent: nn.Module, _name: str, module: nn.Module) -> None:
@@ -77,29 +91,80 @@ def _drop_expert_weights(_parent: nn.Module, _name: str, module: nn.Module) -> N
             setattr(module, name, torch.empty(0))
 
 
+def _computes(module: Any, family: Family) -> bool:
+    """Whether the module's neurons are the family's, judged on values beyond any likely clamp."""
+    mathematics = family.mathematics
+    gate = torch.linspace(-4, 4, family.intermediate, dtype=torch.float32)[None] ** 3
+    up = gate.roll(family.intermediate // 3)
+    if not hasattr(module, "has_gate"):
+        neurons = module.act_fn(gate) * up
+    elif module.has_gate != mathematics.gated or module.has_post_expert_norm:
+        return False
+    elif module.has_gate:
+        both = torch.stack([gate, up], 1 if module.is_concatenated else 2)
+        neurons = module._apply_gate(both.flatten(1))
+    else:
+        neurons = module.act_fn(up)
+    return torch.allclose(neurons, activate(gate, up, mathematics), rtol=1e-4, atol=1e-3)
+
+
+def _unsupported(checkpoint: Checkpoint, why: str) -> HybridMoEError:
+    return HybridMoEError(
+        f"{checkpoint.name} ({checkpoint.family.model_type}) cannot run in Transformers with "
+        f"hybrid experts: {why}. `vllm serve` does not need Transformers' model."
+    )
+
+
+def _architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+    """The configuration is that of the decoded weights. No code of the checkpoint's is run."""
+    kind = checkpoint.config.get("model_type")
+    if kind == "kimi_k2":
+        config = AutoConfig.for_model(**checkpoint.config | {"model_type": "deepseek_v3"})
+    elif kind in CONFIG_MAPPING:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    else:
+        raise _unsupported(checkpoint, "Transformers does not know this type of model")
+    for part in config, config.get_text_config():
+        vars(part).pop("quantization_config", None)
+    for models in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in models:
+            return models[type(config)], config
+    raise _unsupported(checkpoint, "it is not a language model there")
+
+
 def load_skeleton(
     checkpoint: Checkpoint, run: RunExperts, dtype: torch.dtype | str
 ) -> tuple[PreTrainedModel, Seam]:
-    """With the checkpoint's own dtype ("auto"), the weights stay mapped from their files."""
+    """With the checkpoint's own dtype ("auto"), unquantised weights stay mapped from its files."""
     folder = checkpoint.folder
-    config = AutoConfig.from_pretrained(folder)
+    architecture, config = _architecture(checkpoint)
     with register_module_module_registration_hook(_drop_expert_weights):
-        model, loading = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        model, loading = architecture.from_pretrained(
             None,
             config=config,
-            state_dict=dict(checkpoint.dense_tensors()),
+            state_dict=dict(checkpoint.dense_tensors(decoded=True)),
             dtype=dtype,
             experts_implementation=IMPLEMENTATION,
             output_loading_info=True,
         )
+    seam = Seam(run)
+    _join(model, checkpoint, seam)
     if missing := sorted(loading["missing_keys"]):
         raise HybridMoEError(f"{folder} lacks the tensor {missing[0]}. Fetch the model again.")
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-
-    seam = Seam(run)
-    for name, module in model.named_modules():
-        if _holds_experts(module):
-            module.seam, module.layer = seam, checkpoint.layer_index(name)
-    model.base_model.register_forward_pre_hook(seam.before_step, with_kwargs=True)
     return model.requires_grad_(False), seam
+
+
+def _join(model: PreTrainedModel, checkpoint: Checkpoint, seam: Seam) -> None:
+    modules = {name: module for name, module in model.named_modules() if _holds_experts(module)}
+    if not modules:
+        raise _unsupported(checkpoint, "its experts take no other implementation")
+    for name, module in modules.items():
+        if not _computes(module, checkpoint.family):
+            raise _unsupported(checkpoint, f"{type(module).__name__} has mathematics of its own")
+        module.seam, module.layer = seam, checkpoint.layer_index(name)
+        if not hasattr(module, "has_gate"):
+            block = model.get_submodule(name.rpartition(".")[0])
+            block.forward = partial(_llama4_forward, block)
+    model.base_model.register_forward_pre_hook(seam.before_step, with_kwargs=True)

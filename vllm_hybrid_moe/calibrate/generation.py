@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
 
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -29,6 +29,13 @@ class Row:
     cache: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
+def _with_sinks(k: Tensor, v: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, ...]:
+    """A head's sink is one more key, with a fixed score and no value."""
+    scores = torch.where(mask, 0.0, -torch.inf).expand(len(sinks), -1, -1)
+    scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(mask), 1)], 2)
+    return pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1)), scores
+
+
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -39,6 +46,7 @@ def _attention(
     rows: list[Row],
     scaling: float,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """The rows' new tokens lie end to end, and each attends to its own row."""
@@ -50,6 +58,8 @@ def _attention(
         mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(row.position)
         if sliding_window:
             mask = mask.triu(row.position - sliding_window + 1)
+        if s_aux is not None:
+            k, v, mask = _with_sinks(k, v, mask, s_aux)
         outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True))
     return torch.cat(outputs, 2).transpose(1, 2), None
 
@@ -63,8 +73,8 @@ def _step(model: PreTrainedModel, rows: list[Row], device: torch.device) -> Tens
     tokens = [token for row in rows for token in row.unread]
     positions = [row.position + offset for row in rows for offset in range(len(row.unread))]
     phases = [TokenFlag.DECODE.value if row.answer else 0 for row in rows for _ in row.unread]
-    usual = model.config._attn_implementation
-    model.config._attn_implementation = ATTENTION
+    config = model.config.get_text_config()
+    usual, config._attn_implementation = config._attn_implementation, ATTENTION
     try:
         logits = model(
             input_ids=torch.tensor([tokens], device=device),
@@ -75,7 +85,7 @@ def _step(model: PreTrainedModel, rows: list[Row], device: torch.device) -> Tens
             token_phases=torch.tensor(phases, dtype=torch.uint8),
         ).logits[0]
     finally:
-        model.config._attn_implementation = usual
+        config._attn_implementation = usual
     for row in rows:
         row.position += len(row.unread)
     return logits.cpu()
@@ -90,7 +100,7 @@ def generate(
     sampler: torch.Generator | None = None,
 ) -> Iterator[tuple[int, list[int]]]:
     """Each prompt's number and continuation, as it ends. Greedy unless there is a `sampler`."""
-    kinds = set(getattr(model.config, "layer_types", None) or ())
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise HybridMoEError(
             f"Text cannot be generated here with layers of type {', '.join(sorted(others))}. "

@@ -16,12 +16,21 @@ from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 
 BATCH_TOKENS = 4096
 LOGIT_ROWS = 256
+TRIAL_TOKENS = 4
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> PreTrainedTokenizerBase:
     if not any(checkpoint.folder.glob("tokenizer*")):
         raise HybridMoEError(f"{checkpoint.name} has no tokenizer. Save one in its folder.")
-    return AutoTokenizer.from_pretrained(checkpoint.folder, clean_up_tokenization_spaces=False)
+    try:
+        return AutoTokenizer.from_pretrained(
+            checkpoint.folder, clean_up_tokenization_spaces=False, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        raise HybridMoEError(
+            f"The tokenizer of {checkpoint.name} does not load, or needs code of its own, which is "
+            f"never run ({error}). Save a tokenizer.json in its folder."
+        ) from None
 
 
 def batches(windows: Tensor) -> tuple[Tensor, ...]:
@@ -48,7 +57,10 @@ class StagedModel:
         self.device = device
         self.tokenizer = load_tokenizer(checkpoint)
         self.model, self.seam = load_skeleton(checkpoint, experts, "auto")
-        self.layers = self.model.base_model.layers
+        name = next(name for name, module in self.model.named_modules() if hasattr(module, "seam"))
+        self.layers = self.model.get_submodule(name.partition("layers.")[0] + "layers")
+        # How many values a layer returns after the stream. `_obstacle` finds out.
+        self._extras = 0
         # These two are used too often to widen them at each use, and are a fixed cost.
         for module in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
             module.to(device, torch.float32)
@@ -57,6 +69,32 @@ class StagedModel:
                 setattr(module, name, buffer.to(device))
             for name, _ in list(module.named_parameters(recurse=False)):
                 parametrize.register_parametrization(module, name, _Widened(device), unsafe=True)
+        if obstacle := self._obstacle():
+            raise HybridMoEError(
+                f"{checkpoint.name} ({checkpoint.family.model_type}) cannot be calibrated or "
+                f"evaluated, since it does not run a layer at a time: {obstacle}. `vllm serve` "
+                "converts it with no calibration."
+            )
+
+    def _obstacle(self) -> str | None:
+        """Tries a few tokens both ways: layers may hand each other more than the stream."""
+        window = torch.arange(TRIAL_TOKENS, device=self.device)[None]
+
+        def count_extras(_layer: nn.Module, _inputs: Any, output: Any) -> None:
+            self._extras = len(output) - 1 if isinstance(output, tuple) else 0
+
+        with self.using(lambda _layer, x, _experts, gates, _flags: x * gates[:, :1]):
+            with self.layers[0].register_forward_hook(count_extras):
+                whole = self.model(input_ids=window, use_cache=False).logits.log_softmax(-1)
+            try:
+                stream = self.embed(window)
+                for layer in range(len(self.layers)):
+                    stream = self.advance(stream, range(layer, layer + 1))
+                staged = next(self.log_probabilities(stream))
+            except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+                return f"{type(error).__name__}: {error}"
+        agree = torch.allclose(staged, whole, atol=1e-3, equal_nan=True)
+        return None if agree else "its answer changes"
 
     @property
     def stop_tokens(self) -> set[int]:
@@ -105,15 +143,16 @@ class StagedModel:
     def _only(self, stream: Tensor | None, layers: range, stop: bool) -> Iterator[None]:
         """The model's own forward still makes the masks and positions that each layer takes."""
 
-        def forward(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def forward(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
             layer = self.layers[index]
             if index == 0 and stream is not None:
                 hidden = stream
+            output: Any = (hidden, *[None] * self._extras) if self._extras else hidden
             if index in layers:
-                hidden = type(layer).forward(layer, hidden, *args, **kwargs)
+                output = type(layer).forward(layer, hidden, *args, **kwargs)
             if stop and index == len(self.layers) - 1:
-                raise _Stop(hidden)
-            return hidden
+                raise _Stop(output[0] if self._extras else output)
+            return output
 
         for index, layer in enumerate(self.layers):
             layer.forward = partial(forward, index)

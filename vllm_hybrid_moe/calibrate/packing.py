@@ -63,7 +63,7 @@ class Packer:
         sensitivity = np.stack([self.sensitivity(layer) for layer in layers])
         bits = allocate(sensitivity * depth_factors(len(sensitivity)), recipe)
         return {
-            layer: LayerShape(source.hidden, source.intermediate, layer_bits)
+            layer: LayerShape(source.hidden, source.intermediate, layer_bits, source.mathematics)
             for layer, layer_bits in zip(source.layers, bits, strict=True)
         }
 
@@ -80,7 +80,7 @@ class Packer:
                     )
                     energy = torch.zeros(shapes[layer].blocks)
                     for expert, result in enumerate(self._map(job.quantise, tasks)):
-                        writer.write_expert(layer, expert, result.planes)
+                        writer.write_expert(layer, expert, result.planes, result.biases)
                         energy += result.block_energy
                         bar.update()
                     self.work.save(f"blocks-{layer}", energy=energy)

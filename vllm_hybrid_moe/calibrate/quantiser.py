@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from vllm_hybrid_moe.calibrate.rounding import BAND, Feedback, factor, round_matrix
 from vllm_hybrid_moe.calibrate.source import best_device, load_expert
@@ -26,6 +26,7 @@ from vllm_hybrid_moe.calibrate.statistics import (
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.pack.expert import Biases, activate
 from vllm_hybrid_moe.pack.quantise import (
     ExpertPlanes,
     encode_expert,
@@ -40,6 +41,7 @@ FISHER_TRUST = 0.4
 
 class Quantised(NamedTuple):
     planes: ExpertPlanes
+    biases: Biases | None
     # What each block of neurons adds to the layer's squared output, in all.
     block_energy: Tensor
 
@@ -89,17 +91,21 @@ class LayerJob:
                 "NaN or infinite. Fetch the model again."
             )
         routed = Routed(*(part.to(device).float() for part in routed))
-        return arrange(expert, routed, self.layer_sample.to(device)), routed
+        mathematics = self.source.mathematics
+        if mathematics.gate_on_input:
+            x, gates, gradients = routed
+            routed = Routed(x * gates[:, None], torch.ones_like(gates), gradients)
+        return arrange(expert, routed, self.layer_sample.to(device), mathematics), routed
 
     def survey(self, task: tuple[int, Routed]) -> Tensor:
         """[traced tokens, projection]: the KL that noise as large as the weights would cost."""
         index, routed = task
         (expert, *_), (x, gates, gradients) = self._arrange(index, routed)
         scale = self.input_scale.to(x.device)
-        gate, up = ((x @ weight.T).requires_grad_() for weight in expert[:2])
-        activations = silu(gate) * up
+        gate, up = (values.requires_grad_() for values in expert.project(x))
+        activations = activate(gate, up, self.source.mathematics)
         gradients = gradients * gates[:, None]
-        slopes = torch.autograd.grad(activations, (gate, up), gradients @ expert.down)
+        slopes = torch.autograd.grad(activations, (gate, up), gradients @ expert.down, materialize_grads=True)
 
         # Rounding noise has the mean square of the weights in its rotated group.
         gate_up = sum(
@@ -116,8 +122,9 @@ class LayerJob:
         scale = self.input_scale.to(routed.x.device)
         energy = _by_block(arranged.energy * arranged.expert.down.square().sum(0))
         block_energy = (energy / energy.sum().clamp(min=1e-30) * routed.gates.square().sum()).cpu()
+        biases = arranged.expert.biases and Biases(*map(Tensor.cpu, arranged.expert.biases))
         if self.pooled_inputs is None or self.outputs is None:
-            return Quantised(quantise_expert(arranged.expert, scale, bits), block_energy)
+            return Quantised(quantise_expert(arranged.expert, scale, bits), biases, block_energy)
 
         tokens = len(routed.x)
         inputs = second_moment(tempered(routed.x, routed.gates))
@@ -133,4 +140,4 @@ class LayerJob:
             round_matrix(gate_up, factor(rotated_moment(inputs, scale)), None, gate_up_bits),
             round_matrix(down, down_inputs, outputs, down_bits),
         )
-        return Quantised(encode_expert(*codes, bits), block_energy)
+        return Quantised(encode_expert(*codes, bits), biases, block_energy)

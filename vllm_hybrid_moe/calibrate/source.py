@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.layer import Expert
+from vllm_hybrid_moe.pack.expert import Expert, activate
+from vllm_hybrid_moe.layout import SWIGLU, Mathematics
 
 
 def best_device() -> torch.device:
@@ -17,19 +17,18 @@ def best_device() -> torch.device:
 
 
 def load_expert(source: Checkpoint, layer: int, expert: int, device: torch.device) -> Expert:
-    return Expert(*(weight.to(device) for weight in source.expert(layer, expert)))
+    return source.expert(layer, expert).to(device)
 
 
-def neurons(expert: Expert, x: Tensor) -> Tensor:
-    return silu(x @ expert.gate.T) * (x @ expert.up.T)
+def neurons(expert: Expert, x: Tensor, mathematics: Mathematics = SWIGLU) -> Tensor:
+    return activate(*expert.project(x), mathematics)
 
 
 def unquantised(source: Checkpoint) -> Callable[..., Tensor]:
     """A RunExperts. A backward pass reads each expert again, so that none is kept."""
 
     def weighted_output(layer: int, index: int, x: Tensor, gates: Tensor) -> Tensor:
-        expert = load_expert(source, layer, index, x.device)
-        return (neurons(expert, x) * gates[:, None]) @ expert.down.T
+        return load_expert(source, layer, index, x.device).run(x, gates, source.mathematics)
 
     def run(layer: int, x: Tensor, experts: Tensor, gates: Tensor, _flags: Tensor) -> Tensor:
         output = weighted_output

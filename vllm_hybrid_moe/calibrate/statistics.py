@@ -4,6 +4,8 @@ Calibration text is a small sample of what a model will meet. So every moment he
 no token outweighs the rest, and no direction is taken to be worthless for not having been seen.
 """
 
+from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.calibrate.source import load_expert, neurons
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.layout import SWIGLU, Mathematics, TokenFlag
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.layer import Expert
 from vllm_hybrid_moe.pack.rotation import random_signs, rotate
@@ -119,21 +121,27 @@ class Arranged(NamedTuple):
     energy: Tensor
 
 
-def arrange(expert: Expert, routed: Routed, layer_sample: Tensor) -> Arranged:
+def _is_linear_in_up(mathematics: Mathematics) -> bool:
+    is_shifted = mathematics.beta or mathematics.biased
+    return mathematics.gated and mathematics.limit == inf and not is_shifted
+
+
+def arrange(expert: Expert, routed: Routed, layer_sample: Tensor, mathematics: Mathematics = SWIGLU) -> Arranged:
     """Sort the neurons by what they add to the output, and move scale between up and down."""
-    activations = tempered(neurons(expert, routed.x), routed.gates)
+    activations = tempered(neurons(expert, routed.x, mathematics), routed.gates)
 
     def energy_of(rows: Tensor) -> Tensor:
         energy = rows.square().sum(0)
         return energy / energy.mean().clamp(min=TINY)
 
     # The prior: half that all neurons are alike, half what other experts' tokens would do here.
-    prior = (1 + energy_of(tempered(neurons(expert, layer_sample)))) / 2
+    prior = (1 + energy_of(tempered(neurons(expert, layer_sample, mathematics)))) / 2
     energy = with_prior(energy_of(activations), prior, len(activations))
     down_energy = expert.down.square().sum(0)
     order = (energy * down_energy).argsort(descending=True, stable=True)
     scale = column_scale(energy[order], down_energy[order])
-    arranged = Expert(
-        expert.gate[order], expert.up[order] * scale[:, None], expert.down[:, order] / scale
-    )
+    if not _is_linear_in_up(mathematics):
+        scale = torch.ones_like(scale)
+    expert = expert.reordered(order)
+    arranged = replace(expert, up=expert.up * scale[:, None], down=expert.down / scale)
     return Arranged(arranged, activations[:, order] * scale, energy[order] * scale.square())

@@ -1,34 +1,90 @@
 """The experts method: it stands where vLLM's would, and holds no parameters."""
 
+from math import inf, isclose
 from typing import Any
 
 from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import Activation, Mathematics
 from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.runtime.experts import Experts
 
+# By vLLM's name, less "_no_mul". Its "relu2" is gated, and has no kernel to give it a meaning.
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swigluoai", "swigluoai_uninterleave"), Activation.SILU),
+    "gelu": Activation.GELU,
+    "gelu_tanh": Activation.GELU_TANH,
+    "relu2": Activation.RELU2,
+}
+# The routers that a layer's own attributes describe in full.
+_PLAIN_ROUTERS = ("CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
-def _refuse_other_mathematics(layer: Any) -> None:
-    activation = layer.activation.value
+
+def _refuse(layer: Any, features: dict[str, Any]) -> None:
+    if used := [name for name, is_used in features.items() if is_used]:
+        raise HybridMoEError(
+            f"{layer.layer_name} has {' and '.join(used)}, which --moe-backend hybrid does not "
+            "support. Serve this model without it."
+        )
+
+
+def _mathematics_of(layer: Any) -> Mathematics:
+    name, config = layer.activation.value, layer.moe_config
+    activation = _ACTIVATIONS.get(name.removesuffix("_no_mul"))
     features = {
-        f"the activation {activation!r}": activation != "silu",
-        "expert biases": layer.moe_config.has_bias,
-        "a clamped SwiGLU": layer.swiglu_limit,
-        "a scaled or shifted SwiGLU": layer.swiglu_alpha not in (None, 1) or layer.swiglu_beta,
-        "gates on the experts' input": layer.apply_router_weight_on_input,
+        f"the activation {name!r}": activation is None,
         "shared experts fused with routed ones": layer.expert_map_manager.num_fused_shared_experts,
+        "substituted experts": config.num_experts != config.num_logical_experts,
+        f"experts of their own kind ({type(config).__name__})": type(config) is not FusedMoEConfig,
     }
-    for feature, is_used in features.items():
-        if is_used:
+    _refuse(layer, features)
+    assert activation is not None
+    # vLLM's kernel for gpt-oss has these built in.
+    limit, alpha, beta = (7.0, 1.702, 1.0) if name == "swigluoai" else (inf, 1.0, 0.0)
+    return Mathematics(
+        activation,
+        gated=layer.activation.is_gated,
+        limit=layer.swiglu_limit or limit,
+        alpha=layer.swiglu_alpha or alpha,
+        beta=layer.swiglu_beta or beta,
+        gate_on_input=layer.apply_router_weight_on_input,
+        biased=config.has_bias,
+    )
+
+
+def _check_against_pack(layer: Any, experts: Experts, index: int) -> None:
+    shape = experts.pack.layers[index].shape
+    built, stored = _mathematics_of(layer), shape.mathematics
+    pairs = {
+        "experts": (layer.global_num_experts, shape.experts),
+        "hidden size": (layer.hidden_size, shape.hidden),
+        "experts a token": (layer.top_k, experts.pool.channel.shape.top_k),
+        **dict(zip(Mathematics._fields, zip(built, stored, strict=True), strict=True)),
+    }
+    for name, (wanted, found) in pairs.items():
+        # A pack keeps its numbers as float32.
+        if not isclose(wanted, found, rel_tol=1e-6):
             raise HybridMoEError(
-                f"{layer.layer_name} has {feature}, which --moe-backend hybrid does not support. "
-                "Serve this model without it."
+                f"{name} is {wanted!r} in vLLM's {layer.layer_name}, and {found!r} in the model "
+                f"that {experts.pack.path} was made from. Drop any override of the model's "
+                "configuration; if there is none, serve it without --moe-backend hybrid."
             )
 
 
-def _router_of(layer: Any) -> Router:
+def _fused_router(layer: Any, vllm_router: Any) -> Router | None:
+    """None if vLLM has to choose the experts itself."""
+    if (
+        type(vllm_router).__name__ not in _PLAIN_ROUTERS
+        or vllm_router.bias_vl is not None
+        or layer.scoring_func not in ("softmax", "sigmoid")
+        or layer.custom_routing_function is not None
+        or layer.hash_indices_table is not None
+    ):
+        return None
     bias, grouped = layer.e_score_correction_bias, layer.use_grouped_topk
     return Router(
         top_k=layer.top_k,
@@ -47,17 +103,14 @@ class HybridMethod(FusedMoEMethodBase):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.moe_config)
-        _refuse_other_mathematics(layer)
-        self._routes_itself = (
-            layer.scoring_func in ("softmax", "sigmoid")
-            and layer.custom_routing_function is None
-            and layer.hash_indices_table is None
-            and not layer.moe_config.require_decomposed_backend
-        )
+        _mathematics_of(layer)  # refuses before any weight is loaded
+        # The layer's runner, which holds the router, is made next and entered here.
+        self._runners = get_current_vllm_config().compilation_config.static_forward_context
+        self._router: Router | None = None
 
     @property
     def is_monolithic(self) -> bool:
-        return self._routes_itself
+        return self._router is not None
 
     def create_weights(self, layer: Any, **_: Any) -> None:
         """The weights are in the pack."""
@@ -67,14 +120,11 @@ class HybridMethod(FusedMoEMethodBase):
 
     def bind(self, layer: Any, experts: Experts, index: int, flags: Tensor) -> None:
         """After loading, when the router's bias has its values."""
-        shape = experts.pack.layers[index].shape
-        if (shape.experts, shape.hidden) != (layer.global_num_experts, layer.hidden_size):
-            raise HybridMoEError(
-                f"{layer.layer_name} has {layer.global_num_experts} experts of size "
-                f"{layer.hidden_size}, and {experts.pack.path} has {shape.experts} of size "
-                f"{shape.hidden}. Drop any override of the model's configuration."
-            )
-        self.split_layer = experts.layer(index, _router_of(layer) if self._routes_itself else None)
+        vllm_router = self._runners[layer.layer_name].router
+        _refuse(layer, {"experts that compute nothing": hasattr(vllm_router, "zero_expert_type")})
+        _check_against_pack(layer, experts, index)
+        self._router = _fused_router(layer, vllm_router)
+        self.split_layer = experts.layer(index, self._router)
         self.flags = flags
 
     def apply_monolithic(

@@ -58,6 +58,10 @@ class HostAttentionBackend(AttentionBackend):
         return True
 
 
+class _Metadata(ops.Sequences):
+    """Unlike a bare tuple, it takes the attribute that vLLM sets for attention in chunks."""
+
+
 class SequencesBuilder(AttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], config: VllmConfig, device: torch.device
@@ -71,7 +75,7 @@ class SequencesBuilder(AttentionMetadataBuilder):
         fast_build: bool = False,
     ) -> ops.Sequences:
         step = common_attn_metadata
-        return ops.Sequences(
+        return _Metadata(
             step.query_start_loc.int(), step.seq_lens.int(), step.block_table_tensor.int()
         )
 

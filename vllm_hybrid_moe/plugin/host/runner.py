@@ -42,10 +42,6 @@ def _supply_ops() -> None:
     supply_routing()
 
 
-def _untouched_zeros(size: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(allocate(size)).view(torch.int8)
-
-
 class HostRunner(StandaloneCPUModelRunner):
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
         _supply_ops()
@@ -63,7 +59,12 @@ class HostRunner(StandaloneCPUModelRunner):
         self.layers.adopt(self.model)
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
-        with patch.object(worker_utils, "_allocate_kv_cache_buffer", _untouched_zeros):
+        def zeros(size: int, device: torch.device) -> Tensor:
+            untouched = torch.from_numpy(allocate(size)).view(torch.int8)
+            # A size that the user chose is taken at once, so that memory stays flat afterwards.
+            return untouched.zero_() if self.cache_config.kv_cache_memory_bytes else untouched
+
+        with patch.object(worker_utils, "_allocate_kv_cache_buffer", zeros):
             super().initialize_kv_cache(*args, **kwargs)
 
     def update_pp_decode_requests(self) -> None:

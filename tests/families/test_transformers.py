@@ -1,0 +1,158 @@
+"""Each family's pack, and the adapter and calibration, against Transformers' own model."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from support.families import (
+    CONFIGS,
+    PRECISE,
+    build,
+    expert_modules,
+    lacking_one_feature,
+    liven,
+    weights_of,
+    with_weights_from,
+)
+from support.layers import relative_error
+from support.text import byte_tokenizer, made_up_lines
+from vllm_hybrid_moe.adapters.transformers import from_pretrained
+from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
+from vllm_hybrid_moe.calibrate.generation import generate
+from vllm_hybrid_moe.calibrate.model import StagedModel
+from vllm_hybrid_moe.calibrate.prepare import prepare
+from vllm_hybrid_moe.calibrate.source import unquantised
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.pack.store import open_pack
+
+CPU = torch.device("cpu")
+TOKENS = torch.randint(3, 259, (1, 60), generator=torch.Generator().manual_seed(0))
+# The best uniform grid of 5 bits leaves 0.059 of a bell-shaped weight.
+WEIGHT_ERROR = 0.065
+# What int8 activations leave. A median, since a few tokens change experts in the second layer.
+LOGIT_ERROR = 0.03
+
+
+def logit_error(model, exact):
+    ours, theirs = model(TOKENS).logits, exact(TOKENS).logits
+    return ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).median()
+
+
+def staged(folder):
+    checkpoint = Checkpoint(folder)
+    return StagedModel(checkpoint, unquantised(checkpoint), CPU)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_pack_is_as_near_to_its_source_as_its_bits_allow(family, name):
+    tiny = family(name)
+    for layer, module in expert_modules(tiny.source).items():
+        for expert in range(8):
+            stored = tiny.pack.layers[layer].dequantise(expert, precise=True)
+            for part, weight in weights_of(module, expert).items():
+                assert relative_error(getattr(stored, part).flatten(), weight.flatten()) < WEIGHT_ERROR
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_adapter_follows_transformers_in_every_feature(family, name):
+    tiny = family(name)
+    split = from_pretrained(tiny.folder, threads=1, **PRECISE)
+    assert not any(".experts." in key for key, _ in split.named_parameters())
+    assert logit_error(split, tiny.model) < LOGIT_ERROR
+    for feature, lacking in lacking_one_feature(name, tiny.model):
+        assert logit_error(split, lacking) > LOGIT_ERROR, feature
+
+
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name != "deepseek_v4"])
+def test_a_layer_at_a_time_from_the_checkpoint_is_transformers_model(family, name):
+    tiny = family(name)
+    model = staged(tiny.folder)
+    ours = torch.cat(list(model.log_probabilities(model.finish(model.embed(TOKENS)))), 1)
+    assert torch.allclose(ours, tiny.source(TOKENS).logits.log_softmax(-1), atol=1e-3)
+
+
+def test_layers_that_need_more_than_the_stream_are_refused_by_name(family):
+    with pytest.raises(HybridMoEError, match=r"deepseek_v4\) cannot be calibrated"):
+        staged(family("deepseek_v4").folder)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "deepseek_v3"])
+def test_written_text_is_transformers_own(family, name):
+    tiny, prompt = family(name), TOKENS[:, :30]
+    ((_, answer),) = generate(staged(tiny.folder).model, prompt.tolist(), 10, set(), CPU)
+    whole = torch.cat([prompt, torch.tensor([answer])], 1)
+    assert answer == tiny.source(whole).logits[0, 29:-1].argmax(-1).tolist()
+
+
+def edited_copy(folder, to, **config):
+    path = shutil.copytree(folder, to / "edited") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return path.parent
+
+
+def test_kimi_runs_as_deepseek_and_unknown_code_is_not_run(family, tmp_path):
+    tiny = family("deepseek_v3")
+    own_code = {"auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    kimi = edited_copy(tiny.folder, tmp_path / "a", model_type="kimi_k2", **own_code)
+    assert logit_error(from_pretrained(kimi, threads=1, **PRECISE), tiny.model) < LOGIT_ERROR
+    with pytest.raises(HybridMoEError, match=r"\(novel\).*does not know this type"):
+        staged(edited_copy(tiny.folder, tmp_path / "b", model_type="novel", **own_code))
+
+
+def test_a_clamp_that_the_model_ignores_is_refused(family, tmp_path):
+    with pytest.raises(HybridMoEError, match="MixtralExperts has mathematics of its own"):
+        staged(edited_copy(family("mixtral").folder, tmp_path, swiglu_limit=10.0))
+
+
+_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+MULTIMODAL = {
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 128}),
+    "llama4": ("llama4_text", {**_VISION, "projector_input_dim": 32, "projector_output_dim": 32, "vision_output_dim": 32}),
+    "gemma4": ("gemma4_text", _VISION),
+    "kimi_k25": ("deepseek_v3", _VISION),
+    "minimax_m3_vl": ("minimax_m3_vl_text", _VISION),
+}
+
+
+@pytest.mark.parametrize("kind", MULTIMODAL)
+def test_inside_a_multimodal_model(kind, tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+
+
+    text, vision = MULTIMODAL[kind]
+    config = AutoConfig.for_model(kind, text_config=build(text).config.to_dict(), vision_config=dict(vision), tie_word_embeddings=False)
+    source = liven(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
+    source.save_pretrained(tmp_path)
+    # Transformers writes Kimi's layers as "blocks", which neither its publisher nor vLLM does.
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({key.replace("model.blocks.", "model.layers."): v.clone() for key, v in tensors.items()}, file)
+    byte_tokenizer().save_pretrained(tmp_path)
+    model = with_weights_from(open_pack(Checkpoint(tmp_path), Settings.parse(PRECISE)), source)
+    assert logit_error(from_pretrained(tmp_path, threads=1, **PRECISE), model) < LOGIT_ERROR
+    layered = staged(tmp_path)
+    ours = next(layered.log_probabilities(layered.finish(layered.embed(TOKENS))))
+    assert torch.allclose(ours, source(TOKENS).logits.log_softmax(-1), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["gpt_oss", "llama4_text", "gemma4_text", "minimax_m3_vl_text", "nemotron_h_latent"]
+)
+def test_calibration_keeps_the_mathematics(family, name, tmp_path):
+
+
+    tiny, text = family(name), tmp_path / "text"
+    text.write_text("\n".join(made_up_lines(80)), encoding="utf-8")
+    prepare(str(tiny.folder), tmp_path / "out", text, MeanRecipe(3, 2), windows=8, workers=1)
+    plain = from_pretrained(tiny.folder, threads=1, **PRECISE)
+    calibrated = from_pretrained(tmp_path / "out", threads=1, critical="all")
+    errors = logit_error(calibrated, tiny.source), logit_error(plain, tiny.source)
+    print(name, errors)
+    # These tokens are unlike the text, so calibration cannot gain on them.
+    assert errors[0] < 1.5 * errors[1]
