@@ -8,16 +8,12 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import torch
-from transformers import AutoTokenizer
 
-from vllm_hybrid_moe.adapters.skeleton import load_skeleton
-from vllm_hybrid_moe.adapters.transformers import split_layers
 from vllm_hybrid_moe.bench.report import table
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.planning.trace import Trace
 from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
-from vllm_hybrid_moe.runtime.experts import open_experts
 
 SHARES = (0.05, 0.1, 0.25, 0.5)
 PROMPT_TOKENS, DECODED_TOKENS = 128, 512
@@ -28,19 +24,10 @@ STEPS_UNSEEN = 2
 def record(model, texts):
     """Each step's uses [steps, layers, experts], and which steps decode."""
     checkpoint = Checkpoint(model)
-    experts = open_experts(checkpoint, Settings())
-    run, chosen, steps = split_layers(experts, experts.rules), [], []
-    skeleton, _ = load_skeleton(
-        checkpoint, lambda *args: chosen.append(args[2]) or run(*args), torch.float32
-    )
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+    steps = []
     for text in texts:
-        ids = tokenizer(text.read_text()[:20_000]).input_ids[: PROMPT_TOKENS + DECODED_TOKENS]
-        chosen.clear()
-        skeleton.base_model(torch.tensor([ids]))
-        uses = (
-            torch.nn.functional.one_hot(torch.stack(chosen, 1), checkpoint.experts).sum(2).numpy()
-        )
+        trace = Trace.record(checkpoint, Settings(), text.read_text(), PROMPT_TOKENS + DECODED_TOKENS)
+        uses = np.eye(checkpoint.experts, dtype=int)[trace.experts].sum(2)
         steps += [uses[:PROMPT_TOKENS].sum(0), *uses[PROMPT_TOKENS:]]
     return np.array(steps), checkpoint.top_k
 

@@ -10,12 +10,14 @@ from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.errors import HybridMoEError
 
 COMMANDS = {
+    "plan": "will a model fit, where will it sit, and how fast will it be",
     "prepare": "write a calibrated, self-contained model folder",
     "tune": "search a prepared folder's profile again, for a new workload or target",
     "eval": "measure quality against the unquantised model",
     "inspect": "list a pack's contents and verify its checksums",
     "bench": "measure speed, beside llama.cpp",
-    "doctor": "describe this machine, and test the kernels and the hand-off on its device",
+    "doctor": "find what stops or slows serving on this machine, and test its device",
+    "cache": "list the converted packs, or prune them",
 }
 
 

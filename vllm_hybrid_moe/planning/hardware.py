@@ -6,8 +6,8 @@ from typing import NamedTuple
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.placement import Costs
 
-# Measured with the AVX2 kernels: the shares of the peaks that the experts reach, the multiply-adds
-# whose time unpacking a byte takes, and the threads' joins in a round.
+# Measured with the AVX2 kernels: the shares of the peaks that the experts reach, the unpacking of a
+# byte in multiply-adds, and the threads' joins in a round.
 CPU_READING_SHARE, CPU_MULTIPLYING_SHARE = 0.85, 0.72
 UNPACKING_MACS = 3.6
 ROUND_SECONDS = 20e-6
@@ -58,6 +58,7 @@ class Split(NamedTuple):
 # Peaks to go by where none is given: a core with AVX2, an RTX 4090, and MoNDE's device.
 CORE_MACS = 100e9
 GPU_PEAK = Rates(1008e9, 165e12 / 2)
+NO_GPU = Accelerators(0, 0, GPU_PEAK)
 NEAR_DEVICE = Accelerators(0, 512 * 2**30, Rates(512e9, 2e12 / 2))
 # In practice: PCIe 4 ×16, and an NVMe disk.
 LINK_SPEED, DISK_SPEED = 25e9, 3e9
@@ -72,7 +73,7 @@ class Hardware:
     # Of all cores together, as `hybrid-moe doctor` measures it.
     cpu_peak: Rates
     nodes: int = 1
-    gpus: Accelerators = Accelerators(0, 0, GPU_PEAK)
+    gpus: Accelerators = NO_GPU
     near: Accelerators = NEAR_DEVICE
     link: float = LINK_SPEED
     disk: float = DISK_SPEED

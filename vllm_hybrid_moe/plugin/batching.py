@@ -5,29 +5,16 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.planning.footprint import largest_batch
 from vllm_hybrid_moe.routing.placement import LEAST_STREAMED_TOKENS
 
-# A streamed step sends each expert once however long it is, so the longer the better.
-BATCH_SIZES = (8192, 4096)
-# Of the GPU's memory: scratch takes room from the cache.
-MOST_SCRATCH_SHARE = 0.08
 _CAPTURE_LIMITS = (
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
     "prefill_cudagraph_capture_token_sizes",
     "max_prefill_cudagraph_capture_tokens",
 )
-
-
-def _largest_batch(checkpoint: Checkpoint, model_config: Any) -> int:
-    from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
-
-    room = MOST_SCRATCH_SHARE * current_platform.get_device_total_memory()
-    sizes = checkpoint.top_k, checkpoint.experts, checkpoint.hidden
-    layer = *sizes, groups_in(checkpoint.intermediate), model_config.dtype
-    return next((n for n in BATCH_SIZES if ExpertPass.bytes_needed(n, *layer) <= room), 0)
 
 
 def make_room_for_streaming(args: Any, model_config: Any, is_size_free: bool) -> None:
@@ -38,7 +25,8 @@ def make_room_for_streaming(args: Any, model_config: Any, is_size_free: bool) ->
     checkpoint = Checkpoint(model_config.model, model_config.revision, args.download_dir)
     if is_size_free and checkpoint.experts:
         most = args.max_num_seqs * model_config.max_model_len
-        wanted = min(_largest_batch(checkpoint, model_config), most)
+        memory = current_platform.get_device_total_memory()
+        wanted = min(largest_batch(checkpoint.family, memory, model_config.dtype), most)
         args.max_num_batched_tokens = max(args.max_num_batched_tokens, wanted)
 
     # A graph cannot stream, and a step that the pool takes this long over gains nothing from one.

@@ -1,0 +1,100 @@
+"""The arguments that describe a machine to `hybrid-moe plan`."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from vllm_hybrid_moe.cli.options import count
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.machine import numa_nodes, total_memory, usable_cores
+from vllm_hybrid_moe.planning import probing
+from vllm_hybrid_moe.planning.hardware import (
+    CORE_MACS,
+    DISK_SPEED,
+    GPU_PEAK,
+    LINK_SPEED,
+    NEAR_DEVICE,
+    NO_GPU,
+    Accelerators,
+    Hardware,
+    Rates,
+)
+
+_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([mgt])(?:i?b?|flops?|macs?))?(?:/s)?")
+# Of the usual unit: anything beyond was surely given in another.
+_LARGEST = 1e6
+
+
+def _quantity(step: int, usual: str, example: str, factor: float = 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if match := _QUANTITY.fullmatch(text.strip().lower()):
+            value, unit = (step ** ("mgt".index(p) + 2) for p in (match[2] or usual, usual))
+            if 0 < (value := float(match[1]) * value) < _LARGEST * unit:
+                return max(1, round(value * factor))
+        raise argparse.ArgumentTypeError(f"{text!r} is not a figure such as {example}")
+
+    return parse
+
+
+# As on the box: a "24 GB" card has 24 GiB.
+_memory = _quantity(1024, "g", "24GB")
+_speed = _quantity(1000, "g", "80GB/s")
+_tflops = _quantity(1000, "t", "165", factor=1 / 2)
+
+
+def _card(text: str) -> int:
+    return 0 if text.strip().lower() in ("0", "none") else _memory(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("another machine", "What you leave out is this one's.").add_argument
+    add("--gpu-memory", type=_card, metavar="GB", help="of each GPU; 0 for no GPU")
+    add("--gpus", type=count, metavar="N")
+    add("--ram", type=_memory, metavar="GB")
+    add("--bandwidth", type=_speed, metavar="GB/s", help="of all RAM, as `doctor` measures it")
+    add("--cores", type=count, metavar="N", help="physical ones")
+    add("--int8-peak", type=_speed, metavar="GMAC/s", help="of all cores, as `doctor` measures it")
+    add("--numa-nodes", type=count, metavar="N")
+    add("--gpu-bandwidth", type=_speed, metavar="GB/s", help="of each GPU's memory")
+    add = parser.add_argument_group("figures that are assumed unless given").add_argument
+    add("--gpu-tflops", type=_tflops, default=GPU_PEAK.macs, metavar="X", help="in bf16 (165)")
+    add("--link", type=_speed, default=LINK_SPEED, metavar="GB/s", help="to each GPU (25)")
+    add("--disk", type=_speed, default=DISK_SPEED, metavar="GB/s", help="(3)")
+    add = parser.add_argument_group("near-memory devices in place of the CPUs").add_argument
+    near, (bandwidth, macs) = NEAR_DEVICE.memory, NEAR_DEVICE.peak
+    add("--near-devices", type=count, default=0, metavar="N")
+    add("--near-memory", type=_memory, default=near, metavar="GB", help="of each (512)")
+    add("--near-bandwidth", type=_speed, default=bandwidth, metavar="GB/s", help="of each (512)")
+    add("--near-tflops", type=_tflops, default=macs, metavar="X", help="of each (2)")
+
+
+def _gpus(args: argparse.Namespace) -> Accelerators:
+    gpus = probing.gpus()
+    if args.gpu_memory is not None:
+        gpus = Accelerators(1, args.gpu_memory, GPU_PEAK) if args.gpu_memory else NO_GPU
+    if not gpus.number and (args.gpus or args.gpu_bandwidth):
+        raise HybridMoEError("There is no GPU to go by. Give its size too, as in --gpu-memory 24GB.")
+    peak = Rates(args.gpu_bandwidth or gpus.peak.bytes, args.gpu_tflops)
+    return Accelerators(args.gpus or gpus.number, gpus.memory, peak)
+
+
+def hardware_of(args: argparse.Namespace, settings: Settings) -> Hardware:
+    cores, bandwidth = args.cores or usable_cores(), args.bandwidth
+    macs = args.int8_peak or (args.cores and cores * CORE_MACS)
+    if not (bandwidth and macs):
+        measured = probing.cpu_peak()
+        bandwidth, macs = bandwidth or measured.bytes, macs or measured.macs
+    gpus = _gpus(args)
+    threads = cores if settings.threads == "auto" else settings.threads * max(gpus.number, 1)
+    near = Rates(args.near_bandwidth, args.near_tflops)
+    return Hardware(
+        ram=args.ram or total_memory(),
+        cores=min(threads, cores),
+        cpu_peak=Rates(bandwidth, macs * min(threads / cores, 1)),
+        nodes=args.numa_nodes or numa_nodes(),
+        gpus=gpus,
+        near=Accelerators(args.near_devices, args.near_memory, near),
+        link=args.link,
+        disk=args.disk,
+    )

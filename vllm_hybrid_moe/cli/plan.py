@@ -1,0 +1,115 @@
+"""hybrid-moe plan: will a model fit, where will it sit, and how fast will it be."""
+
+import argparse
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vllm_hybrid_moe.cli import hardware
+from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
+from vllm_hybrid_moe.config import SECTION, Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, read_config
+from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
+from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.planning.advice import advise
+from vllm_hybrid_moe.planning.forecast import Forecast
+from vllm_hybrid_moe.planning.hardware import Split
+from vllm_hybrid_moe.planning.model import Model
+from vllm_hybrid_moe.planning.probing import free_disk
+from vllm_hybrid_moe.planning.report import as_text, figures_of
+from vllm_hybrid_moe.planning.trace import Trace
+from vllm_hybrid_moe.runtime.rules import choose_rules, fixed_rule
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a hub name, a folder or a config.json; no weights are fetched")
+    add("--max-model-len", type=count, metavar="N", help="by default 32768, or what fits")
+    add("--split", choices=("tensor", "pipeline"), help="over several GPUs; tensor if it can be")
+    add_settings(parser)
+    add("--routing", type=_path, metavar="FILE", help="replay this, and not routing drawn evenly")
+    add("--record", type=_path, metavar="TEXT", help="first run the model on this, into --routing")
+    add("--json", action="store_true")
+    hardware.add_arguments(parser)
+
+
+def _model_name(text: str) -> str:
+    if is_gguf(text):
+        raise HybridMoEError(f"A GGUF file has no {CONFIG_FILE}. Name the model that it came from.")
+    if (path := _path(text)).is_file() and path.name != CONFIG_FILE:
+        raise HybridMoEError(f"{path} is no model. Give a hub name, a folder or a {CONFIG_FILE}.")
+    return str(path.parent) if path.is_file() else str(path) if path.is_dir() else text
+
+
+def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Forecast:
+    model = Model.from_config(name, read_config(name))
+    pack = Pack(path) if (path := Path(name, PACK_FILE)).exists() else None
+    machine = hardware.hardware_of(args, settings)
+    gpus, heads = max(machine.gpus.number, 1), model.attention.heads
+    forecast = Forecast(model, machine, settings, Split(tensor=gpus), args.max_model_len, pack)
+    if heads % gpus and args.split == "tensor":
+        raise HybridMoEError(f"{gpus} GPUs cannot share {heads} heads. Use --split pipeline.")
+    is_cramped = forecast.gpu and forecast.gpu.spare < 0
+    if args.split == "pipeline" or heads % gpus or (is_cramped and not args.split):
+        forecast = replace(forecast, split=Split(pipeline=gpus))
+    forecast.check()
+    return forecast
+
+
+def _trace(name: str, args: argparse.Namespace, forecast: Forecast) -> Trace:
+    family = forecast.model.family
+    if args.record:
+        try:
+            text = args.record.read_text(encoding="utf-8-sig", errors="replace")
+        except OSError as error:
+            raise HybridMoEError(f"Cannot read {args.record}: {error.strerror}.") from None
+        if args.routing and args.routing.exists():
+            raise HybridMoEError(f"{args.routing} exists. Leave --record out, or name a new file.")
+        trace = Trace.record(Checkpoint(name), Settings(recipe=forecast.settings.recipe), text)
+        if args.routing:
+            trace.save(args.routing)
+        return trace
+    return Trace.load(args.routing, family) if args.routing else Trace.drawn(family)
+
+
+def _command(name: str, forecast: Forecast, pairs: list[str]) -> str:
+    words = ["vllm", "serve", name, "--moe-backend", "hybrid"]
+    if forecast.context < forecast.model.attention.longest_context:
+        words += ["--max-model-len", str(forecast.context)]
+    for kind, size in forecast.split._asdict().items():
+        words += [f"--{kind}-parallel-size", str(size)] * (size > 1)
+    if pairs:
+        values: dict[str, Any] = dict(pair.split("=", 1) for pair in pairs)
+        values |= {key: int(value) for key, value in values.items() if value.isdecimal()}
+        words += ["--additional-config", json.dumps({SECTION: values})]
+    return shlex.join(words)
+
+
+def run(args: argparse.Namespace) -> None:
+    settings, name = parse_settings(args.set), _model_name(args.model)
+    forecast = _forecast(name, args, settings)
+    family, is_recorded = forecast.model.family, bool(args.record or args.routing)
+    rule = fixed_rule(family.top_k, settings)
+    rules, critical = [rule] * len(family.layers), f"{rule.count} of {family.top_k} critical"
+    # A profile's thresholds mean nothing to gates that were drawn.
+    if forecast.pack and is_recorded:
+        chosen = choose_rules(Checkpoint(name), forecast.pack, settings)
+        if (profiled := [chosen[index] for index in family.layers]) != rules:
+            rules, critical = profiled, "the folder's profile"
+    simulator = forecast.simulator(_trace(name, args, forecast), rules)
+    is_here = not (forecast.pack or args.ram or args.gpu_memory)
+    figures = figures_of(forecast, simulator) | {
+        "routing": f"{'recorded' if is_recorded else 'even'} routing, {critical}",
+        "advice": list(advise(forecast, free_disk(cache_folder()) if is_here else None)),
+        "command": _command(name, forecast, args.set),
+    }
+    print(json.dumps(figures, indent=2) if args.json else as_text(figures, forecast))

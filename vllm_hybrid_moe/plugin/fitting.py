@@ -1,0 +1,52 @@
+"""The check that `hybrid-moe plan` makes of the GPU, before a conversion that may take hours."""
+
+import logging
+from typing import Any
+
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.planning.footprint import KV_SLACK, Footprint
+from vllm_hybrid_moe.planning.hardware import Split
+from vllm_hybrid_moe.planning.model import HALF, Model
+
+logger = logging.getLogger(__name__)
+
+
+def _changes_dense_size(config: Any, model: Model) -> bool:
+    offload = config.offload_config
+    is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+    return bool(is_offloaded or (config.model_config.quantization and not model.quantisation.method))
+
+
+def check_gpu_fit(config: Any, checkpoint: Checkpoint, gpus: list[int]) -> None:
+    """`gpus` has the memory of each card here. Refuses what cannot fit, and warns of what may not.
+
+    Where cards differ, or lie on other machines, vLLM's own check is the first.
+    """
+    parallel, cache, served = config.parallel_config, config.cache_config, config.model_config
+    split = Split(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
+    text = served.hf_text_config.to_dict()
+    if len(gpus) < split.workers or "num_attention_heads" not in text:
+        return
+    shapes = {name: shape for name, shape in checkpoint.shapes.items() if "vis" not in name}
+    model = Model.of(checkpoint.name, checkpoint.config, text, shapes)
+    if _changes_dense_size(config, model):
+        return
+    # With -1, vLLM takes as long a context as fits.
+    context = 1 if served.original_max_model_len == -1 else served.max_model_len
+    is_half = cache.cache_dtype in ("auto", "float16", "bfloat16")
+    footprint = Footprint(
+        model,
+        round(max(gpus) * (cache.gpu_memory_utilization or 1)),
+        split,
+        context,
+        config.scheduler_config.max_num_batched_tokens,
+        HALF if is_half else 1,
+    )
+    if footprint.spare >= 0:
+        return
+    needs = footprint.needs
+    is_known = model.attention.is_plain and is_half and parallel.decode_context_parallel_size == 1
+    if needs.dense + needs.kv / KV_SLACK * is_known > footprint.memory:
+        raise HybridMoEError(footprint.shortfall())
+    logger.warning("By estimate, %s", footprint.shortfall())
