@@ -12,4 +12,3 @@ RUN --mount=from=build,source=/wheels,target=/wheels \
     python3 -m pip install --no-cache-dir /wheels/*.whl
 ENV HYBRID_MOE_CACHE=/cache/hybrid-moe HF_HOME=/cache/huggingface
 VOLUME /cache
-ENTRYPOINT ["vllm", "serve", "--moe-backend", "hybrid"]

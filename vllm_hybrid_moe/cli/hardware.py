@@ -1,6 +1,7 @@
 """The arguments that describe a machine to `hybrid-moe plan`."""
 
 import argparse
+import logging
 import re
 from collections.abc import Callable
 
@@ -20,6 +21,8 @@ from vllm_hybrid_moe.planning.hardware import (
     Hardware,
     Rates,
 )
+
+logger = logging.getLogger(__name__)
 
 _QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([mgt])(?:i?b?|flops?|macs?))?(?:/s)?")
 # Of the usual unit: anything beyond was surely given in another.
@@ -83,6 +86,8 @@ def hardware_of(args: argparse.Namespace, settings: Settings) -> Hardware:
     cores, bandwidth = args.cores or usable_cores(), args.bandwidth
     macs = args.int8_peak or (args.cores and cores * CORE_MACS)
     if not (bandwidth and macs):
+        if crowding := probing.crowding():
+            logger.warning("%s, so this machine will seem slower than it is.", crowding)
         measured = probing.cpu_peak()
         bandwidth, macs = bandwidth or measured.bytes, macs or measured.macs
     gpus = _gpus(args)

@@ -83,7 +83,9 @@ def _trace(name: str, args: argparse.Namespace, forecast: Forecast) -> Trace:
 
 def _command(name: str, forecast: Forecast, pairs: list[str]) -> str:
     words = ["vllm", "serve", name, "--moe-backend", "hybrid"]
-    if forecast.context < forecast.model.attention.longest_context:
+    # With no GPU the KV cache takes only what it uses.
+    is_limited = forecast.gpu or forecast.wanted_context
+    if is_limited and forecast.context < forecast.model.attention.longest_context:
         words += ["--max-model-len", str(forecast.context)]
     for kind, size in forecast.split._asdict().items():
         words += [f"--{kind}-parallel-size", str(size)] * (size > 1)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.store import AUTO_RECIPES
+from vllm_hybrid_moe.planning.footprint import Footprint
 from vllm_hybrid_moe.planning.forecast import Forecast
 from vllm_hybrid_moe.planning.sizes import GIB, as_sold, shown
 
@@ -34,32 +36,59 @@ def _with_recipe(forecast: Forecast, recipe: AnyRecipe) -> Forecast:
     return replace(forecast, settings=replace(forecast.settings, recipe=recipe))
 
 
-def advise(forecast: Forecast, free_disk: int | None) -> Iterator[str]:
-    """`free_disk` is the cache's, if the model is yet to be converted on this machine."""
+def _on_ram(forecast: Forecast) -> Iterator[str]:
     recipe, best = forecast.host.recipe, AUTO_RECIPES[0]
     if not _is_held(forecast):
-        yield (
-            f"RAM is short, so experts stream from disk, which is slow. "
-            f"{_ram_to_hold(_with_recipe(forecast, recipe))} would hold them."
-        )
-        others = (_with_recipe(forecast, other) for other in SMALLER_RECIPES)
-        if not forecast.pack and (held := next(filter(_is_held, others), None)):
-            yield f"Recipe {held.recipe} fits as it is, at a cost in accuracy: --set recipe={held.recipe}"
+        ram = _ram_to_hold(_with_recipe(forecast, recipe))
+        yield f"RAM is short, so experts stream from disk, which is slow. {ram} would hold them."
+        others = [] if forecast.pack else [_with_recipe(forecast, n) for n in SMALLER_RECIPES]
+        if held := next(filter(_is_held, others), None):
+            yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
+        elif recipe == best and others:
+            smaller = others[1]
+            yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
     elif forecast.settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
         ram = _ram_to_hold(_with_recipe(forecast, best))
         yield (
             f"RAM is short for recipe {best}, which is more accurate and needs {ram}. "
-            "`hybrid-moe prepare` wins back much of the difference."
+            "`hybrid-moe prepare` lowers the error at any size."
         )
-    if free_disk is not None and free_disk < (size := forecast.pack_bytes(recipe)):
+
+
+def _on_disk(forecast: Forecast, free: int) -> Iterator[str]:
+    pack, source = forecast.pack_bytes(forecast.host.recipe), forecast.model.source_bytes
+    if free < pack:
         yield (
-            f"The cache's disk has {shown(free_disk)} free, and the pack needs {shown(size)}. Make "
+            f"The cache's disk has {shown(free)} free, and the pack needs {shown(pack)}. Make "
             "room with `hybrid-moe cache`, or point HYBRID_MOE_CACHE elsewhere."
         )
-    if forecast.gpu and forecast.cached_bytes == forecast.base_bytes:
-        whole = forecast.model.source_bytes / forecast.split.workers - forecast.gpu.needs.dense
-        if whole < forecast.gpu.spare:
-            yield "The whole model fits the GPU, so vLLM is faster without `--moe-backend hybrid`."
+    elif free < pack + source and not Path(forecast.model.family.name).is_dir():
+        yield (
+            f"The cache's disk has {shown(free)} free, too little for both download and pack. "
+            "`hybrid-moe prepare --no-calibration` needs room for little more than the pack."
+        )
+
+
+def _on_gpu(forecast: Forecast, gpu: Footprint) -> Iterator[str]:
+    model, workers = forecast.model, forecast.split.workers
+    if forecast.pack:
+        return
+    if model.source_bytes / workers - gpu.needs.dense < gpu.spare:
+        yield "The whole model fits the GPU, so vLLM is faster without `--moe-backend hybrid`."
+    elif not model.quantisation.method and model.dense.body / workers > gpu.spare:
+        yield (
+            f"An FP8 checkpoint of this model would leave {shown(model.dense.body / workers)} "
+            "more of the GPU for bases or context."
+        )
+
+
+def advise(forecast: Forecast, free_disk: int | None) -> Iterator[str]:
+    """`free_disk` is the cache's, if the model is to be converted on this machine."""
+    yield from _on_ram(forecast)
+    if free_disk is not None:
+        yield from _on_disk(forecast, free_disk)
+    if forecast.gpu:
+        yield from _on_gpu(forecast, forecast.gpu)
     if forecast.hardware.near.number:
         yield "Near-memory devices are simulated only. The command below runs on the CPUs."
     if forecast.settings.remote_units:

@@ -18,15 +18,14 @@ from vllm_hybrid_moe.native.library import instruction_set, instruction_sets
 from vllm_hybrid_moe.native.team import bind_memory
 from vllm_hybrid_moe.pack.store import cache_folder
 from vllm_hybrid_moe.planning import probing
-from vllm_hybrid_moe.planning.hardware import CPU_READING_SHARE
 from vllm_hybrid_moe.planning.sizes import GIB, as_sold
 
 ROOT = Path("/")
 PACKAGES = ("vllm", "torch", "triton", "ray", "transformers", "gguf")
 LEAST_CAPABILITY = (8, 0)
-# Under what one channel of DDR4 gives a core, and a full board gives each of its cores.
+# A board with every memory channel filled gives each core more than this.
 SLOW_BYTES_FOR_EACH_CORE = 1.5e9
-# The smallest of the models that need offloading has a pack of 18 GB.
+# Qwen3-30B, about the smallest model worth offloading, has a pack of 18 GB.
 LITTLE_DISK = 20e9
 _SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "fuse", "9p", "lustre")
 
@@ -164,25 +163,23 @@ def memory() -> Iterator[Finding]:
 
 
 def speed() -> Iterator[Finding]:
-    cores = machine.usable_cores()
-    busy = psutil.cpu_percent(0.2) / 100 * (os.cpu_count() or 1)
-    peak = probing.cpu_peak()
+    cores, crowding, peak = machine.usable_cores(), probing.crowding(), probing.cpu_peak()
     yield _finding(
         "bandwidth_gb_s",
         peak.bytes / 1e9,
         (
             peak.bytes < SLOW_BYTES_FOR_EACH_CORE * cores,
-            f"That is little for {cores} cores, and decoding reads at {CPU_READING_SHARE:.0%} of "
-            "it. See with `dmidecode -t memory` that every channel is filled, at its rated speed.",
+            f"That is little for {cores} cores, and it sets the pace of decoding. "
+            "See with `dmidecode -t memory` that every channel is filled, at its rated speed.",
         ),
     )
     yield _finding(
         "int8_peak_gmac_s",
         peak.macs / 1e9,
         (
-            busy > cores / 4,
-            f"Other programs keep {busy:.1f} cores busy, so both figures are low, and a layer "
-            "waits for its slowest thread. Stop them, or lower `threads`.",
+            crowding,
+            f"{crowding}, so both figures are low, and a layer waits for its slowest thread. Stop "
+            "them, or lower `threads`.",
         ),
     )
 

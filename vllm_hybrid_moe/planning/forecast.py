@@ -14,12 +14,14 @@ from vllm_hybrid_moe.planning.footprint import VLLM_BATCH, Footprint, largest_ba
 from vllm_hybrid_moe.planning.hardware import Hardware, Split
 from vllm_hybrid_moe.planning.model import HALF, Model
 from vllm_hybrid_moe.planning.simulator import Simulator
-from vllm_hybrid_moe.planning.sizes import shown
+from vllm_hybrid_moe.planning.sizes import GIB, shown
 from vllm_hybrid_moe.planning.trace import Trace
 from vllm_hybrid_moe.routing.plan import Rule
 
 # A longer context takes the GPU's memory from the bases, so it has to be asked for.
 USUAL_CONTEXT = 32768
+# A context that is chosen to fit leaves this much free, since the working memory is a guess.
+CONTEXT_HEADROOM = 3 * GIB // 2
 # Measured with a tiny model and no GPU: the API server, and each process of the engine.
 SERVER_BYTES, WORKER_BYTES = 900_000_000, 700_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
@@ -46,8 +48,10 @@ class Forecast:
         streams = self.settings.stream_from != "never"
         batch = largest_batch(self.model.family, memory) if streams else VLLM_BATCH
         footprint = Footprint(self.model, memory, self.split, self._asked_context, batch)
-        longest = 0 if self.wanted_context else footprint.longest_context()
-        return replace(footprint, context=longest or footprint.context)
+        if self.wanted_context:
+            return footprint
+        roomy = replace(footprint, memory=memory - CONTEXT_HEADROOM).longest_context()
+        return replace(footprint, context=roomy or footprint.longest_context() or footprint.context)
 
     @property
     def _asked_context(self) -> int:

@@ -1,9 +1,10 @@
 """This machine, as a Hardware."""
 
+import os
 import shutil
 from pathlib import Path
-from statistics import median
 
+import psutil
 import torch
 
 from vllm_hybrid_moe.bench.limits import Limits
@@ -15,10 +16,16 @@ PROBED_BYTES = 2**30
 TRIALS = 3
 
 
+def crowding() -> str:
+    """Empty, unless other programs would spoil a measurement."""
+    busy = psutil.cpu_percent(0.2) / 100 * (os.cpu_count() or 1)
+    return f"Other programs keep {busy:.1f} cores busy" if busy > usable_cores() / 4 else ""
+
+
 def cpu_peak() -> Rates:
     limits = Limits(usable_cores(), min(PROBED_BYTES, total_memory() // 8))
     probes = limits.bandwidth, limits.int8_peak
-    return Rates(*(median(probe() for _ in range(TRIALS)) for probe in probes))
+    return Rates(*(max(probe() for _ in range(TRIALS)) for probe in probes))
 
 
 def gpus() -> Accelerators:
