@@ -77,7 +77,9 @@ def test_what_ram_lacks_comes_from_disk(simulate):
     assert seconds_a_layer(speed) == (TOP_K * BASE + RESIDUAL) / 4 / 10
 
 
-def test_a_long_prompt_is_shared_between_link_and_pool(simulate):
+def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
+    monkeypatch.setattr(hardware, "UNPACKING_MACS", 0)
+
     def prefill(link, **changes):
         return simulate(hardware=replace(SLOW_CORES, link=link), **changes).prefill(4096)
 

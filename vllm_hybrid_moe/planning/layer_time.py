@@ -9,6 +9,9 @@ from vllm_hybrid_moe.planning.hardware import ACTIVATION_BYTES, Rates
 from vllm_hybrid_moe.pool.base import ROUND_TOKENS
 from vllm_hybrid_moe.routing.placement import Costs, Demand, Loads
 
+# Measured: the host divides a step that may stream, while all else waits.
+PLACING_SECONDS = 2e-3
+
 
 class Device(NamedTuple):
     rates: Rates
@@ -35,11 +38,12 @@ def layer_seconds(
     if device is None:
         return pool
     # Each unit's result crosses the link by itself.
-    crossing = demand.tokens * shape.hidden * (1 + costs.units) * ACTIVATION_BYTES / device.link
+    serial = demand.tokens * shape.hidden * (1 + costs.units) * ACTIVATION_BYTES / device.link
     if demand.tokens >= device.stream_from:
         loads = Loads.of(demand, resident, costs, ROUND_TOKENS)
+        serial += PLACING_SECONDS
         if (moved := loads.best()).any():
-            return crossing + loads.seconds(moved)
+            return serial + loads.seconds(moved)
 
     finished = demand.critical * resident[:, None] * shape.code.splits
     neurons = finished.sum() * shape.mathematics.input_matrices * shape.intermediate / shape.blocks
@@ -48,4 +52,4 @@ def layer_seconds(
         neurons * ACTIVATION_BYTES / device.link,
     )
     plain = _device_seconds(demand, demand.plain * resident[:, None], device.rates, gate_up=False)
-    return crossing + partials + max(plain, pool)
+    return serial + partials + max(plain, pool)

@@ -30,9 +30,7 @@ class Costs(NamedTuple):
     device_pair: float = 0.0
     units: int = 1
 
-    def on_pool(
-        self, pairs: np.ndarray, read: np.ndarray, unpacked: np.ndarray | int = 0
-    ) -> np.ndarray:
+    def on_pool(self, pairs: np.ndarray, read: np.ndarray, unpacked: np.ndarray) -> np.ndarray:
         computing = pairs * self.pool_pair + unpacked * self.pool_unpacking
         return np.maximum(computing, read * self.pool_byte) * (pairs > 0)
 
@@ -143,12 +141,17 @@ class Loads(NamedTuple):
             order = needed[np.argsort(price[needed] / self.near[:, needed].sum(0), kind="stable")]
             prefixes = np.pad(changes[order].cumsum(0), ((1, 0), (0, 0)))
             cut = int(self._finish(prefixes).argmin())
-            first = max(0, min(cut - CORE // 2, len(order) - CORE))
-            core = order[first : first + CORE]
-            choices = _COMBINATIONS[: 2 ** len(core), : len(core)]
-            choice = choices[self._finish(prefixes[first] + choices @ changes[core]).argmin()]
             moved = np.zeros(len(changes), bool)
-            moved[order[:first]], moved[core] = True, choice
+            moved[order[:cut]] = True
+            last = max(0, len(order) - CORE)
+            starts = [max(0, min(cut - CORE // 2, last))]
+            # Among few experts each one matters, however far it is from the cut.
+            if 0 < last <= 2 * CORE:
+                starts += [*range(0, last, CORE // 2), last]
+            for core in (order[start : start + CORE] for start in starts):
+                moved[core], choices = False, _COMBINATIONS[: 2 ** len(core), : len(core)]
+                times = self._finish(moved @ changes + choices @ changes[core])
+                moved[core] = choices[times.argmin()]
             return moved
 
         # Which of link and device is the scarcer depends on the choice itself.
