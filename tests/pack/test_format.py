@@ -9,14 +9,25 @@ import numpy as np
 import pytest
 import torch
 
-from support.layers import generator, random_experts, random_layer, relative_error
+from support.layers import (
+    CODES,
+    MATHEMATICS,
+    generator,
+    random_coded_layer,
+    random_experts,
+    random_layer,
+    relative_error,
+)
 from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import GGML, MXFP4, SWIGLU
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.quantise import quantise_layer
 from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.sources.files import Files
+from vllm_hybrid_moe.pack.sources.gguf_header import read_header
 from vllm_hybrid_moe.pack.tiles import pack_codes, unpack_codes
 from vllm_hybrid_moe.pack.writer import write_pack
 
@@ -105,21 +116,59 @@ def test_truncation_anywhere(path, length):
         Pack(path)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_mangled_header_is_refused_or_harmless(path, layers):
-    whole, random = path.read_bytes(), np.random.default_rng(0)
-    header_size, refused = len(whole[:4096].rstrip(b"\0")), 0
-    for _ in range(600):
-        data, at = bytearray(whole), random.integers(header_size)
-        junk = [bytes([random.integers(256)]), b"\xff" * 8, b"\xff\xff\xff\x7f"][random.integers(3)]
-        data[at : at + len(junk)] = junk
-        path.write_bytes(data)
-        try:
-            (pack := Pack(path)).verify()
-        except HybridMoEError:
-            refused += 1
-        else:
-            assert all(
-                all(map(torch.equal, pack.layers[n].planes, layers[n].planes)) for n in layers
-            )
-    assert refused > 500
+@pytest.fixture
+def biased(tmp_path):
+    kinds = {0: (MXFP4, "gpt-oss"), 1: (GGML, "gelu"), 2: (CODES["int4-32-bf16"], "ungated")}
+    layers = {
+        index: random_coded_layer(code, 2, 100, 100, mathematics=MATHEMATICS[name])
+        for index, (code, name) in kinds.items()
+    }
+    layers[3] = random_layer(2, 100, 100)
+    write_pack(tmp_path / "experts.gguf", ORIGIN, layers)
+    return tmp_path / "experts.gguf"
+
+
+def test_a_flipped_byte_in_any_tensor_is_named(biased):
+    whole = biased.read_bytes()
+    tensors = read_header(Files(biased.parent), biased, len(whole)).tensors
+    assert len(tensors) == 32
+    for tensor in filter(lambda tensor: tensor.size, tensors):
+        data = bytearray(whole)
+        data[tensor.start + tensor.size // 2] ^= 1
+        (path := biased.with_name(f"{tensor.start}.gguf")).write_bytes(data)
+        with pytest.raises(HybridMoEError) as caught:
+            Pack(path).verify()
+        layer, part = tensor.name.rsplit(".", 1)
+        words = str(path), f"{layer}.", part
+        assert all(word in str(caught.value) for word in words), caught.value
+
+
+@pytest.mark.parametrize("size", [2**62, 2**40, 5])
+def test_an_absurd_size_is_named(biased, size):
+    data = bytearray(biased.read_bytes())
+    at = data.index(name := b"blk.1.residual") + len(name) + 4
+    data[at : at + 8] = size.to_bytes(8, "little")
+    biased.write_bytes(data)
+    with pytest.raises(HybridMoEError, match=rf"{biased} is damaged.*blk\.1\.residual"):
+        Pack(biased)
+
+
+@pytest.mark.parametrize(
+    ("known", "new"), [(b"blk.0.biases", b"blk.0.offset"), (b"moe.recipe", b"moe.rotate")]
+)
+def test_an_entry_of_a_newer_release_asks_for_an_upgrade(biased, known, new):
+    biased.write_bytes(biased.read_bytes().replace(known, new))
+    with pytest.raises(HybridMoEError, match=rf"{biased} has the .*{new[-6:].decode()}.*Upgrade"):
+        Pack(biased)
+
+
+def test_an_activation_of_a_newer_release_asks_for_an_upgrade(tmp_path):
+    layer = random_layer(1, 128, 128, mathematics=SWIGLU._replace(activation=9))
+    write_pack(tmp_path / "new.gguf", ORIGIN, {0: layer})
+    with pytest.raises(HybridMoEError, match=r"blk\.0\.mathematics.*Upgrade"):
+        Pack(tmp_path / "new.gguf")
+
+
+def test_a_mangled_pack_is_refused_or_harmless_with_little_memory_and_time(biased):
+    command = [sys.executable, Path(__file__).with_name("fuzz_reader.py"), biased, "1000", "0"]
+    assert int(subprocess.check_output(command)) > 800

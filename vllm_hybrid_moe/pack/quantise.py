@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_hybrid_moe.layout import DOWN, GATE_UP
 from vllm_hybrid_moe.native.rounding import round_groups
 from vllm_hybrid_moe.pack.blocks import (
     ExpertPlanes,
@@ -56,11 +57,17 @@ def encode_matrix(matrix: Codes, base_bits: int, residual_bits: int) -> tuple[Te
 
 def quantise_expert(expert: Expert, input_scale: Tensor, bits: np.ndarray) -> ExpertPlanes:
     """Round to nearest, with no calibration data."""
-    gate_up, down = (
-        Codes(*round_groups(matrix, *matrix_bits.tolist()))
-        for matrix, matrix_bits in zip(rotate_expert(expert, input_scale), bits, strict=True)
+    factors = 1 / input_scale, 1 / input_scale, torch.ones(1)
+    rounded = [
+        round_groups(matrix, *matrix_bits.tolist(), matrix_factors)
+        for matrix, matrix_bits, matrix_factors in zip(
+            expert, bits[[GATE_UP, GATE_UP, DOWN]], factors, strict=True
+        )
+    ]
+    codes, scales = (stack_expert(Expert(*parts)) for parts in zip(*rounded, strict=True))
+    return encode_expert(
+        Codes(codes[GATE_UP], scales[GATE_UP]), Codes(codes[DOWN], scales[DOWN]), bits
     )
-    return encode_expert(gate_up, down, bits)
 
 
 def quantise_layer(

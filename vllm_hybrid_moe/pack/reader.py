@@ -30,39 +30,17 @@ from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION, Origin
 from vllm_hybrid_moe.pack.exact import is_exact_code
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
+from vllm_hybrid_moe.pack.sources.files import Files
+from vllm_hybrid_moe.pack.sources.gguf_header import Header, read_header
 
-_LARGEST_HEADER = 2**20
 # The expert pass sorts pairs by a key with this much room.
 _MOST_EXPERTS, _LARGEST_SIZE = 2**16, 2**18
 # Enough reads in flight to keep a disk busy.
 _LEAST_READERS = 4
 _KEYS = {"format_version", "hidden", "intermediate", "header_checksum", *Origin._fields}
 _PARTS = {*container.TABLES, *map(container.part_name, Plane)}
+_DTYPES = {"I8": np.int8, "I32": np.int32, "F32": np.float32, "F64": np.float64}
 _TENSOR_NAME = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(\w+)")
-
-
-def _read_header(path: Path) -> Any:
-    from gguf import GGUFReader, GGUFValueType
-
-    class BoundedReader(GGUFReader):
-        """The stock reader believes any count, and reads on past the end of the file."""
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, **options: Any) -> np.ndarray:
-            if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
-                raise EOFError
-            return super()._get(offset, dtype, count, **options)
-
-        def _get_str(self, offset: int) -> Any:
-            if offset + int(self._get(offset, np.uint64)[0]) > _LARGEST_HEADER:
-                raise ValueError("its header is absurdly long")
-            return super()._get_str(offset)
-
-        def _get_field_parts(self, offset: int, kind: int) -> Any:
-            if kind == GGUFValueType.ARRAY:
-                raise ValueError("it is some other kind of GGUF")
-            return super()._get_field_parts(offset, kind)
-
-    return BoundedReader(path)
 
 
 class Pack:
@@ -73,14 +51,12 @@ class Pack:
         self.layers: dict[int, PackedLayer] = {}
         self.checksums: dict[int, np.ndarray] = {}
         try:
-            self._parse(_read_header(self.path))
+            self._parse(read_header(Files(self.path.parent), self.path, self.path.stat().st_size))
         except OSError as error:
             raise HybridMoEError(f"Cannot read the pack {self.path}: {error.strerror}.") from None
-        except EOFError:
-            raise self._damaged("it is truncated") from None
         except KeyError as error:
             raise self._damaged(f"it lacks {error}") from None
-        except (ValueError, IndexError, TypeError, OverflowError) as error:
+        except ValueError as error:
             raise self._damaged(str(error)) from None
 
     def _damaged(self, how: str) -> HybridMoEError:
@@ -95,13 +71,15 @@ class Pack:
             "vllm-hybrid-moe; if no newer release wrote the pack, it is damaged."
         )
 
-    def _parse(self, header: Any) -> None:
+    def _parse(self, header: Header) -> None:
         prefix = container.key("")
         fields = {
-            name.removeprefix(prefix): field.contents()
-            for name, field in header.fields.items()
-            if not name.startswith(("GGUF.", "general."))
+            name.removeprefix(prefix): value
+            for name, value in header.fields.items()
+            if not name.startswith("general.")
         }
+        if header.fields.get("general.architecture") != container.ARCHITECTURE:
+            raise ValueError("it is some other kind of GGUF")
         if (version := fields["format_version"]) != FORMAT_VERSION:
             raise self._newer(f"format {version}")
         if unknown := fields.keys() - _KEYS:
@@ -113,14 +91,16 @@ class Pack:
             match = _TENSOR_NAME.fullmatch(tensor.name)
             if not match or match[2] not in _PARTS:
                 raise self._newer(f"the tensor {tensor.name!r}")
-            start, size = int(tensor.data_offset), int(tensor.n_bytes)
-            if start % container.ALIGNMENT:
-                raise ValueError(f"{tensor.name} is in the wrong place")
-            data = self.data[start : start + size].view(tensor.data.dtype)
-            by_layer[int(match[1])][match[2]] = data.reshape(tensor.data.shape)
+            if tensor.type not in _DTYPES or tensor.start % container.ALIGNMENT:
+                raise ValueError(f"{tensor.name} has the wrong type or place")
+            if max(tensor.shape) > len(self.data):
+                raise ValueError(f"{tensor.name} claims the shape {list(tensor.shape)}")
+            data = self.data[tensor.start : tensor.start + tensor.size].view(_DTYPES[tensor.type])
+            by_layer[int(match[1])][match[2]] = data.reshape(tensor.shape)
+        sizes = fields["hidden"], fields["intermediate"]
         for index, parts in sorted(by_layer.items()):
             try:
-                shape = self._shape(index, fields["hidden"], fields["intermediate"], parts)
+                shape = self._shape(index, *sizes, parts)
                 self._add_layer(index, shape, parts)
             except KeyError as error:
                 raise ValueError(f"it lacks {container.tensor_name(index, *error.args)}") from None
@@ -165,7 +145,7 @@ class Pack:
             if (data.shape, data.dtype) != form:
                 raise ValueError(
                     f"{container.tensor_name(index, part)} is {data.dtype} {list(data.shape)}, "
-                    f"where the layer's sizes imply {form[1]} {list(form[0])}"
+                    f"where the sizes and blk.{index}.{{bits,code,mathematics}} imply {form[1]} {list(form[0])}"
                 )
         # Copies, so that nothing but the planes is ever read through the mapping.
         tables = {name: parts[name].copy() for name in expected if isinstance(name, str)}
@@ -200,7 +180,9 @@ class Pack:
             index, expert = task
             planes = (self.layers[index].expert_bytes(plane, expert).numpy() for plane in Plane)
             if container.checksum(planes) != self.checksums[index][expert]:
-                raise self._damaged(f"expert {expert} of blk.{index} does not match its checksum")
+                raise self._damaged(
+                    f"expert {expert} of blk.{index}.{{base,residual,scales}} does not match blk.{index}.checksums"
+                )
 
         chosen = self.layers if layers is None else layers
         tasks = [(n, expert) for n in chosen for expert in range(self.layers[n].shape.experts)]
