@@ -83,7 +83,7 @@ def test_a_link_that_comes_back_loses_nothing(nodes, pool, pack):
 @pytest.mark.parametrize("fault", ["cut link", "lost node"])
 def test_a_unit_that_cannot_come_back_fails_the_round(nodes, pool, pack, fault):
     nodes.set_link("down") if fault == "cut link" else nodes.lose_far_node()
-    with pytest.raises(HybridMoEError, match="stopped answering|could not be restarted"):
+    with pytest.raises(HybridMoEError, match=r"stopped answering|could not be restarted"):
         check(pool, pack)
     nodes.lose_far_node()
     nodes.set_link("up")

@@ -3,6 +3,8 @@
 Each end makes its own key pair, and only the public halves travel through Ray.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import zmq
@@ -88,11 +90,17 @@ class Connection:
         self.socket.connect(address.endpoint)
 
     def send(self, message: bytes | memoryview) -> None:
-        self.socket.send(message)
+        with self._in_time():
+            self.socket.send(message)
 
     def receive(self) -> memoryview:
-        try:
+        with self._in_time():
             return _receive(self.socket)
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        try:
+            yield
         except zmq.Again:
             raise HybridMoEError(
                 f"The unit at {self.endpoint} has not answered for {SILENCE_SECONDS:.0f} s. Check "
