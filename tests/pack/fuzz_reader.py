@@ -1,6 +1,6 @@
 """Opens mangled copies of a pack, with little memory and time: fuzz_reader.py PACK ROUNDS SEED.
 
-Each must be refused in the file's name, or read as the whole one does. Prints how many were refused.
+Each must be refused by name, or read as the whole one does. Prints how many were refused.
 """
 
 import resource

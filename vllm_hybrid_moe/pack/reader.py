@@ -145,7 +145,8 @@ class Pack:
             if (data.shape, data.dtype) != form:
                 raise ValueError(
                     f"{container.tensor_name(index, part)} is {data.dtype} {list(data.shape)}, "
-                    f"where the sizes and blk.{index}.{{bits,code,mathematics}} imply {form[1]} {list(form[0])}"
+                    f"where blk.{index}.{{bits,code,mathematics}} and the experts' sizes "
+                    f"imply {form[1]} {list(form[0])}"
                 )
         # Copies, so that nothing but the planes is ever read through the mapping.
         tables = {name: parts[name].copy() for name in expected if isinstance(name, str)}
@@ -181,7 +182,8 @@ class Pack:
             planes = (self.layers[index].expert_bytes(plane, expert).numpy() for plane in Plane)
             if container.checksum(planes) != self.checksums[index][expert]:
                 raise self._damaged(
-                    f"expert {expert} of blk.{index}.{{base,residual,scales}} does not match blk.{index}.checksums"
+                    f"expert {expert} of blk.{index}.{{base,residual,scales}} does not match "
+                    f"blk.{index}.checksums"
                 )
 
         chosen = self.layers if layers is None else layers

@@ -75,6 +75,18 @@ class HostRouter:
                 add_plan(self.counts, plan, flags)
 
 
+def _biases_of_shard(layer: LayerFormat) -> np.ndarray | None:
+    """For blocks numbered as in a slot. Down's goes with the expert's true first block."""
+    if layer.biases is None:
+        return None
+    gate_up, down = np.split(layer.biases.numpy(), [-layer.groups * GROUP], axis=1)
+    blocks = gate_up.reshape(len(gate_up), -1, layer.mathematics.input_matrices * GROUP)
+    shard, experts = Shard(*layer.shard), np.arange(len(blocks))[:, None]
+    first = shard.first_block(experts)
+    own = np.minimum(first + shard.shards * np.arange(layer.blocks), blocks.shape[1] - 1)
+    return np.hstack([blocks[experts, own].reshape(len(blocks), -1), down * (first == 0)])
+
+
 class HostPass:
     nbytes = 0
 
@@ -82,6 +94,7 @@ class HostPass:
         self, most_tokens: int, top_k: int, experts: int, hidden: int, most_blocks: int, *_: object
     ) -> None:
         self._native = DevicePass(most_tokens, top_k, groups_in(hidden), most_blocks)
+        self._biases: dict[LayerFormat, np.ndarray | None] = {}
 
     def begin(
         self,
@@ -94,18 +107,24 @@ class HostPass:
         padded = pad(x.float(), (0, layer.groups * GROUP - layer.hidden))
         if pool_x is not None:
             pool_x[: len(x)] = padded
-        return HostStep(self._native, layer, routes, padded, torch.zeros_like(padded))
+        if layer not in self._biases:
+            self._biases[layer] = _biases_of_shard(layer)
+        total = torch.zeros_like(padded)
+        return HostStep(self._native, layer, self._biases[layer], routes, padded, total)
 
 
 @dataclass(frozen=True)
 class HostStep:
     native: DevicePass
     layer: LayerFormat
+    biases: np.ndarray | None
     routes: Routes
     x: Tensor
     total: Tensor
 
     def write_partials(self, bases: Store, partial: Tensor) -> None:
+        if not self.layer.code.splits:
+            return
         experts, _, blocks, work = pairs = self._pairs(Work.FINISH, bases)
         own = torch.empty(*work.shape, self.layer.blocks, 2, GROUP, dtype=torch.float32)
         self.native.write_partials(self._table(bases, bases), self.x, pairs, own)
@@ -138,13 +157,22 @@ class HostStep:
     def _table(self, bases: Store, residuals: Store) -> LayerTable:
         layer = self.layer
         experts = np.zeros(len(layer.bits), EXPERT_PLANES)
-        planes, scale_bytes = experts["planes"], 3 * layer.blocks * layer.groups * GROUP
+        planes, scale_bytes = experts["planes"], layer.constants.scales_in_slot
         planes[:, Plane.SCALES] = bases.offsets.numpy() + bases.arena.data_ptr()
         planes[:, Plane.BASE] = planes[:, Plane.SCALES] + scale_bytes
         planes[:, Plane.RESIDUAL] = residuals.offsets.numpy() + residuals.arena.data_ptr()
         experts["bits"] = layer.bits.numpy()
         input_scale = np.pad(layer.input_scale.numpy(), (0, layer.groups * GROUP - layer.hidden))
-        return LayerTable(experts, input_scale, layer.blocks)
+        codebook = None if layer.codebook is None else layer.codebook.numpy()
+        return LayerTable(
+            experts,
+            input_scale,
+            layer.blocks,
+            mathematics=layer.mathematics,
+            code=layer.code,
+            biases=self.biases,
+            codebook=codebook,
+        )
 
 
 NATIVE_KERNELS = Kernels("native", HostRouter, HostPass)
