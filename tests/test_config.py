@@ -58,3 +58,12 @@ def test_settings_in_the_wrong_place_are_not_ignored(config):
 def test_other_plugins_keys_are_left_alone():
     config = {"ascend_scheduler": 1, "hybrid_moe": {"threads": 3}}
     assert Settings.from_additional_config(config).thread_count() == 3
+
+
+def test_a_path_keeps_its_case_and_spaces_and_loses_its_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings = Settings.parse({"trace_file": " ~/My Trace.json "})
+    assert settings.trace_file == tmp_path / "My Trace.json"
+    for bad in ("~/no folder/counts", "~", "", None, True, "~nobody-at-all/counts"):
+        with pytest.raises(HybridMoEError, match="a file in a folder that exists"):
+            Settings.parse({"routing_file": bad})

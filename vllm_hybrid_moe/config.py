@@ -1,6 +1,7 @@
 """The settings that users pass as `additional_config={"hybrid_moe": {...}}`."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -64,8 +65,8 @@ def _budget(text: str) -> Budget:
 
 
 def _file(text: str) -> Path:
-    path = Path(text).expanduser().absolute()
-    if path.is_dir() or not path.parent.is_dir():
+    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (Path's raises for ~stranger)
+    if text in ("None", "True", "False") or path.is_dir() or not path.parent.is_dir():
         raise ValueError(text)
     return path
 

@@ -23,8 +23,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def nodes(pack, tmp_path_factory):
     with two_nodes(pack.path.parent, tmp_path_factory.mktemp("logs")) as nodes:
+        nodes.start_head()
+        nodes.start_far_node()
         ray.shutdown()
-        ray.init(nodes.address, _node_ip_address=nodes.near)
+        ray.init(nodes.address, _node_ip_address=nodes.near, log_to_driver=False)
         yield nodes
         ray.shutdown()
 

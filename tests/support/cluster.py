@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from support.servers import user_environment
+
 RAY = str(Path(sys.executable).with_name("ray"))
 SMALL = "--num-cpus=0", f"--object-store-memory={80 * 2**20}", "--disable-usage-stats", "--block"
 
@@ -29,7 +31,8 @@ class TwoNodes:
         self.name = f"hmoe{os.getpid()}"
         # A range that is set aside for tests.
         self.near, self.far = f"198.18.{number}.1", f"198.18.{number}.2"
-        self.address = f"{self.near}:{20000 + os.getpid() % 10000}"
+        self.port = 20000 + os.getpid() % 10000
+        self.address = f"{self.near}:{self.port}"
         # A socket's path may not be long.
         self._folder = tempfile.mkdtemp(prefix="ray")
 
@@ -49,7 +52,7 @@ class TwoNodes:
     def _start(self, *command):
         log = self._logs / f"node{len(self._started)}.log"
         # An embedded Ray sets this to 0, which confines a node to its loopback address.
-        environment = {**os.environ, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+        environment = user_environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1")
         with log.open("w") as output:
             process = subprocess.Popen(
                 [*command, *SMALL],
@@ -64,19 +67,15 @@ class TwoNodes:
             assert process.poll() is None, log.read_text()
             time.sleep(0.2)
 
-    def start_head(self):
-        port = self.address.split(":")[1]
-        self._start(
-            *(RAY, "start", "--head", f"--node-ip-address={self.near}", f"--port={port}"),
-            *("--include-dashboard=false", f"--temp-dir={self._folder}"),
-        )
+    def start_head(self, *command):
+        plain = RAY, "start", "--head", f"--node-ip-address={self.near}", f"--port={self.port}"
+        self._start(*command or plain, "--include-dashboard=false", f"--temp-dir={self._folder}")
 
-    def start_far_node(self):
+    def start_far_node(self, *command):
         hide = 'mount -t tmpfs none "$0" && exec "$@"'
-        self._start(
-            *("ip", "netns", "exec", self.name, "sh", "-c", hide, str(self._hidden)),
-            *(RAY, "start", f"--address={self.address}", f"--node-ip-address={self.far}"),
-        )
+        plain = RAY, "start", f"--address={self.address}", f"--node-ip-address={self.far}"
+        inside = "ip", "netns", "exec", self.name, "sh", "-c", hide, str(self._hidden)
+        self._start(*inside, *command or plain)
 
     def far_processes(self):
         return [int(pid) for pid in ip("netns", "pids", self.name).stdout.split()]
@@ -101,13 +100,12 @@ class TwoNodes:
 
 @contextmanager
 def two_nodes(hidden, logs):
+    """Joined by a link. Ray is not started yet."""
     nodes = TwoNodes(hidden, logs)
     if not shutil.which("ip") or ip("netns", "add", nodes.name, check=False).returncode:
         pytest.skip("needs iproute2, and the right to make a network namespace")
     try:
         nodes.connect()
-        nodes.start_head()
-        nodes.start_far_node()
         yield nodes
     finally:
         nodes.close()

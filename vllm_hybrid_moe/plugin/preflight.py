@@ -8,6 +8,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
+from vllm_hybrid_moe.plugin.fitting import check_gpu_fit
 from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.runtime.rules import choose_rules
@@ -50,5 +51,10 @@ def preflight(config: Any) -> None:
     if settings.trace_file:
         clear_trace(settings.trace_file)
     checkpoint = checkpoint_for(config.model_config, config.load_config)
+    if current_platform.is_cuda():
+        cards = range(current_platform.device_count())
+        check_gpu_fit(
+            config, checkpoint, list(map(current_platform.get_device_total_memory, cards))
+        )
     choose_rules(checkpoint, open_pack(checkpoint, settings), settings)
     export_metrics()
