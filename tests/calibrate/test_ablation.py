@@ -22,9 +22,9 @@ def test_losses_are_those_of_masking_one_pair_in_the_reference(prepared):
         return reference(x, plan, experts.pack.layers[1])
 
     whole, coarse, narrow = (
-        (output(True, 2) - output(False, blocks)).square().sum() for blocks in (0, 2, 1)
+        float((output(True, 2) - output(False, blocks)).square().sum()) for blocks in (0, 2, 1)
     )
-    measured = [losses[:, 2].sum() for losses in found[2:]]
+    measured = [float(losses[:, 2].sum()) for losses in found[2:]]
     assert measured == pytest.approx([whole, coarse, narrow - coarse], rel=0.03)
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.numpy import save_file
 
 from support.layers import generator, random_input
+from support.servers import client_of, serve
 from vllm_hybrid_moe.calibrate.sample import Sample
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -148,3 +149,19 @@ def test_tiers_need_a_profile_that_has_them(tiny, own_copy):
     for folder, cure in ((own_copy, "tune"), (tiny.folder, "prepare")):
         with pytest.raises(HybridMoEError, match=f"no profile with tiers. `hybrid-moe {cure}`"):
             Server(folder, width="tiers")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device_budget", ["auto", "50%"])
+def test_vllm_serves_tiers_warns_of_drift_and_saves_counts(own_copy, command, device_budget):
+    file, log = own_copy / "counts", own_copy / "server.log"
+    settings = {"width": "tiers", "routing_file": str(file), "device_budget": device_budget}
+    with serve(own_copy, own_copy, **settings) as server:
+        for letter in "xyz":
+            client_of(server).completions.create(
+                model=client_of(server).models.list().data[0].id, prompt=letter * 700, max_tokens=3
+            )
+    assert log.read_text().count("Routing has drifted") == 1
+    counts = read_counts(file, Server(own_copy).pack)
+    assert [int(couples.sum()) for couples in counts.values()] == [2 * 3 * 702] * 2
+    assert command("tune", own_copy, "--routing", file)["tiers_read_bits"] > 0

@@ -17,15 +17,14 @@ def distance(uses: np.ndarray, expected: np.ndarray) -> float:
 
 class Drift:
     def __init__(self, expected: np.ndarray) -> None:
-        self._expected, self._recent, self._tokens = expected, np.zeros(expected.shape), 0.0
+        self._expected, self._recent = expected, np.zeros(expected.shape)
+        self._tokens = np.zeros(len(expected))
         self.value: float | None = None
 
-    def note(self, uses: np.ndarray, tokens: float) -> None:
-        """What has been routed since the last call."""
-        if not tokens:
-            return
-        kept = 0.5 ** (tokens / HALF_LIFE)
-        self._recent = kept * self._recent + (1 - kept) * uses / tokens
+    def note(self, uses: np.ndarray, tokens: np.ndarray) -> None:
+        """What has been routed since the last call. Within a step, later layers have less."""
+        kept = 0.5 ** (tokens[:, None] / HALF_LIFE)
+        self._recent = kept * self._recent + (1 - kept) * uses / tokens[:, None].clip(1)
         self._tokens += tokens
-        if self._tokens >= LEAST_TOKENS:
+        if self._tokens.min() >= LEAST_TOKENS:
             self.value = distance(self._recent, self._expected)

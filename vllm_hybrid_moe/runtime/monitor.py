@@ -49,7 +49,6 @@ class RoutingMonitor:
 
     def __init__(self, pack: Pack, layers: Sequence[Counted], routing_file: Path | None) -> None:
         self._pack, self._layers, self._file = pack, layers, routing_file
-        self._reading = threading.Lock()
         self._costs = [block_costs(pack.layers[layer.index].shape) for layer in layers]
         self._first_totals, self._looked = self._totals(), self._uses()
         self._saved = self._couples() if routing_file else {}
@@ -80,8 +79,7 @@ class RoutingMonitor:
             self._thread.join()
 
     def _counts(self) -> list[Counts]:
-        with self._reading:
-            return [Counts.of(layer.counts) for layer in self._layers]
+        return [Counts.of(layer.counts) for layer in self._layers]
 
     def _totals(self) -> np.ndarray:
         rows = [
@@ -90,9 +88,9 @@ class RoutingMonitor:
         ]
         return np.sum(rows, 0)
 
-    def _uses(self) -> tuple[np.ndarray, float]:
+    def _uses(self) -> tuple[np.ndarray, np.ndarray]:
         counts = self._counts()
-        return np.stack([c.uses for c in counts]), float(np.mean([c.tokens.sum() for c in counts]))
+        return np.stack([c.uses for c in counts]), np.array([c.tokens.sum() for c in counts])
 
     def _couples(self) -> dict[int, np.ndarray]:
         both = zip(self._layers, self._counts(), strict=True)
@@ -111,7 +109,7 @@ class RoutingMonitor:
     def _look(self) -> bool:
         """Whether anything was routed since the last look."""
         (old_uses, old_tokens), (uses, tokens) = self._looked, self._uses()
-        if tokens == old_tokens:
+        if np.array_equal(uses, old_uses):
             return False
         self._looked = uses, tokens
         if self._drift:
