@@ -75,10 +75,9 @@ void Readers::dismiss() {
 }
 
 void Readers::ask(std::span<const Read> reads) {
-  if (reads.empty()) return;
   std::unique_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
-  if (outstanding_ == 0) busy_since_ = now, queue_.clear(), claimed_ = 0;
+  if (outstanding_ == 0) busy_ += 1 - 2 * now.time_since_epoch().count(), queue_.clear(), claimed_ = 0;
   outstanding_ += reads.size();
   for (Read read : reads) {
     if (bytes_a_second_ > 0)
@@ -105,7 +104,7 @@ void Readers::work() {
     if (const int error = file_.read(read.pages, read.piece)) return report(error, read.piece);
     if (bytes_a_second_ > 0) std::this_thread::sleep_until(read.due);
     lock.lock();
-    if (--outstanding_ == 0) busy_ += Clock::now() - busy_since_;
+    if (--outstanding_ == 0) busy_ += 2 * Clock::now().time_since_epoch().count() - 1;
     lock.unlock();
     ++finished_reads_;
     if (--left_[read.group] == 0) news.ring();
@@ -130,9 +129,9 @@ void Readers::fail(Status status, const std::string& what) {
   news.ring();
 }
 
-Clock::duration Readers::busy_time() {
-  const std::lock_guard lock(mutex_);
-  return outstanding_ ? busy_ + (Clock::now() - busy_since_) : busy_;
+Clock::duration Readers::busy_time() const {
+  const Clock::rep busy = busy_;
+  return Clock::duration(busy >> 1) + (busy & 1) * Clock::now().time_since_epoch();
 }
 
 }  // namespace hm

@@ -59,7 +59,7 @@ class Readers {
   Status status() const { return status_; }
   void fail(Status status, const std::string& what);
   // All the time so far with a read outstanding.
-  Clock::duration busy_time();
+  Clock::duration busy_time() const;
 
   // Rung when a group is done, and on failure.
   Bell news;
@@ -81,8 +81,9 @@ class Readers {
   std::vector<Read> queue_;
   size_t claimed_ = 0, outstanding_ = 0;
   bool is_dismissed_ = false;
-  Clock::time_point busy_since_, link_free_;
-  Clock::duration busy_{};
+  Clock::time_point link_free_;
+  // Twice the busy time. While busy it is odd, and less the clock: so it is read with no lock.
+  std::atomic<Clock::rep> busy_{0};
   std::vector<std::thread> threads_;
 };
 

@@ -22,6 +22,7 @@ class PieceCache {
   // Absent pieces are counted too, so that one that comes back is known.
   void note_use(int piece, double weight);
 
+  void prefetch(int piece) const { __builtin_prefetch(&entries_[piece]); }
   uint8_t* slot(int piece) const { return entries_[piece].slot; }
   // A slot for an absent piece, pinned. Null if only pinned pieces could make room.
   uint8_t* allot(int piece);

@@ -26,6 +26,12 @@ std::vector<int> first_pieces(std::span<const Layer> layers) {
 
 uint64_t nanoseconds(Clock::duration time) { return std::chrono::nanoseconds(time).count(); }
 
+int64_t own_processor_time() {
+  timespec time;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const Kernels& kernels, Team& team, const PassShape& shape,
@@ -122,8 +128,11 @@ void Scheduler::make_tasks(const Round& round, int tokens) {
   for (size_t first = 0, end = 0; first < keys_.size(); first = end) {
     while (end < keys_.size() && keys_[end] >> 32 == keys_[first] >> 32) ++end;
     tasks_.push_back({int(keys_[first] >> 32), {&pairs_[first], end - first}, {}});
-    list_needs(tasks_.back(), round, 1 / steps);
+    // The weights have pushed all of this out of the processor's caches since the last token.
+    const int count = kPlanes * layer_.blocks, piece = first_piece_ + tasks_.back().expert * count;
+    for (int i = piece; i < piece + count; i += 2) __builtin_prefetch(&pieces_[i]), cache_->prefetch(i);
   }
+  for (Task& task : tasks_) list_needs(task, round, 1 / steps);
   if (policy_.widest_first)
     std::ranges::sort(tasks_, {}, [](const Task& task) { return std::pair(-task.width, task.expert); });
 
@@ -172,11 +181,21 @@ void Scheduler::ask_ahead() {
                         : tasks_ahead_ > 0 || widest_ready();
     if (is_enough || !ask_for(task)) break;
   }
+  if (!reads_.empty()) hand_over_reads();
+}
+
+// A reader that wakes may take this thread's core. That time is the read's, not the scheduler's.
+void Scheduler::hand_over_reads() {
+  const Clock::time_point start = Clock::now();
+  const int64_t before = own_processor_time();
+  readers_->ask(reads_);
+  reads_.clear();
+  const int64_t own = own_processor_time() - before;
+  counts_[kWaitTime] += std::max<int64_t>(nanoseconds(Clock::now() - start) - own, 0);
 }
 
 // False if the cache is full of pinned pieces. It goes on from there when called again.
 bool Scheduler::ask_for(Task& task) {
-  reads_.clear();
   for (; !task.is_asked_for(); ++task.secured) {
     const int index = task.needs[task.secured];
     const Piece& piece = pieces_[index];
@@ -191,7 +210,6 @@ bool Scheduler::ask_for(Task& task) {
     ++counts_[kMisses], counts_[kStreamedBytes] += piece.size();
     task.asked_bytes += piece.size(), bytes_ahead_ += piece.size();
   }
-  readers_->ask(reads_);
   tasks_ahead_ += task.is_asked_for() && task.asked_bytes;
   return task.is_asked_for();
 }

@@ -72,6 +72,7 @@ class Scheduler final : public Runner {
 
   void ask_ahead();
   bool ask_for(Task& task);
+  void hand_over_reads();
   void make_room();
   Task* widest_ready();
   void await_news();

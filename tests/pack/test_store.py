@@ -105,6 +105,7 @@ def test_short_ram_drops_to_the_smaller_recipe_and_says_so(model, monkeypatch, c
     monkeypatch.setattr(logging.getLogger("vllm_hybrid_moe"), "handlers", [caplog.handler])
     roomy = open_pack(model)
     assert (roomy.origin.recipe, caplog.text.count("RAM is short")) == ("3+2", 0)
+    roomy.path.unlink()
     monkeypatch.setattr(store, "total_memory", lambda: store.RESERVED_BYTES + 2**21 + 2**19)
     assert open_pack(model).origin.recipe == "2+2"
     assert "RAM is short" in caplog.text

@@ -24,6 +24,7 @@ from vllm_hybrid_moe.runtime.device.workspace import Engine
 from vllm_hybrid_moe.runtime.experts import open_experts
 
 GB = 10**9
+UNIT = GB // 10
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +33,8 @@ def model(tmp_path_factory):
     return folder
 
 
-def opened(model, *args, replicas=1, **settings):
-    return open_experts(model, Settings.parse({"threads": 2, **settings}), *args, replicas=replicas)
+def opened(model, *args, **settings):
+    return open_experts(model, Settings.parse({"threads": 2, **settings}), *args)
 
 
 @pytest.fixture
@@ -64,16 +65,16 @@ def run(experts, tokens=30):
         ({"recipe": "3+2"}, 450, (Recipe(3, 2), 450, True)),
         ({"host_budget": "90%"}, 0, (Recipe(2, 2), 400, False)),
         ({"host_budget": "10%"}, 900, (Recipe(3, 2), 50, True)),
-        ({"host_budget": "40GB", "recipe": "2+1"}, 900, (Recipe(2, 1), 40, True)),
+        ({"host_budget": "4GB", "recipe": "2+1"}, 900, (Recipe(2, 1), 40, True)),
         ({"units": 1, "remote_units": 1}, 300, (Recipe(3, 2), 250, False)),
     ],
 )
 def test_the_choice_of_recipe_and_streaming(settings, spare, expected):
-    memory = store.RESERVED_BYTES + (spare + 7) * GB
+    memory = store.RESERVED_BYTES + spare * UNIT + GB
     fit = store.fit_host(
-        lambda bits: sum(bits) * 100 * GB, Settings.parse(settings), memory, 7 * GB
+        lambda bits: sum(bits) * 100 * UNIT, Settings.parse(settings), memory, GB
     )
-    assert (fit.recipe, fit.ram_bytes / GB, fit.streams) == expected
+    assert (fit.recipe, fit.ram_bytes / UNIT, fit.streams) == expected
 
 
 @pytest.mark.parametrize("folder", ["model", "prepared"])
@@ -98,21 +99,23 @@ def test_a_budget_of_nothing_is_refused_before_converting(model, empty_cache):
     assert not empty_cache.exists()
 
 
-def test_stages_ranks_and_replicas_divide_the_budget(model):
+def test_stages_and_ranks_divide_the_budget(model):
     whole = opened(model, host_budget="60%")
-    ranks = [opened(model, [1], Shard(n, 2), host_budget="60%", replicas=2) for n in range(2)]
-    assert [rank.host_bytes for rank in ranks] == [whole.host_bytes // 8] * 2
+    ranks = [opened(model, [1], Shard(n, 2), host_budget="60%") for n in range(2)]
+    assert [rank.host_bytes for rank in ranks] == [whole.host_bytes // 4] * 2
     assert relative_error(sum(map(run, ranks)), run(whole)) < 1e-5
 
 
-def test_a_read_only_cache_serves_the_pack_that_it_has(model, empty_cache, monkeypatch):
-    path = opened(model).pack.path
+@pytest.mark.parametrize(("finished", "budget"), [("3+2", "90%"), ("2+2", "auto")])
+def test_a_finished_pack_serves_with_nothing_written(model, empty_cache, monkeypatch, log, finished, budget):
+    """In an empty cache, this budget would get the other recipe."""
+    path = opened(model, recipe=finished).pack.path
     before = sorted(empty_cache.iterdir())
-    # Permissions do not bind root. RAM is short, so a writable cache would get a smaller pack.
-    monkeypatch.setattr(os, "access", lambda *_: False)
+    # A read-only folder would not stop root.
     monkeypatch.setattr(store, "FileLock", None)
-    assert opened(model, host_budget="90%").pack.path == path
+    assert opened(model, host_budget=budget).pack.path == path
     assert sorted(empty_cache.iterdir()) == before
+    assert ("has a smaller pack already" in log.text) == (finished == "2+2")
 
 
 @pytest.fixture(scope="module")

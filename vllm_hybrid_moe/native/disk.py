@@ -39,7 +39,7 @@ class Policy(NamedTuple):
     by_frequency: bool = True  # or else the cache is LRU
     overlap: bool = True  # or else one expert is read, then run, then the next
     widest_first: bool = True  # or else in the order of the experts' numbers
-    readers: int = 4
+    readers: int = 8
     bytes_a_second: float = 0.0  # above 0, a simulated link
     patience_seconds: float = 120.0  # with no read finished
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tqdm import tqdm
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.native.disk import DirectFile, Disk, Policy, cut_into_pieces, digest
 from vllm_hybrid_moe.native.memory import forget_file
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
@@ -47,7 +48,7 @@ def scan(pack: Pack, layers: Iterable[int], budget: int, shard: Shard = WHOLE) -
 
     forget_file(pack.path, pack.data)
     tasks = [(n, expert) for n in pieces for expert in range(len(pieces[n]))]
-    with ThreadPoolExecutor(2 * Policy().readers) as readers:
+    with ThreadPoolExecutor(max(Policy().readers, usable_cores())) as readers:
         for _ in tqdm(readers.map(check, tasks), "Checking experts", len(tasks), delay=5):
             pass
     return disk

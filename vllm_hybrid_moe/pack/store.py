@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 # Best quality first.
 AUTO_RECIPES = (Recipe(3, 2), Recipe(2, 2))
 # For the engine itself and the rest of the machine.
-RESERVED_BYTES = 4 * 2**30
+RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
 LEAST_STREAMING_SHARE = 1 / 8
 
@@ -51,7 +51,7 @@ def fit_host(
     def own_bytes(recipe: AnyRecipe) -> int:
         return pack_bytes(recipe) * units // (units + settings.remote_units)
 
-    spare = memory - RESERVED_BYTES - dense_bytes
+    spare = memory - max(RESERVED_BYTES, round(memory * RESERVED_SHARE)) - dense_bytes
     room = spare if budget == "auto" else budget.of(pack_bytes(best))
     if fitting := [recipe for recipe in candidates if own_bytes(recipe) <= room]:
         return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
@@ -74,11 +74,14 @@ def _is_prepared(checkpoint: Checkpoint) -> bool:
 
 
 def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
-    recipe = resolve_recipe(checkpoint, settings.recipe)
-    if recipe == "auto" and not os.access(cache_folder(), os.W_OK):
-        recipe = next((done for done in AUTO_RECIPES if _find(checkpoint, done)), recipe)
-    settings, size = replace(settings, recipe=recipe), partial(_converted_bytes, checkpoint)
-    return fit_host(size, settings, total_memory(), checkpoint.dense_bytes)
+    def fit(recipe: AnyRecipe | Literal["auto"]) -> HostFit:
+        size, asked = partial(_converted_bytes, checkpoint), replace(settings, recipe=recipe)
+        return fit_host(size, asked, total_memory(), checkpoint.dense_bytes)
+
+    best = fit(recipe := resolve_recipe(checkpoint, settings.recipe))
+    # Converting again can take hours, or be impossible, so "auto" makes do with a finished pack.
+    finished = [done for done in AUTO_RECIPES if recipe == "auto" and _find(checkpoint, done)]
+    return fit(finished[0]) if finished and best.recipe not in finished else best
 
 
 def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
@@ -100,14 +103,17 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     checkpoint.check_convertible()
     recipe, *_ = fit = _fit_conversion(checkpoint, settings)
     _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.experts)
+    path = _find(checkpoint, recipe)
     if settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
         best = AUTO_RECIPES[0]
+        is_short = _fit_conversion(checkpoint, replace(settings, recipe=best)).streams
         logger.warning(
-            "RAM is short, or the cache is read-only: recipe %s takes %.2f GB. Using recipe %s, "
-            "which is less accurate. With `recipe` set, what does not fit streams from disk.",
-            *(best, _converted_bytes(checkpoint, best) / 1e9, recipe),
+            '%s. Using recipe %s, which is less accurate. recipe="%s" takes %.2f GB, and streams '
+            "from disk whatever does not fit.",
+            "RAM is short" if is_short else "The cache has a smaller pack already",
+            *(recipe, best, _converted_bytes(checkpoint, best) / 1e9),
         )
-    if path := _find(checkpoint, recipe):
+    if path:
         return path
     label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).name)[:64]
     path = cache_folder() / f"{label}-{checkpoint.stamp}-{recipe}.gguf"

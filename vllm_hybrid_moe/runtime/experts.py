@@ -77,8 +77,7 @@ def _check_weights(
     pack: Pack,
     settings: Settings,
     layers: list[int],
-    shard: Shard,
-    replicas: int,
+    shard: Shard
 ) -> Disk | None:
     """Brings them into memory, or if they do not fit there, gives what streams them."""
     fit = fit_pack(checkpoint, pack, settings)
@@ -94,7 +93,7 @@ def _check_weights(
         )
     # The budget is the machine's. Each worker takes the share that it has of the weights.
     own_bytes = sum(pack.layers[index].shape.nbytes for index in layers)
-    budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards * replicas)
+    budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
     return scan(pack, layers, budget, shard)
 
 
@@ -104,13 +103,11 @@ def open_experts(
     layers: Iterable[int] | None = None,
     shard: Shard = WHOLE,
     engine: Engine | None = None,
-    replicas: int = 1,
 ) -> Experts:
     """A pipeline stage names its `layers`, and a tensor-parallel rank its `shard`.
 
     With an `engine`, its device shares the work. If `device_budget` is "auto", the caller
-    reserves the cache, once it knows what is left. Data-parallel `replicas` on this machine
-    share `host_budget`.
+    reserves the cache, once it knows what is left.
     """
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
     pack = open_pack(checkpoint, settings)
@@ -120,7 +117,7 @@ def open_experts(
         raise HybridMoEError(
             f"{checkpoint.name} lacks the experts of layer {missing[0]}. Fetch the model again."
         )
-    disk = _check_weights(checkpoint, pack, settings, chosen, shard, replicas)
+    disk = _check_weights(checkpoint, pack, settings, chosen, shard)
     waiting = engine.waiting if engine else None
     pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk)
     if engine is None:
