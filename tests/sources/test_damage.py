@@ -71,6 +71,7 @@ def test_a_gguf_scale_that_is_not_finite(plain, tmp_path, prepare, tensor):
         ("gptq", "qzeros", None, "but no .*up_proj.qzeros"),
         ("gptq", "qzeros", torch.zeros(1, 24, dtype=torch.int32), "qweight .*3 bits a weight"),
         ("gptq", "g_idx", torch.full([128], 7, dtype=torch.int32), "g_idx"),
+        ("gptq", "bias", torch.ones(256), "bias .*experts have no biases"),
         ("mxfp4", "weight_global_scale", torch.ones(1), "weight_global_scale"),
         (
             "mxfp4",

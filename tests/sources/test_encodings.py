@@ -8,13 +8,18 @@ from safetensors.torch import load_file
 
 from support.models import tiny_model
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
-from support.text import made_up_lines
+from support.text import byte_tokenizer, made_up_lines
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.cli import main
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.ggml import ggml
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
 
-FOUR_BIT = [name for name in FORMATS if "8" not in name and name != "gptq-reordered"]
+FOUR_BIT = [
+    *("ct-int4", "ct-int4-32", "ct-int4-zeros", "mxfp4", "deepseek-fp4", "awq"),
+    *("gptq", "gptq-zeros", "gptq-v2", "gptq-rows"),
+]
 
 
 def expert_of(meant, layer, expert):
@@ -51,11 +56,12 @@ def test_blocks_that_the_edge_cuts(tmp_path):
     assert_same(list(Checkpoint(tmp_path / "fp8").expert(0, 1)), expert_of(meant, 0, 1))
 
 
-def test_every_fp8_number_decodes_as_in_torch(plain, tmp_path):
-    numbers = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_fp8_number_decodes_as_in_torch(plain, tmp_path, dtype):
+    numbers = torch.arange(256, dtype=torch.uint8).view(dtype).float().nan_to_num(0, 0, 0)
     values = numbers.repeat(128).view(128, 256)
     name = "model.layers.0.mlp.experts.0.down_proj.weight"
-    changed = {name: values.to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(0.37)}
+    changed = {name: values.to(dtype), f"{name}_scale": torch.tensor(0.37)}
     copy_without_weights(plain, tmp_path / "fp8")
     save_shards(tmp_path / "fp8", load_file(plain / "model.safetensors") | changed)
     assert_same(Checkpoint(tmp_path / "fp8").expert(0, 0).down, values * 0.37)
@@ -78,6 +84,14 @@ def test_each_layer_may_have_its_own_width(plain, tmp_path):
     for layer in range(2):
         assert_same(list(checkpoint.expert(layer, 1)), expert_of(meant[layer], layer, 1))
     assert not checkpoint.four_bit
+
+
+def test_autogptqs_biases_of_zeros_are_passed_over(plain, tmp_path):
+    meant = save_quantised(plain, folder := tmp_path / "gptq", FORMATS["gptq"])
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    scales = {name: t for name, t in tensors.items() if name.endswith(".scales")}
+    save_shards(folder, tensors | {n.replace("scales", "bias"): t[0] * 0 for n, t in scales.items()})
+    assert_same(list(Checkpoint(folder).expert(0, 1)), expert_of(meant, 0, 1))
 
 
 def test_stacked_experts_with_block_scales(tmp_path):
@@ -144,6 +158,7 @@ def test_transformers_runs_the_exact_pack_as_it_runs_the_decoded_source(plain, t
     assert (ours - same).norm(dim=-1).median() < 0.1 * (other - same).norm(dim=-1).median()
 
 
+@pytest.mark.slow
 def test_calibration_tunes_an_exact_pack_against_the_decoded_source(
     plain, tmp_path, prepare, capsys
 ):
@@ -171,3 +186,22 @@ def test_recipe_source_is_refused_where_it_would_not_be_exact(
     with pytest.raises(SystemExit, match=reason):
         prepare(tmp_path / name, "--recipe", "source")
     assert prepare(tmp_path / name, "--no-calibration")["recipe"] == "3+2"
+
+
+@pytest.mark.slow
+def test_the_papers_recipe_gains_from_calibration(tmp_path, prepare, capsys):
+    try:
+        ggml()
+    except HybridMoEError:
+        pytest.skip("needs ggml's library")
+    tiny_model(source := tmp_path / "source", "qwen3_moe", hidden_size=256, num_experts=4)
+    byte_tokenizer().save_pretrained(source)
+    (text := tmp_path / "text").write_text("\n".join(made_up_lines(80, 0)), encoding="utf-8")
+    kl = []
+    for name, words in {"guided": ["--quick", "--calibration", text], "blind": ["--no-calibration"]}.items():
+        prepare(source, "--recipe", "paper", *words, output=tmp_path / name)
+        assert Pack(tmp_path / name / PACK_FILE).origin.recipe == "paper"
+        words = "--text", text, "--windows", 2, "--set", "critical=0", "--json"
+        main(["eval", *map(str, (tmp_path / name, *words))])
+        kl.append(json.loads(capsys.readouterr().out)["kl"])
+    assert kl[0] < kl[1]

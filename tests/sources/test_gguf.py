@@ -1,5 +1,6 @@
 """llama.cpp's files as the only source of weights."""
 
+import json
 import shutil
 
 import gguf
@@ -11,6 +12,7 @@ from support.gguf_files import Type, llama_cpp_tensors, save_gguf
 from support.models import tiny_model
 from support.sources import copy_without_weights
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
+from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
 
@@ -84,6 +86,7 @@ def test_the_first_mixtral_files_with_a_tensor_for_each_expert(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_calibration_needs_no_other_weights_and_the_folder_no_gguf(plain, tmp_path, prepare):
     copy_without_weights(plain, beside := tmp_path / "beside")
     figures = prepare(
@@ -132,3 +135,11 @@ def test_mistakes_in_naming_the_files(plain, tmp_path, prepare):
     shutil.copy(plain / "config.json", tmp_path)
     with pytest.raises(SystemExit, match="To use a GGUF file, give its name"):
         prepare(tmp_path)
+
+
+def test_eval_takes_the_gguf_file_as_its_reference(plain, tmp_path, prepare, capsys):
+    file = save_gguf(plain, tmp_path / "m.gguf", kind=Type.Q4_0)
+    prepare(file, "--config", plain, "--no-calibration")
+    words = "--text", __file__, "--windows", "1", "--window", "64", "--set", "critical=all"
+    main(["eval", str(tmp_path / "out"), *words, "--json"])
+    assert 0 < json.loads(capsys.readouterr().out)["kl"] < 1e-3

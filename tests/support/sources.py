@@ -145,6 +145,7 @@ FORMATS = {
     "ct-fp8-tensor": compressed_tensors("float-quantized", "FP8"),
     "ct-int8": compressed_tensors("int-quantized", "W8A8"),
     "ct-int8-packed": compressed_tensors("pack-quantized", "W8A16"),
+    "ct-int2": compressed_tensors("pack-quantized", "W4A16_ASYM", num_bits=2),
     "ct-int4": compressed_tensors("pack-quantized", "W4A16"),
     "ct-int4-32": compressed_tensors("pack-quantized", "W4A16", group_size=32),
     "ct-int4-zeros": compressed_tensors("pack-quantized", "W4A16_ASYM"),
@@ -156,6 +157,7 @@ FORMATS = {
     "gptq-rows": gptq(group=-1),
     "gptq-reordered": gptq(group=32, sym=False, desc_act=True),
     "gptq-8": gptq(bits=8, sym=False),
+    "gptq-2": gptq(bits=2, sym=False),
     "awq": Format(lambda: _AWQ, _awq),
 }
 

@@ -111,9 +111,13 @@ class Gptq(Integers):
         scale: Stored,
         zeros: Stored,
         groups: Stored | None,
+        idle_bias: Stored | None,
         stated: Quantisation,
     ) -> None:
+        """AutoGPTQ gives a bias of zeros to a layer that has none."""
         super().__init__(stored, scale, zeros, groups)
+        self._idle_bias = idle_bias
+        self.parts += filter(None, [idle_bias])
         words, rows = stored.shape
         bits = self._check_bits(_WORD * zeros.shape[1] / rows)
         self._measure(bits, (rows, words * _WORD // bits), scale.shape[::-1], stated)
@@ -124,6 +128,8 @@ class Gptq(Integers):
 
     def _unpack(self) -> _Unpacked:
         assert self.zeros
+        if self._idle_bias and self._idle_bias.read().any():
+            raise self._idle_bias.unsupported("in a model whose experts have no biases")
         zeros = None
         # Like vLLM, take a symmetric model's word for it: tools disagree on what they store.
         if self.has_zeros:

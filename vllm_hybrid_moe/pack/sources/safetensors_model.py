@@ -20,7 +20,8 @@ from vllm_hybrid_moe.pack.sources.weights import EXPONENTS, FP8, Mxfp4, Scaled, 
 
 # These are for quantised activations and caches, and mean nothing beside decoded weights.
 _ACTIVATION_SCALES = (
-    *("input_scale", "input_zero_point", "activation_scale"),
+    *(".input_scale", "_proj_input_scale", ".input_zero_point", "activation_scale"),
+    *(".q_zero_point", ".k_zero_point", ".v_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
 _NARROW = (*FP8, "I8", "U8", "F4")
@@ -117,8 +118,11 @@ class SafetensorsModel:
         name = f"{module}.weight"
         if field == "qweight" and stated.method in ("gptq", "awq"):
             parts = stored, required("scales"), required("qzeros")
-            is_awq = stated.method == "awq"
-            return name, Awq(*parts, stated) if is_awq else Gptq(*parts, optional("g_idx"), stated)
+            if stated.method == "awq":
+                return name, Awq(*parts, stated)
+            is_unbiased = Family.is_expert_tensor(name) and not Family(self._config).has_biases
+            idle_bias = optional("bias") if is_unbiased else None
+            return name, Gptq(*parts, optional("g_idx"), idle_bias, stated)
         if field == "weight_packed" and stored.type == "U8":
             return name, Mxfp4(stored, required("weight_scale"))
         if field == "weight_packed":
