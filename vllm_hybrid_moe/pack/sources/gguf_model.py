@@ -220,7 +220,7 @@ class GgufModel:
             if not stored.size:
                 raise unreadable(stored.file, f"the tensor {stored.name} is empty")
             # gpt-oss interleaves its own fused rows, so llama.cpp's halves would be misread.
-            if not name or ("gate_up" in name and self._family.has_biases):
+            if not name or ("gate_up" in name and self._family.mathematics.biased):
                 raise stored.unsupported(f"in a {architecture.name} model")
             module, weights[name] = name.split(".")[-2], Ggml(stored)
             if architecture.interleaves_heads and module in _HEADS:
