@@ -22,8 +22,8 @@ from vllm_hybrid_moe.routing.plan import Rule
 USUAL_CONTEXT = 32768
 # A context that is chosen to fit leaves this much free, since the working memory is a guess.
 CONTEXT_HEADROOM = 3 * GIB // 2
-# Measured with a tiny model and no GPU: the API server, and each process of the engine.
-SERVER_BYTES, WORKER_BYTES = 900_000_000, 700_000_000
+# Measured with a tiny model and no GPU: the API server with the libraries, and each further process.
+SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
 GPU_WORKER_BYTES = 3_000_000_000
 # Measured: one core's time to convert a weight.

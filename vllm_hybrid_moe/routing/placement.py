@@ -32,7 +32,7 @@ class Costs(NamedTuple):
 
     def on_pool(self, pairs: np.ndarray, read: np.ndarray, unpacked: np.ndarray) -> np.ndarray:
         computing = pairs * self.pool_pair + unpacked * self.pool_unpacking
-        return np.maximum(computing, read * self.pool_byte) * (pairs > 0)
+        return np.maximum(computing, read * self.pool_byte)
 
     def to_reach_pool(self, tokens: int, rounds: int) -> float:
         return tokens * self.pool_token + rounds * self.pool_round
