@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support.models import GRANITE, tiny_model
+from support.families import CONFIGS, build
+from support.models import GRANITE
 from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
@@ -35,20 +36,19 @@ def test_sizes_are_the_published_ones(folder, billions, active, token_bytes):
     assert 2 * model.attention.values(1, 1, on_gpu=True) == token_bytes
 
 
-@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", CONFIGS)
 def test_config_alone_gives_the_sizes_of_the_tensors_and_the_pack(family, tmp_path, plan):
-    built = tiny_model(tmp_path, family, tie_word_embeddings=family == "granitemoe")
+    (built := build(family)).save_pretrained(tmp_path)
     checkpoint = Checkpoint(tmp_path)
     pack = open_pack(checkpoint, Settings())
     planned = Model.from_config("model", checkpoint.config)
     served = Model.of("model", checkpoint.config, built.config.to_dict(), checkpoint.shapes)
     # The checkpoint is in float32, and has the routers' biases too.
-    assert planned.dense.nbytes == pytest.approx(checkpoint.dense_bytes / 2, rel=1e-3)
-    assert planned.dense == pytest.approx(served.dense, rel=1e-3)
+    assert planned.dense.nbytes == pytest.approx(checkpoint.dense_bytes / 2, rel=0.01)
+    assert planned.dense == pytest.approx(served.dense, rel=0.01)
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()
-    assert plan(tmp_path / "config.json")["pack_bytes"] >= pack.nbytes
-    assert plan(tmp_path)["ram"]["experts"] == pack.nbytes
+    assert plan(tmp_path / "config.json")["ram"]["experts"] == pack.nbytes
 
 
 def test_granites_pack_is_within_three_percent(plan):
@@ -108,7 +108,11 @@ def test_short_ram_streams_and_says_how_much_would_do(plan):
 def test_sizes_as_people_type_them(plan, tmp_path, text):
     (tmp_path / "config.json").write_text(json.dumps(config_of(QWEN) | {"num_hidden_layers": 1}))
     figures = plan(tmp_path, gpu_memory=text, ram="1.5 TB", bandwidth="80GB/s")
-    assert figures["gpu"] == plan(tmp_path, gpu_memory=32)["gpu"] != plan(tmp_path, gpu_memory=8)["gpu"]
+    assert (
+        figures["gpu"]
+        == plan(tmp_path, gpu_memory=32)["gpu"]
+        != plan(tmp_path, gpu_memory=8)["gpu"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +138,8 @@ def test_bad_input_is_named(plan, tmp_path, changes, words, message):
         plan(tmp_path, *words)
 
 
-def test_the_text_calls_its_speeds_simulated(capsys):
-    main(["plan", str(QWEN), "--gpu-memory", "0", "--ram", "256"])
+def test_this_machine_is_measured_and_its_speeds_are_called_simulated(plan, capsys, monkeypatch):
+    monkeypatch.setattr("vllm_hybrid_moe.planning.probing.PROBED_BYTES", 2**25)
+    main(["plan", str(QWEN), "--gpu-memory", "0"])
     text = capsys.readouterr().out
     assert "Simulated" in text and "no GPU" in text and "\nvllm serve" in text

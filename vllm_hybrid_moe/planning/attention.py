@@ -4,9 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vllm_hybrid_moe.errors import HybridMoEError
+
 # Layers with a state of fixed size, which is small beside a long context, or with none.
 _WITHOUT_CACHE = ("linear", "mamba", "conv", "moe", "mlp")
 _NEMOTRON_KINDS = {"*": "attention", "M": "mamba", "E": "moe", "-": "mlp"}
+
+
+class UnknownAttentionError(HybridMoEError):
+    pass
 
 
 class Reach(NamedTuple):
@@ -34,9 +40,19 @@ class Attention(NamedTuple):
     @classmethod
     def of(cls, config: Mapping[str, Any], depth: int) -> "Attention":
         """`config` is the text model's, with Transformers' defaults filled in."""
-        heads = config["num_attention_heads"]
-        kv_heads, latent = config.get("num_key_value_heads") or heads, 0
-        head_values = 2 * (config.get("head_dim") or config["hidden_size"] // heads)
+        try:
+            return cls._of(config, depth)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise UnknownAttentionError(
+                f"The KV cache's size cannot be told from this config.json ({error!r}). The model "
+                "may serve all the same."
+            ) from None
+
+    @classmethod
+    def _of(cls, config: Mapping[str, Any], depth: int) -> "Attention":
+        heads = int(config["num_attention_heads"])
+        kv_heads, latent = int(config.get("num_key_value_heads") or heads), 0
+        head_values = 2 * int(config.get("head_dim") or config["hidden_size"] // heads)
         if config.get("kv_lora_rank"):
             rotary, kv_heads = config["qk_rope_head_dim"], heads
             latent = config["kv_lora_rank"] + rotary

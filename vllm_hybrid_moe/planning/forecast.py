@@ -26,8 +26,8 @@ CONTEXT_HEADROOM = 3 * GIB // 2
 SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
 GPU_WORKER_BYTES = 3_000_000_000
-# Measured: one core's time to convert a weight.
-CONVERSION_SECONDS = 20e-9
+# Measured: one core's time to decode and convert a weight.
+CONVERSION_SECONDS, PAPER_CONVERSION_SECONDS = 15e-9, 400e-9
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,9 @@ class Forecast:
     def dense_ram(self) -> int:
         """With no GPU a tied embedding is held twice: as it came, and as the head."""
         dense = self.model.dense
-        return 0 if self.gpu else dense.embedding * HALF + dense.multiplied * self._host_weight_bytes
+        return (
+            0 if self.gpu else dense.embedding * HALF + dense.multiplied * self._host_weight_bytes
+        )
 
     @property
     def engine_ram(self) -> int:
@@ -140,7 +142,8 @@ class Forecast:
         """The disk or the cores, whichever is the slower. The download comes on top."""
         model, hardware = self.model, self.hardware
         moved = model.source_bytes + self.pack_bytes(self.host.recipe)
-        return max(model.expert_weights * CONVERSION_SECONDS / hardware.cores, moved / hardware.disk)
+        weight = PAPER_CONVERSION_SECONDS if self.recipe == "paper" else CONVERSION_SECONDS
+        return max(model.expert_weights * weight / hardware.cores, moved / hardware.disk)
 
     def simulator(self, trace: Trace, rules: list[Rule]) -> Simulator:
         layers, stream_from = trace.experts.shape[1], self.settings.stream_from
@@ -150,7 +153,11 @@ class Forecast:
             held_share=self.expert_ram / self.served_bytes,
             batch=self.gpu.batch if self.gpu else VLLM_BATCH,
             stream_from=(
-                None if stream_from == "auto" else math.inf if stream_from == "never" else stream_from
+                None
+                if stream_from == "auto"
+                else math.inf
+                if stream_from == "never"
+                else stream_from
             ),
             host_weight_bytes=self._host_weight_bytes,
         )

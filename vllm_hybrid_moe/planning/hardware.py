@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vllm_hybrid_moe.layout import CodeKind
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.placement import Costs
 
@@ -11,6 +12,8 @@ from vllm_hybrid_moe.routing.placement import Costs
 CPU_READING_SHARE, CPU_MULTIPLYING_SHARE = 0.85, 0.72
 UNPACKING_MACS = 3.6
 ROUND_SECONDS = 20e-6
+# Measured likewise: times as long as the nested code, to unpack and to multiply.
+SLOWER = {CodeKind.INT4: (1.3, 1.15), CodeKind.MXFP4: (1.3, 1.15), CodeKind.GGML: (45, 2.5)}
 # Assumed, since no accelerator has been measured.
 DEVICE_READING_SHARE, DEVICE_MULTIPLYING_SHARE = 0.7, 0.5
 # A streamed byte is read, written to pinned memory and read again.
@@ -86,21 +89,22 @@ class Hardware:
 
     def costs(self, shape: LayerShape, split: Split) -> Costs:
         """What a worker's start-up would measure."""
-        pool, units, link, token = self.cpu_rates(split), self.nodes, self.link, 0.0
-        if units_near := self.near.number:
-            share = units_near / split.workers
-            pool, units = self.near.rates.scaled(share, share), units_near
-            token = 2 * shape.hidden * ACTIVATION_BYTES / link
-        else:
-            link = min(link, self.cpu_peak.bytes / split.tensor / STREAMING_PASSES)
         weights = shape.expert_weights / split.tensor
+        if units := self.near.number:
+            share = units / split.workers
+            pool, link, unpacking = self.near.rates.scaled(share, share), self.link, 0.0
+            multiplying, token = 1.0, 2 * shape.hidden * ACTIVATION_BYTES / link
+        else:
+            pool, units, token = self.cpu_rates(split), self.nodes, 0.0
+            link = min(self.link, self.cpu_peak.bytes / split.tensor / STREAMING_PASSES)
+            unpacking, multiplying = SLOWER.get(shape.code.kind, (1, 1))
         return Costs(
             link_byte=1 / link,
             pool_byte=1 / pool.bytes,
-            pool_pair=weights / pool.macs,
-            pool_unpacking=0 if units_near else UNPACKING_MACS / pool.macs,
-            device_pair=weights / self.gpus.rates.macs,
+            pool_pair=multiplying * weights / pool.macs,
+            pool_unpacking=unpacking * UNPACKING_MACS / pool.macs,
             pool_token=token,
             pool_round=ROUND_SECONDS,
+            device_pair=weights / self.gpus.rates.macs,
             units=max(1, units // split.workers),
         )

@@ -1,5 +1,6 @@
 """A model's sizes, with none of its weights."""
 
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from vllm_hybrid_moe.planning.attention import Attention
 
 # vLLM serves a checkpoint in float32 at half precision too.
 HALF = 2
+MXFP4_BYTES = 1 / 2 + 1 / MXFP4.span
 _HEAD = re.compile(r"(^|\.)(lm_)?head\.")
 _LEFT_UNQUANTISED = ("modules_to_not_convert", "ignore", "ignored_layers")
 
@@ -51,15 +53,18 @@ class Model:
     vocabulary: int
 
     @classmethod
-    def of(cls, name: str, config: Mapping[str, Any], text: Mapping[str, Any], shapes: Shapes) -> Self:
+    def of(
+        cls, name: str, config: Mapping[str, Any], text: Mapping[str, Any], shapes: Shapes
+    ) -> Self:
         """`config` is config.json, and `text` its text model's part with the defaults filled in."""
         family, quantisation = Family(config, name), Quantisation.of(config, name)
         section = config.get("quantization_config") or text.get("quantization_config") or {}
         spared = [pattern for key in _LEFT_UNQUANTISED for pattern in section.get(key) or ()]
-        # MXFP4 checkpoints quantise their experts alone.
-        size = HALF if quantisation.method == "mxfp4" else _stored_bytes(quantisation)
+        size = _stored_bytes(quantisation)
         dense = _dense(family, shapes, size, spared, bool(text.get("tie_word_embeddings")))
-        return cls(family, dense, Attention.of(text, family.depth), quantisation, text["vocab_size"])
+        return cls(
+            family, dense, Attention.of(text, family.depth), quantisation, text["vocab_size"]
+        )
 
     @classmethod
     def from_config(cls, name: str, config: Mapping[str, Any]) -> Self:
@@ -101,16 +106,17 @@ class Model:
 
     @property
     def source_bytes(self) -> int:
-        return round(self.expert_weights * _stored_bytes(self.quantisation)) + self.dense.nbytes
+        is_mxfp4 = self.quantisation.four_bit == "mxfp4"
+        size = MXFP4_BYTES if is_mxfp4 else _stored_bytes(self.quantisation)
+        return round(self.expert_weights * size) + self.dense.nbytes
 
 
 def _stored_bytes(quantisation: Quantisation) -> float:
-    """For a weight that the checkpoint quantises, scales included."""
+    """For a weight of a linear layer, scales included."""
     if quantisation.bits:
         return min(quantisation.bits) / 8 + HALF / max(quantisation.blocks[0][1], 32)
-    if quantisation.method == "mxfp4":
-        return 1 / 2 + 1 / MXFP4.span
-    return 1 if quantisation.method else HALF
+    # An MXFP4 checkpoint quantises its experts alone.
+    return HALF if quantisation.method in (None, "mxfp4") else 1
 
 
 def _is_spared(module: str, patterns: list[str]) -> bool:
@@ -144,7 +150,11 @@ def _as_transformers_builds(name: str, config: Mapping[str, Any]) -> tuple[dict[
     """The text model's settings and its weights' shapes. No memory is taken, nor code fetched."""
     import transformers
 
-    text = without_quantisation(text_config(config))
+    # Transformers saves an infinity as {"__float__": "Infinity"}.
+    text = json.loads(
+        json.dumps(without_quantisation(text_config(config))),
+        object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part,
+    )
     known = transformers.CONFIG_MAPPING
     # Kimi-K2 is DeepSeek-V3 under a name of its own.
     classes = [getattr(transformers, n, None) for n in text.get("architectures") or ()]

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.planning.attention import UnknownAttentionError
 from vllm_hybrid_moe.planning.footprint import KV_SLACK, Footprint
 from vllm_hybrid_moe.planning.hardware import Split
 from vllm_hybrid_moe.planning.model import HALF, Model
@@ -15,7 +16,9 @@ logger = logging.getLogger(__name__)
 def _changes_dense_size(config: Any, model: Model) -> bool:
     offload = config.offload_config
     is_offloaded = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    return bool(is_offloaded or (config.model_config.quantization and not model.quantisation.method))
+    return bool(
+        is_offloaded or (config.model_config.quantization and not model.quantisation.method)
+    )
 
 
 def check_gpu_fit(config: Any, checkpoint: Checkpoint, gpus: list[int]) -> None:
@@ -26,10 +29,15 @@ def check_gpu_fit(config: Any, checkpoint: Checkpoint, gpus: list[int]) -> None:
     parallel, cache, served = config.parallel_config, config.cache_config, config.model_config
     split = Split(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
     text = served.hf_text_config.to_dict()
-    if len(gpus) < split.workers or "num_attention_heads" not in text:
+    if len(gpus) < split.workers:
         return
+    # vLLM may be told to leave a vision tower out.
     shapes = {name: shape for name, shape in checkpoint.shapes.items() if "vis" not in name}
-    model = Model.of(checkpoint.name, checkpoint.config, text, shapes)
+    try:
+        model = Model.of(checkpoint.name, checkpoint.config, text, shapes)
+    except UnknownAttentionError as error:
+        logger.info("%s", error)
+        return
     if _changes_dense_size(config, model):
         return
     # With -1, vLLM takes as long a context as fits.
