@@ -65,7 +65,8 @@ Scheduler::~Scheduler() {
 }
 
 Status Scheduler::run(uint32_t layer, const Round& round, int tokens) {
-  if (readers_->status() != Status::kOpen) return readers_->status();
+  // A round that failed has left its tasks half done.
+  if (const Status status = mailbox_.status; status != Status::kOpen) return status;
   if (layer >= layers_.size()) return Status::kBadPlan;
   const Clock::time_point start = Clock::now();
   const Clock::duration busy_before = readers_->busy_time();
@@ -87,8 +88,8 @@ Status Scheduler::run(uint32_t layer, const Round& round, int tokens) {
   }
 
   const Clock::time_point scheduled = Clock::now();
-  counts_[kScheduleTime] += nanoseconds(scheduled - start) -
-                            (counts_[kComputeTime] + counts_[kWaitTime] - others_before);
+  counts_[kScheduleTime] +=
+      nanoseconds(scheduled - start) - (counts_[kComputeTime] + counts_[kWaitTime] - others_before);
   pass_.finish(round, tokens);
   counts_[kComputeTime] += nanoseconds(Clock::now() - scheduled);
   counts_[kReadTime] += nanoseconds(readers_->busy_time() - busy_before);
@@ -130,17 +131,20 @@ void Scheduler::make_tasks(const Round& round, int tokens) {
     tasks_.push_back({int(keys_[first] >> 32), {&pairs_[first], end - first}, {}});
     // The weights have pushed all of this out of the processor's caches since the last token.
     const int count = kPlanes * layer_.blocks, piece = first_piece_ + tasks_.back().expert * count;
-    for (int i = piece; i < piece + count; i += 2) __builtin_prefetch(&pieces_[i]), cache_->prefetch(i);
+    for (int i = piece; i < piece + count; i += 2)
+      __builtin_prefetch(&pieces_[i]), cache_->prefetch(i);
   }
   for (Task& task : tasks_) list_needs(task, round, 1 / steps);
   if (policy_.widest_first)
-    std::ranges::sort(tasks_, {}, [](const Task& task) { return std::pair(-task.width, task.expert); });
+    std::ranges::sort(tasks_, {},
+                      [](const Task& task) { return std::pair(-task.width, task.expert); });
 
   // So that the round's misses do not evict its hits. A task with no miss is ready at once.
   for (Task& task : tasks_) {
-    bool is_whole = true;
-    for (int piece : task.needs) cache_->slot(piece) ? cache_->pin(piece) : void(is_whole = false);
-    if (is_whole) ask_for(task);
+    size_t cached = 0;
+    for (int piece : task.needs)
+      if (cache_->slot(piece)) cache_->pin(piece), ++cached;
+    if (cached == task.needs.size()) ask_for(task);
   }
 }
 
@@ -151,11 +155,12 @@ void Scheduler::list_needs(Task& task, const Round& round, double weight) {
     ++ending_at_[kBase][round.blocks[pair]];
     ++ending_at_[kResidual][round.work[pair] == Work::kBase ? 0 : round.blocks[pair]];
   }
-  const auto [any, critical] = std::pair{std::span(ending_at_[kBase]), std::span(ending_at_[kResidual])};
+  const std::vector<int32_t>&any = ending_at_[kBase], &critical = ending_at_[kResidual];
   const size_t first = needs_.size();
   for (int plane : {kScales, kBase, kResidual}) {
+    // The pairs that read this block of this plane, and those that run the block at all.
     int users = task.pairs.size(), running = users;
-    bool is_needed = !policy_.only_planes || plane != kResidual || critical[0] < users;
+    const bool is_needed = !policy_.only_planes || plane != kResidual || critical[0] < users;
     for (int block = 0; is_needed && block < layer_.blocks; ++block) {
       users -= (plane == kResidual ? critical : any)[block], running -= any[block];
       if (policy_.only_prefix && (policy_.only_planes ? users : running) == 0) break;
@@ -176,9 +181,9 @@ void Scheduler::ask_ahead() {
   for (; first_pending_ < tasks_.size(); ++first_pending_) {
     Task& task = tasks_[first_pending_];
     if (task.is_asked_for()) continue;
-    const bool is_enough =
-        policy_.overlap ? tasks_ahead_ >= kLeastTasksAhead && bytes_ahead_ > budget_ / kBudgetsOverBytesAhead
-                        : tasks_ahead_ > 0 || widest_ready();
+    const bool is_enough = policy_.overlap ? tasks_ahead_ >= kLeastTasksAhead &&
+                                                 bytes_ahead_ > budget_ / kBudgetsOverBytesAhead
+                                           : tasks_ahead_ > 0 || widest_ready();
     if (is_enough || !ask_for(task)) break;
   }
   if (!reads_.empty()) hand_over_reads();

@@ -13,12 +13,15 @@ import torch
 from support.disks import cache_resident_bytes, counts, page_cache_bytes, stored, streaming_pool
 from support.layers import (
     ACTIVATION_ROUNDING,
+    CODES,
+    random_coded_layer,
     random_input,
     random_layer,
     random_plan,
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import SWIGLU
 from vllm_hybrid_moe.native.disk import LEAST_PIECE_BYTES, Policy
 from vllm_hybrid_moe.native.team import Team
 from vllm_hybrid_moe.native.unit import Shard, Unit
@@ -72,6 +75,15 @@ def test_every_budget_and_policy_gives_the_same_bits(pack):
     for number, (share, policy) in enumerate(product((0.11, 0.3), policies)):
         pool = streaming_pool(pack, share, threads=1 + number % 2, policy=policy)
         assert all(map(torch.equal, (pool.run(*step) for step in steps(pack)), answers))
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_every_code_streams(code, tmp_path):
+    mathematics = SWIGLU if code == "paper" else SWIGLU._replace(biased=True, limit=3.0)
+    pack = stored(tmp_path, {0: random_coded_layer(CODES[code], 6, 512, 512, 0, mathematics)})
+    streamed, in_memory = streaming_pool(pack, 0.3), LocalPool(pack.layers, 2, 1)
+    for step in steps(pack):
+        assert relative_error(streamed.run(*step), in_memory.run(*step)) < SUMMATION
 
 
 def test_a_prefill_of_many_rounds_far_larger_than_the_cache(pack):

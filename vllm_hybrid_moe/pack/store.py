@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -73,15 +73,19 @@ def _is_prepared(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / PACK_FILE).exists()
 
 
-def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
-    def fit(recipe: AnyRecipe | Literal["auto"]) -> HostFit:
-        size, asked = partial(_converted_bytes, checkpoint), replace(settings, recipe=recipe)
-        return fit_host(size, asked, total_memory(), checkpoint.dense_bytes)
+def _fit_afresh(checkpoint: Checkpoint, settings: Settings) -> HostFit:
+    size = partial(_converted_bytes, checkpoint)
+    return fit_host(size, settings, total_memory(), checkpoint.dense_bytes)
 
-    best = fit(recipe := resolve_recipe(checkpoint, settings.recipe))
-    # Converting again can take hours, or be impossible, so "auto" makes do with a finished pack.
-    finished = [done for done in AUTO_RECIPES if recipe == "auto" and _find(checkpoint, done)]
-    return fit(finished[0]) if finished and best.recipe not in finished else best
+
+def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
+    """Converting again can take hours, or be impossible, so "auto" makes do with a finished pack."""
+    settings = replace(settings, recipe=resolve_recipe(checkpoint, settings.recipe))
+    fit = _fit_afresh(checkpoint, settings)
+    finished = [r for r in AUTO_RECIPES if settings.recipe == "auto" and _find(checkpoint, r)]
+    if finished and fit.recipe not in finished:
+        return _fit_afresh(checkpoint, replace(settings, recipe=finished[0]))
+    return fit
 
 
 def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
@@ -105,8 +109,8 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.experts)
     path = _find(checkpoint, recipe)
     if settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
-        best = AUTO_RECIPES[0]
-        is_short = _fit_conversion(checkpoint, replace(settings, recipe=best)).streams
+        best, afresh = AUTO_RECIPES[0], _fit_afresh(checkpoint, settings)
+        is_short = afresh.streams or afresh.recipe != best
         logger.warning(
             '%s. Using recipe %s, which is less accurate. recipe="%s" takes %.2f GB, and streams '
             "from disk whatever does not fit.",
