@@ -10,17 +10,14 @@ import numpy as np
 import openai
 import pytest
 
+from support.answers import assert_same_up_to_rounding, complete
 from support.models import GRANITE, tiny_model
 from support.processes import family_of, is_running, listeners, units_of, wait_until
-from support.servers import client_of, serve
+from support.servers import serve
 from vllm_hybrid_moe.machine import physical_cores
 
 pytestmark = pytest.mark.slow
 
-PROMPT = "The river rises in the hills to the north of the town, and flows past the mill to"
-# Rounding differs where sums are split, and then int8 activations round to other neighbours.
-# Dropping one unit's share would cost whole nats.
-ROUNDING = 0.05
 KILLS = 20
 SHORT = "--max-model-len", "512"
 STAGES = "--pipeline-parallel-size", "2", "--distributed-executor-backend", "ray"
@@ -36,27 +33,6 @@ def server(tmp_path_factory):
 def tiny(tmp_path_factory):
     tiny_model(folder := tmp_path_factory.mktemp("tiny"))
     return folder
-
-
-def complete(server, prompt=PROMPT, **options):
-    client = client_of(server).with_options(timeout=300)
-    model = client.models.list().data[0].id
-    return client.completions.create(model=model, prompt=prompt, temperature=0, **options)
-
-
-def log_probabilities(server):
-    """Of each of the prompt's tokens, and of the likeliest in its place."""
-    (choice,) = complete(server, max_tokens=1, extra_body={"prompt_logprobs": 5}).choices
-    places = enumerate(choice.prompt_logprobs[1:])
-    return {(n, token): own["logprob"] for n, place in places for token, own in place.items()}
-
-
-def assert_same_up_to_rounding(server, single):
-    ours, theirs = map(log_probabilities, (server, single))
-    errors = np.abs([ours[key] - theirs[key] for key in ours.keys() & theirs.keys()])
-    print(f"{len(errors)} log-probabilities differ by {errors.mean():.4f}, at most {errors.max():.4f}")
-    assert len(errors) > 0.9 * len(theirs)
-    assert errors.mean() < ROUNDING
 
 
 def test_two_units_give_one_units_answer(server, granite_server):
@@ -75,8 +51,12 @@ def answer_despite(server, fault, unit):
     pieces, times = [], []
     for piece in complete(server, max_tokens=12, logprobs=0, stream=True):
         if not pieces:
-            (victim := wait_until(lambda: units_of(server.process.pid)[unit:])[0]).send_signal(fault)
-        pieces += zip(piece.choices[0].logprobs.tokens, piece.choices[0].logprobs.token_logprobs, strict=True)
+            (victim := wait_until(lambda: units_of(server.process.pid)[unit:])[0]).send_signal(
+                fault
+            )
+        pieces += zip(
+            piece.choices[0].logprobs.tokens, piece.choices[0].logprobs.token_logprobs, strict=True
+        )
         times.append(time.monotonic())
     assert fault == signal.SIGCONT or not is_running(victim)
     return pieces, max(np.diff(times))
@@ -94,14 +74,18 @@ def test_a_fault_in_mid_generation_changes_no_bit_of_the_answer(server, fault, t
     assert server.is_healthy()
 
 
-@pytest.mark.parametrize("flags", [STAGES, ("--tensor-parallel-size", "2")], ids=["stages", "ranks"])
+@pytest.mark.parametrize(
+    "flags", [STAGES, ("--tensor-parallel-size", "2")], ids=["stages", "ranks"]
+)
 def test_two_workers_give_one_workers_answer_on_cores_of_their_own(granite_server, tmp_path, flags):
     before = set(Path("/dev/shm").iterdir())
     with serve(GRANITE, tmp_path, *SHORT, *flags, pool="ray") as server:
         assert_same_up_to_rounding(server, granite_server)
         first, second = (set(unit.cpu_affinity()) for unit in units_of(server.process.pid))
         assert not first & second or len(physical_cores()) == 1
-        print([listener for *listener, local in listeners(family_of(server.process.pid)) if not local])
+        print(
+            [listener for *listener, local in listeners(family_of(server.process.pid)) if not local]
+        )
         assert_nothing_is_left(server, signal.SIGKILL, before)
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status, Watchdog
 from vllm_hybrid_moe.native.library import instruction_set
-from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.routing.plan import Plan
@@ -22,10 +21,6 @@ STALL_SECONDS = 25.0
 # The host rings a bell with each request. A GPU cannot, so its units stay alert through a step.
 FOR_HOST = Waiting(spin=100, nap=1_000_000)
 FOR_GPU = Waiting(spin=20_000, nap=5_000)
-
-
-def layer_table(layer: PackedLayer, origin: int = 0) -> LayerTable:
-    return layer.table(origin)
 
 
 class Pool:
