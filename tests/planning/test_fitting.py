@@ -3,6 +3,7 @@
 import pytest
 
 from support.models import tiny_model
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.plugin import fitting
@@ -12,17 +13,24 @@ KV_BYTES = 2048 * 2 * 128 * 2
 
 
 @pytest.fixture(scope="module")
-def check(tmp_path_factory):
+def checkpoint(tmp_path_factory):
+    tiny_model(folder := tmp_path_factory.mktemp("model"))
+    return Checkpoint(folder)
+
+
+def configured(checkpoint, **options):
     from vllm import EngineArgs
 
-    tiny_model(folder := tmp_path_factory.mktemp("model"))
-    checkpoint = Checkpoint(folder)
+    options = {"max_model_len": 2048, "skip_tokenizer_init": True, **options}
+    return EngineArgs(checkpoint.name, moe_backend="hybrid", **options).create_engine_config()
 
+
+@pytest.fixture
+def check(checkpoint):
     def run(room, **options):
         """On a GPU with so much room beside the dense weights."""
-        options = {"max_model_len": 2048, "skip_tokenizer_init": True, **options}
-        config = EngineArgs(str(folder), moe_backend="hybrid", **options).create_engine_config()
-        fitting.check_gpu_fit(config, checkpoint, [checkpoint.dense_bytes // 2 + room])
+        gpus = [checkpoint.dense_bytes // 2 + room]
+        fitting.check_gpu_fit(configured(checkpoint, **options), checkpoint, gpus)
 
     return run
 
@@ -47,3 +55,10 @@ def test_a_shorter_context_is_let_through(check, options):
     check(KV_BYTES // 2, **options)
     with pytest.raises(HybridMoEError, match="dense weights"):
         check(-1024, **options)
+
+
+def test_with_no_gpu_the_dense_layers_must_fit_the_ram(checkpoint):
+    config, ram = configured(checkpoint), checkpoint.dense_bytes // 2 - 1024
+    fitting.check_ram_fit(config, checkpoint, Settings(), ram)
+    with pytest.raises(HybridMoEError, match="every expert on disk"):
+        fitting.check_ram_fit(config, checkpoint, Settings(dense="source"), ram)

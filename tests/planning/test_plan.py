@@ -95,6 +95,13 @@ def test_each_cure_for_a_small_gpu_works(plan):
         plan(QWEN, "--max-model-len", int(length) + 1024)
 
 
+def test_the_gpu_that_is_named_has_room_for_its_longer_steps(plan):
+    with pytest.raises(SystemExit, match="does not fit") as refusal:
+        plan(DEEPSEEK, gpu_memory=12)
+    size = re.search(r"GPU of (\d+) GiB", str(refusal.value))[1]
+    assert plan(DEEPSEEK, "--max-model-len", 32768, gpu_memory=size)
+
+
 def test_short_ram_streams_and_says_how_much_would_do(plan):
     figures = plan(DEEPSEEK, gpu_memory=48)
     ram = re.search(r"(\d+) GiB would hold", figures["advice"][0])[1]
@@ -125,6 +132,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
         ({}, ["--set", "recipe=source"], "has neither"),
         ({}, ["--set", "critical=9"], "Use 0 to 8"),
         ({}, ["--set", "device_budget=100%", "--gpu-memory", "7"], "to spare"),
+        ({}, ["--ram", "2", "--gpu-memory", "0"], "every expert on disk"),
         ({}, ["--max-model-len", "50000"], "40,960 tokens at most"),
         ({}, ["--gpus", "3", "--split", "tensor"], "cannot share 64 heads"),
         ({}, ["--gpus", "2", "--gpu-memory", "0"], "no GPU to go by"),

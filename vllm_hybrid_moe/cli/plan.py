@@ -12,10 +12,9 @@ from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
 from vllm_hybrid_moe.config import SECTION, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, read_config
 from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
-from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.pack.store import cache_folder, open_pack
 from vllm_hybrid_moe.planning.advice import advise
 from vllm_hybrid_moe.planning.forecast import Forecast
 from vllm_hybrid_moe.planning.hardware import Split
@@ -52,7 +51,7 @@ def _model_name(text: str) -> str:
 
 def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Forecast:
     model = Model.from_config(name, read_config(name))
-    pack = Pack(path) if (path := Path(name, PACK_FILE)).exists() else None
+    pack = open_pack(Checkpoint(name), settings) if Path(name, PACK_FILE).exists() else None
     machine = hardware.hardware_of(args, settings)
     gpus, heads = max(machine.gpus.number, 1), model.attention.heads
     forecast = Forecast(model, machine, settings, Split(tensor=gpus), args.max_model_len, pack)
@@ -102,10 +101,10 @@ def run(args: argparse.Namespace) -> None:
     family, is_recorded = forecast.model.family, bool(args.record or args.routing)
     rule = fixed_rule(family.top_k, settings)
     rules, critical = [rule] * len(family.layers), f"{rule.count} of {family.top_k} critical"
-    # A profile's thresholds mean nothing to gates that were drawn.
-    if forecast.pack and is_recorded:
+    if forecast.pack:
         chosen = choose_rules(Checkpoint(name), forecast.pack, settings)
-        if (profiled := [chosen[index] for index in family.layers]) != rules:
+        # A profile's thresholds mean nothing to gates that were drawn.
+        if is_recorded and (profiled := [chosen[index] for index in family.layers]) != rules:
             rules, critical = profiled, "the folder's profile"
     simulator = forecast.simulator(_trace(name, args, forecast), rules)
     is_here = not (forecast.pack or args.ram or args.gpu_memory)

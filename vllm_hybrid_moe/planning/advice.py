@@ -38,7 +38,12 @@ def _with_recipe(forecast: Forecast, recipe: AnyRecipe) -> Forecast:
 
 def _on_ram(forecast: Forecast) -> Iterator[str]:
     recipe, best = forecast.host.recipe, AUTO_RECIPES[0]
-    if not _is_held(forecast):
+    taken = forecast.expert_ram + forecast.dense_ram + forecast.engine_ram
+    if not forecast.hardware.near.number and taken > forecast.hardware.ram:
+        yield f"That is {shown(taken - forecast.hardware.ram)} more than the RAM. Lower `host_budget`."
+    if not _is_held(forecast) and forecast.settings.host_budget != "auto":
+        yield "Experts stream from disk, which is slow. Raise `host_budget` if the RAM allows."
+    elif not _is_held(forecast):
         ram = _ram_to_hold(_with_recipe(forecast, recipe))
         yield f"RAM is short, so experts stream from disk, which is slow. {ram} would hold them."
         others = [] if forecast.pack else [_with_recipe(forecast, n) for n in SMALLER_RECIPES]

@@ -1,4 +1,4 @@
-"""What a GPU holds besides expert bases, and what would make room if it cannot."""
+"""What must fit besides the experts, and what would make room if it does not."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.pack.families import Family
 from vllm_hybrid_moe.planning.hardware import Split
@@ -39,6 +41,26 @@ def _scratch_bytes(family: Family, tokens: int, dtype: torch.dtype) -> int:
 def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat16) -> int:
     fitting = (n for n in BATCH_SIZES if _scratch_bytes(family, n, dtype) <= MOST_SCRATCH_SHARE * memory)
     return next(fitting, VLLM_BATCH)
+
+
+def host_weight_bytes(settings: Settings) -> int:
+    """For a weight of a dense layer, with no GPU."""
+    return 1 if settings.dense == "auto" else HALF
+
+
+def dense_ram(model: Model, settings: Settings) -> int:
+    """With no GPU. A tied embedding is held twice: as it came, and as the head."""
+    return model.dense.embedding * HALF + model.dense.multiplied * host_weight_bytes(settings)
+
+
+def require_ram(model: Model, needed: int, ram: int) -> None:
+    """Experts can stream from disk, but nothing else can."""
+    if needed > ram:
+        raise HybridMoEError(
+            f"{model.family.name} does not fit: there are {shown(ram)} of RAM, and it needs "
+            f"{shown(needed)} even with every expert on disk. Add memory, or raise the "
+            "container's limit."
+        )
 
 
 class Needs(NamedTuple):
@@ -86,6 +108,15 @@ class Footprint:
         count = bisect_left(lengths, True, key=lambda n: replace(self, context=n).spare < 0)
         return lengths[count - 1] if count else 0
 
+    def _least_memory(self) -> int:
+        """A larger GPU is given longer steps, whose scratch is larger too."""
+        memory = -(-sum(self.needs) // GIB) * GIB
+        while True:
+            batch = max(self.batch, largest_batch(self.model.family, memory))
+            if replace(self, memory=memory, batch=batch).spare >= 0:
+                return memory
+            memory += GIB
+
     def shortfall(self) -> str:
         """Why it does not fit, and what would."""
         needs, cures = self.needs, []
@@ -101,7 +132,7 @@ class Footprint:
         splits = (Split(pipeline=count) for count in counts)
         if split := next((s for s in splits if replace(self, split=s).spare >= 0), None):
             cures.append(f"{split.pipeline} such GPUs with --pipeline-parallel-size {split.pipeline}")
-        cures.append(f"a GPU of {as_sold(-(-sum(needs) // GIB) * GIB)}")
+        cures.append(f"a GPU of {as_sold(self._least_memory())}")
         return (
             f"{self.model.family.name} does not fit: a GPU has {shown(self.memory)}, and must hold "
             f"{shown(needs.dense)} of dense weights, {shown(needs.kv)} of KV cache for "

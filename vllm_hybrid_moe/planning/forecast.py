@@ -10,19 +10,19 @@ from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import HostFit, fit_host
-from vllm_hybrid_moe.planning.footprint import VLLM_BATCH, Footprint, largest_batch
+from vllm_hybrid_moe.planning.footprint import VLLM_BATCH, Footprint, dense_ram, host_weight_bytes, largest_batch, require_ram
 from vllm_hybrid_moe.planning.hardware import Hardware, Split
-from vllm_hybrid_moe.planning.model import HALF, Model
+from vllm_hybrid_moe.planning.model import Model
 from vllm_hybrid_moe.planning.simulator import Simulator
 from vllm_hybrid_moe.planning.sizes import GIB, shown
 from vllm_hybrid_moe.planning.trace import Trace
 from vllm_hybrid_moe.routing.plan import Rule
 
 # A longer context takes the GPU's memory from the bases, so it has to be asked for.
-USUAL_CONTEXT = 32768
-# A context that is chosen to fit leaves this much free, since the working memory is a guess.
+USUAL_CONTEXT, SHORT_CONTEXT = 32768, 8192
+# Any but a short one is chosen to leave this much free, since the working memory is a guess.
 CONTEXT_HEADROOM = 3 * GIB // 2
-# Measured with a tiny model and no GPU: the API server with the libraries, and each further process.
+# Measured with a tiny model and no GPU: the API server with all libraries, and each other process.
 SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
 GPU_WORKER_BYTES = 3_000_000_000
@@ -51,7 +51,8 @@ class Forecast:
         if self.wanted_context:
             return footprint
         roomy = replace(footprint, memory=memory - CONTEXT_HEADROOM).longest_context()
-        return replace(footprint, context=roomy or footprint.longest_context() or footprint.context)
+        tight = min(footprint.longest_context(), SHORT_CONTEXT)
+        return replace(footprint, context=max(roomy, tight) or footprint.context)
 
     @property
     def _asked_context(self) -> int:
@@ -65,6 +66,7 @@ class Forecast:
         """Stops, saying what would fit, unless this does."""
         if self.context > (longest := self.model.attention.longest_context):
             raise HybridMoEError(f"{self.model.family.name} reads {longest:,} tokens at most.")
+        require_ram(self.model, self.dense_ram + self.engine_ram, self.hardware.ram)
         if self.gpu and self.gpu.spare < 0:
             raise HybridMoEError(self.gpu.shortfall())
         if self.gpu and self.cached_bytes > self.gpu.spare:
@@ -74,16 +76,8 @@ class Forecast:
             )
 
     @property
-    def _host_weight_bytes(self) -> int:
-        return 1 if self.settings.dense == "auto" else HALF
-
-    @property
     def dense_ram(self) -> int:
-        """With no GPU a tied embedding is held twice: as it came, and as the head."""
-        dense = self.model.dense
-        return (
-            0 if self.gpu else dense.embedding * HALF + dense.multiplied * self._host_weight_bytes
-        )
+        return 0 if self.gpu else dense_ram(self.model, self.settings)
 
     @property
     def engine_ram(self) -> int:
@@ -159,5 +153,5 @@ class Forecast:
                 if stream_from == "never"
                 else stream_from
             ),
-            host_weight_bytes=self._host_weight_bytes,
+            host_weight_bytes=host_weight_bytes(self.settings),
         )

@@ -1,16 +1,34 @@
-"""The check that `hybrid-moe plan` makes of the GPU, before a conversion that may take hours."""
+"""The checks of `hybrid-moe plan`, made before a conversion that may take hours."""
 
 import logging
 from typing import Any
 
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.planning.attention import UnknownAttentionError
-from vllm_hybrid_moe.planning.footprint import KV_SLACK, Footprint
+from vllm_hybrid_moe.planning.footprint import KV_SLACK, Footprint, dense_ram, require_ram
 from vllm_hybrid_moe.planning.hardware import Split
 from vllm_hybrid_moe.planning.model import HALF, Model
 
 logger = logging.getLogger(__name__)
+
+
+def _model(config: Any, checkpoint: Checkpoint) -> Model | None:
+    # vLLM may be told to leave a vision tower out.
+    shapes = {name: shape for name, shape in checkpoint.shapes.items() if "vis" not in name}
+    text = config.model_config.hf_text_config.to_dict()
+    try:
+        return Model.of(checkpoint.name, checkpoint.config, text, shapes)
+    except UnknownAttentionError as error:
+        logger.info("%s", error)
+        return None
+
+
+def check_ram_fit(config: Any, checkpoint: Checkpoint, settings: Settings, ram: int) -> None:
+    """With no GPU. Several workers may lie on several machines, so only one's share is sure."""
+    if model := _model(config, checkpoint):
+        require_ram(model, dense_ram(model, settings) // config.parallel_config.world_size, ram)
 
 
 def _changes_dense_size(config: Any, model: Model) -> bool:
@@ -24,21 +42,12 @@ def _changes_dense_size(config: Any, model: Model) -> bool:
 def check_gpu_fit(config: Any, checkpoint: Checkpoint, gpus: list[int]) -> None:
     """`gpus` has the memory of each card here. Refuses what cannot fit, and warns of what may not.
 
-    Where cards differ, or lie on other machines, vLLM's own check is the first.
+    All count as the largest. If some lie on other machines, vLLM's own check is the first.
     """
     parallel, cache, served = config.parallel_config, config.cache_config, config.model_config
     split = Split(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
-    text = served.hf_text_config.to_dict()
-    if len(gpus) < split.workers:
-        return
-    # vLLM may be told to leave a vision tower out.
-    shapes = {name: shape for name, shape in checkpoint.shapes.items() if "vis" not in name}
-    try:
-        model = Model.of(checkpoint.name, checkpoint.config, text, shapes)
-    except UnknownAttentionError as error:
-        logger.info("%s", error)
-        return
-    if _changes_dense_size(config, model):
+    model = _model(config, checkpoint)
+    if not model or len(gpus) < split.workers or _changes_dense_size(config, model):
         return
     # With -1, vLLM takes as long a context as fits.
     context = 1 if served.original_max_model_len == -1 else served.max_model_len
