@@ -21,7 +21,9 @@ def _ram_to_hold(forecast: Forecast) -> str:
     ram = forecast.served_bytes // RAM_STEP * RAM_STEP + RAM_STEP
     settings = replace(forecast.settings, host_budget="auto")
     while True:
-        hardware = replace(forecast.hardware, ram=ram, near=forecast.hardware.near._replace(number=0))
+        hardware = replace(
+            forecast.hardware, ram=ram, near=forecast.hardware.near._replace(number=0)
+        )
         larger = replace(forecast, hardware=hardware, settings=settings)
         if larger.dense_ram + larger.engine_ram < ram and _is_held(larger):
             return as_sold(ram)
@@ -29,7 +31,7 @@ def _ram_to_hold(forecast: Forecast) -> str:
 
 
 def _is_held(forecast: Forecast) -> bool:
-    return forecast.expert_ram == forecast.served_bytes
+    return not forecast.host.streams
 
 
 def _with_recipe(forecast: Forecast, recipe: AnyRecipe) -> Forecast:
