@@ -11,12 +11,22 @@ from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vll
 from vllm_hybrid_moe.plugin.fitting import check_gpu_fit
 from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
+from vllm_hybrid_moe.routing.count_file import add_counts
 from vllm_hybrid_moe.runtime.rules import choose_rules
 from vllm_hybrid_moe.runtime.trace import clear_trace
+
+# They would change only what the pack replaces.
+EXPERT_QUANTISATIONS = (
+    "experts_int8",
+    "int8_per_channel_weight_only",
+    "nvfp4_per_token",
+    "lut_b_moe",
+)
 
 
 def _refuse_unsupported_flags(config: Any) -> None:
     parallel, load_format = config.parallel_config, config.load_config.load_format
+    quantisation = config.model_config.quantization
     flags = {
         "--enable-expert-parallel": parallel.enable_expert_parallel,
         "--enable-eplb": parallel.enable_eplb,
@@ -28,6 +38,7 @@ def _refuse_unsupported_flags(config: Any) -> None:
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--enable-return-routed-experts": config.aux_output_config.enabled,
         f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
+        f"--quantization {quantisation}": quantisation in EXPERT_QUANTISATIONS,
     }
     for flag, is_given in flags.items():
         if is_given:
@@ -56,5 +67,7 @@ def preflight(config: Any) -> None:
         check_gpu_fit(
             config, checkpoint, list(map(current_platform.get_device_total_memory, cards))
         )
-    choose_rules(checkpoint, open_pack(checkpoint, settings), settings)
+    choose_rules(checkpoint, pack := open_pack(checkpoint, settings), settings)
+    if settings.routing_file:
+        add_counts(settings.routing_file, pack, {})
     export_metrics()
