@@ -20,7 +20,7 @@ from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 
 CPU = torch.device("cpu")
-ORDERS = ("checkpoint", "random", "mean |activation|", "mean |activation| x down norm", "prepare")
+ORDERS = ("checkpoint", "random", "activation", "activation x down norm", "prepare")
 # The width of a token's stronger half of experts, and of its weaker half.
 VARIANTS = [
     ("checkpoint", 1, 1),
@@ -32,32 +32,31 @@ VARIANTS = [
 
 def order_layer(source, ordered, layer, x, chosen, gates, _flags):
     """Runs the calibration text through a layer, and leaves its experts in every order."""
-    y, sample = torch.zeros_like(x), x[1 :: len(x) // 256 | 1]
+    y, sample, mathematics = torch.zeros_like(x), x[1 :: len(x) // 256 | 1], source.mathematics
     for index in range(source.experts):
         expert = load_expert(source, layer, index, CPU)
         tokens, slots = (chosen == index).nonzero(as_tuple=True)
-        activations = neurons(expert, x[tokens])
-        y.index_add_(0, tokens, activations * gates[tokens, slots, None] @ expert.down.T)
-        size = activations.abs().sum(0)
+        routed = Routed(x[tokens], gates[tokens, slots], x[:0])
+        y.index_add_(0, tokens, expert.run(routed.x, routed.gates, mathematics))
+        size = neurons(expert, routed.x, mathematics).abs().sum(0)
         scores = torch.zeros_like(size), torch.rand_like(size), size, size * expert.down.norm(dim=0)
         for name, score in zip(ORDERS, scores, strict=False):
-            ordered[name, index] = expert, score.argsort(descending=True, stable=True)
-        arranged = arrange(expert, Routed(x[tokens], gates[tokens, slots], x[:0]), sample).expert
-        ordered["prepare", index] = arranged, torch.arange(len(size))
+            ordered[name, index] = expert.reordered(score.argsort(descending=True, stable=True))
+        ordered["prepare", index] = arrange(expert, routed, sample, mathematics).expert
     return y
 
 
-def run_narrowed(ordered, variant, _layer, x, chosen, gates, flags):
+def run_narrowed(source, ordered, variant, _layer, x, chosen, gates, flags):
     name, strong, weak = variant
     is_weak = gates.argsort(descending=True, stable=True).argsort() >= gates.shape[1] / 2
-    widths = torch.where(is_weak, weak, strong).masked_fill(flags[:, None] == TokenFlag.FIRST, 1)
-    y = torch.zeros_like(x)
+    shares = torch.where(is_weak, weak, strong).masked_fill(flags[:, None] == TokenFlag.FIRST, 1)
+    y, widths = torch.zeros_like(x), shares * source.intermediate
     for index in chosen.unique().tolist():
-        expert, order = ordered[name, index]
-        tokens, slots = (chosen == index).nonzero(as_tuple=True)
-        kept = order.argsort() < widths[tokens, slots, None] * len(order)
-        activations = neurons(expert, x[tokens]) * kept * gates[tokens, slots, None]
-        y.index_add_(0, tokens, activations @ expert.down.T)
+        pairs = (chosen == index).nonzero(as_tuple=True)
+        expert, tokens = ordered[name, index], pairs[0]
+        y.index_add_(
+            0, tokens, expert.run(x[tokens], gates[pairs], source.mathematics, widths[pairs])
+        )
     return y
 
 
@@ -82,7 +81,7 @@ def main():
         with model.using(partial(order_layer, source, ordered)):
             calibration = model.advance(calibration, layer)
         for variant, stream in streams.items():
-            with model.using(partial(run_narrowed, ordered, variant)):
+            with model.using(partial(run_narrowed, source, ordered, variant)):
                 streams[variant] = model.advance(stream, layer)
 
     kls, differences = [], []

@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -26,6 +29,18 @@ def test_losses_are_those_of_masking_one_pair_in_the_reference(prepared):
     )
     measured = [float(losses[:, 2].sum()) for losses in found[2:]]
     assert measured == pytest.approx([whole, coarse, narrow - coarse], rel=0.03)
+
+
+def test_sorted_neurons_change_nothing_at_full_width_and_lose_less_at_half(
+    tiny, monkeypatch, capsys
+):
+    words = tiny.folder, "--calibration", tiny.calibration, "--text", tiny.fresh, "--windows", 1
+    monkeypatch.setattr("sys.argv", ["", *map(str, words)])
+    runpy.run_path(Path(__file__).parents[2] / "benchmarks/neuron_order.py", run_name="__main__")
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[1:]]
+    kl = {(order, weak): float(value) for order, _, weak, value, _ in rows}
+    assert float(rows[0][-1]) < 1e-3 and kl["prepare", "100%"] < 1e-7
+    assert kl["prepare", "50%"] < 0.7 * min(kl["random", "50%"], kl["checkpoint", "50%"])
 
 
 def made_up(loudness, tokens=3000):

@@ -48,7 +48,7 @@ OMEGAS, FIRST_OMEGA = (0.0, 0.3, 0.5, 0.7, 1.0, 1.4), 0.5
 # Where the frontier is always measured, from the base alone (0) to every expert critical (1).
 LADDER = (0.1, 0.4, 0.7)
 # Other text routes a little differently, and should still keep to the bits that were asked for.
-READ_MARGIN = 0.995
+READ_MARGIN = 0.99
 BETA_TOKENS = 192
 MOST_REFINEMENTS = 4
 # Points nearer than this are the same point, as far as a few windows can tell.
