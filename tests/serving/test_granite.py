@@ -102,3 +102,8 @@ def test_the_offline_example(chosen):
     assert f"pool {chosen}" in output
     for country, capital in CAPITALS.items():
         assert re.search(f"^{country}: .*{capital}", output, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_the_transformers_example():
+    assert "scatter" in run_example("transformers_generate.py").lower()
