@@ -16,7 +16,7 @@ import torch
 from torch.nn.functional import grouped_mm, silu
 
 from vllm_hybrid_moe.bench.device import find_device, split_layer
-from vllm_hybrid_moe.bench.synthetic import MODELS, synthetic_layer
+from vllm_hybrid_moe.bench.synthetic import MODELS, synthetic_layer, synthetic_mxfp4_layer
 from vllm_hybrid_moe.layout import TokenFlag, Work
 from vllm_hybrid_moe.machine import cpu_name, usable_cores
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
@@ -25,7 +25,7 @@ from vllm_hybrid_moe.runtime.device.host import HostDevice
 from vllm_hybrid_moe.runtime.device.workspace import Engine
 from vllm_hybrid_moe.triton_kernels.operands import Routes
 
-CRITICAL = 2
+RULE = Rule(count=2)
 PROGRESS_WORD = 16
 PROBE_BYTES = 2**29
 
@@ -164,9 +164,10 @@ def compare(batches, weights):
     }
 
 
-def measure(model, long_tokens, threads):
+def measure(model, mxfp4, long_tokens, threads):
     """Yields figures as they come, so that a later fault does not lose them."""
-    device, packed = find_device(), synthetic_layer(model, ((2, 2),))
+    device = find_device()
+    packed = synthetic_mxfp4_layer(model) if mxfp4 else synthetic_layer(model, ((2, 2),))
     engine, place = Engine(device, long_tokens, torch.bfloat16), device.place
     yield {"device": device.name, "cpu": cpu_name(), "threads": threads, **model._asdict()}
     sizes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
@@ -174,7 +175,7 @@ def measure(model, long_tokens, threads):
     probe = torch.ones(PROBE_BYTES // 4, device=place)
     bandwidth = PROBE_BYTES / seconds(device, [probe.sum] * 4)
 
-    with split_layer(engine, packed, model.top_k, CRITICAL, 1, threads) as layer:
+    with split_layer(engine, packed, model.top_k, RULE, 1, threads) as layer:
         work = layer.workspace
         yield {"hand_off": work.handoff.kind, "hand_off_round_us": hand_off_seconds(work) * 1e6}
         steps = [Batch(layer, 1, number) for number in range(model.experts // model.top_k)]
@@ -186,7 +187,7 @@ def measure(model, long_tokens, threads):
             "prefill_tokens": long_tokens,
             "prefill": compare([Batch(layer, long_tokens)], weights),
         }
-    with split_layer(engine, packed, model.top_k, CRITICAL, 0, threads) as layer:
+    with split_layer(engine, packed, model.top_k, RULE, 0, threads) as layer:
         streamed = seconds(device, [Batch(layer, long_tokens).split], False)
         yield {"streamed_prefill_us": streamed * 1e6, "costs": layer.workspace.costs._asdict()}
 
@@ -194,6 +195,7 @@ def measure(model, long_tokens, threads):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=MODELS, default="deepseek-v3")
+    parser.add_argument("--mxfp4", action="store_true", help="gpt-oss's experts, not 2+2 bits")
     parser.add_argument("--experts", type=int, default=64, help="at most; torch needs them in bf16")
     parser.add_argument("--tokens", type=int, default=1024, help="in the long step")
     parser.add_argument("--threads", type=int, default=max(1, usable_cores() - 1))
@@ -201,7 +203,7 @@ if __name__ == "__main__":
     shape = MODELS[args.shape]
     try:
         shape = shape._replace(experts=min(shape.experts, args.experts))
-        for part in measure(shape, args.tokens, args.threads):
+        for part in measure(shape, args.mxfp4, args.tokens, args.threads):
             figures |= part
     finally:
         print(json.dumps(figures, indent=2))

@@ -26,6 +26,7 @@ from vllm_hybrid_moe.bench.device import find_device, self_test
 print(json.dumps(figures := self_test(find_device(), threads=2)))
 raise SystemExit(not figures["passed"])
 """
+GPT_OSS = "--shape", "gpt-oss", "--experts", "32", "--mxfp4"
 PYTEST = "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"
 NO_TESTS_COLLECTED = 5
 
@@ -72,6 +73,7 @@ def stages(runner, benchmark_arguments):
     yield "self_test", runner.python("-c", SELF_TEST)
     yield "self_test_host_function", runner.python("-c", SELF_TEST, HYBRID_MOE_HANDOFF="function")
     yield "layer", runner.python("benchmarks/device_layer.py", *benchmark_arguments)
+    yield "mxfp4_layer", runner.python("benchmarks/device_layer.py", *GPT_OSS, *benchmark_arguments)
 
     # Side by side, since most of their time goes to compiling.
     def test(path):

@@ -99,7 +99,8 @@ class Format(NamedTuple):
 
     groups: int  # in the hidden size
     blocks: int  # in a slot
-    shard: tuple[int, int]
+    shard: int
+    shards: int
     kind: int
     spans: int  # scales in a group
     scale_type: int
@@ -188,7 +189,8 @@ class LayerFormat:
         return Format(
             groups=self.groups,
             blocks=self.blocks,
-            shard=(self.shard[0], self.shard[1]),
+            shard=self.shard[0],
+            shards=self.shard[1],
             kind=int(code.kind),
             spans=spans,
             scale_type=int(code.scale_type),

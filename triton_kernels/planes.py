@@ -75,12 +75,12 @@ def span_start(chunks, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def first_own_block(expert, SHARD: tl.constexpr):
+def first_own_block(expert, SHARD: tl.constexpr, SHARDS: tl.constexpr):
     """Block b of expert e is in shard (e + b) % shards. A slot holds those blocks back to back."""
-    return (SHARD[0] + SHARD[1] - expert % SHARD[1]) % SHARD[1]
+    return (SHARD + SHARDS - expert % SHARDS) % SHARDS
 
 
 @triton.jit
 def whole_block(expert, own_block, FORMAT: tl.constexpr):
     """A block's number in the whole expert."""
-    return first_own_block(expert, FORMAT.shard) + own_block * FORMAT.shard[1]
+    return first_own_block(expert, FORMAT.shard, FORMAT.shards) + own_block * FORMAT.shards

@@ -216,7 +216,7 @@ def route(
     pool_work = tl.where(resident, tl.where(critical, FINISH, SKIP), tl.where(critical, FULL, BASE))
     device_work = tl.where(resident, tl.where(critical, FINISH, BASE), SKIP)
     pool_work = tl.where(blocks > 0, pool_work, SKIP)
-    own_blocks = (blocks - first_own_block(experts, SHARD) + SHARD[1] - 1) // SHARD[1]
+    own_blocks = (blocks - first_own_block(experts, SHARD[0], SHARD[1]) + SHARD[1] - 1) // SHARD[1]
     own_blocks = tl.where(live, own_blocks, 0)
 
     kept = valid & (slots < tokens)[:, None]

@@ -7,6 +7,9 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder
 
+from support import layers
+from support.devices import DEVICES as SPLIT_DEVICES
+from support.devices import make_device, split_model
 from support.kernels import (
     DEVICES,
     base_store,
@@ -18,9 +21,10 @@ from support.kernels import (
     routes_of,
 )
 from support.layers import CODES, MATHEMATICS, generator, random_coded_layer, random_input
-from vllm_hybrid_moe.layout import DOWN, GGML, MXFP4, SUPERBLOCK, SWIGLU, Work
+from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, DOWN, GGML, MXFP4, SUPERBLOCK, SWIGLU, Work
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Plan
+from vllm_hybrid_moe.runtime.device.self_test import require_sound
 from vllm_hybrid_moe.triton_kernels.ggml_blocks import iq1_m, q2_k, q4_k
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED, recording
 
@@ -81,6 +85,16 @@ def test_mxfp4_sends_the_pool_no_partials(device):
     with recording() as launches:
         step.write_partials(base_store(layer, device), torch.empty(1, 2, 1, 2, 128, device=device))
     assert not launches
+
+
+@pytest.mark.parametrize("device", SPLIT_DEVICES)
+def test_the_papers_recipe_passes_the_self_test_against_the_pool(device, monkeypatch):
+    """With a grid of its own, so that it also runs where gguf is not installed."""
+    grid = torch.randint(-1, 2, CODEBOOK_SHAPE, generator=generator(0), dtype=torch.int8)
+    monkeypatch.setattr(layers, "codebook", lambda: grid)
+    packed = random_coded_layer(GGML, 2, 128, 128)
+    with split_model(make_device(device), [packed], 0.5, stream_from=100) as (layer,):
+        require_sound(layer)
 
 
 @triton.jit

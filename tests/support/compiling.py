@@ -34,7 +34,7 @@ OTHER_CODES = {
     "mxfp4": (2880, 2880, MATHEMATICS["gpt-oss"]),
     "int4-32-bf16": (7168, 2048, MATHEMATICS["gelu-tanh"]._replace(gate_on_input=True)),
     "int4-64-fp32-zeros": (2688, 1856, MATHEMATICS["ungated"]),
-    "int4-128-fp16-zeros": (2048, 768, MATHEMATICS["gelu"]),
+    "int4-128-fp16-zeros": (4096, 1536, MATHEMATICS["gelu"]),
     "paper": (7168, 2048, SWIGLU),
 }
 

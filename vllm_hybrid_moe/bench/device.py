@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from vllm_hybrid_moe.bench.synthetic import Model, synthetic_layer
+from vllm_hybrid_moe.bench.synthetic import Model, synthetic_layer, synthetic_mxfp4_layer
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Rule
@@ -30,21 +32,25 @@ def find_device() -> Device:
 
 @contextmanager
 def split_layer(
-    engine: Engine, packed: PackedLayer, top_k: int, critical: int, share: float, threads: int
+    engine: Engine, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
 ) -> Iterator[SplitLayer]:
     """With `share` of the bases on the device. Only the engine's largest step is streamed."""
     with LocalPool({0: packed}, top_k, threads, waiting=engine.waiting) as pool:
         work = Workspace(engine, pool, stream_from=engine.most_tokens)
         work.cache.reserve(round(share * work.cache.whole_bytes))
-        yield SplitLayer(work, 0, Rule(critical), Router(top_k))
+        yield SplitLayer(work, 0, rule, Router(top_k))
 
 
 def self_test(device: Device, threads: int) -> dict[str, Any]:
     """The kernels, the hand-offs, a captured graph and streaming, against the reference."""
     engine, model = Engine(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
-    packed = synthetic_layer(model, SELF_TEST_RECIPES)
-    with split_layer(engine, packed, model.top_k, model.top_k // 2, 0.5, threads) as layer:
-        errors = dict(try_paths(layer, lambda x, plan: reference(x, plan, packed)))
+    tiers = np.random.default_rng(0).integers(3, size=2 * model.experts**2, dtype=np.uint8)
+    rule, errors = Rule(model.top_k // 2, tiers=tiers.tobytes()), {}
+    layers = {"": synthetic_layer(model, SELF_TEST_RECIPES), "mxfp4 ": synthetic_mxfp4_layer(model)}
+    for code, packed in layers.items():
+        with split_layer(engine, packed, model.top_k, rule, 0.5, threads) as layer:
+            paths = try_paths(layer, partial(reference, layer=packed))
+            errors |= {code + path: error for path, error in paths}
     return {
         "device": device.name,
         "kernels": device.kernels.name,

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vllm_hybrid_moe.layout import MXFP4, Mathematics
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 from vllm_hybrid_moe.pack.rotation import random_signs
@@ -27,11 +28,14 @@ MODELS = {
     "qwen3-30b": Model(2048, 768, 128, 8),
     "deepseek-v3": Model(7168, 2048, 256, 8),
     "mixtral": Model(4096, 14336, 8, 2),
+    "gpt-oss": Model(2880, 2880, 128, 4),
 }
 # Dealt to the experts in turn: 2.44 base bits and 4.56 in all, as in a calibrated pack.
 CALIBRATED_MIX = ((2, 2), (3, 2), (2, 2), (2, 3), (3, 2), (2, 2), (3, 2), (2, 2))
 _PATTERN_BYTES = 2**22
 _TYPICAL_SCALE_BYTES = (140, 156)
+_TYPICAL_E8M0_BYTES = (119, 123)
+_GPT_OSS = Mathematics(limit=7.0, alpha=1.702, beta=1.0, biased=True)
 
 
 def fill(target: np.ndarray, pattern: np.ndarray) -> np.ndarray:
@@ -40,20 +44,35 @@ def fill(target: np.ndarray, pattern: np.ndarray) -> np.ndarray:
     return target
 
 
+def _random_planes(
+    shape: LayerShape, scale_bytes: tuple[int, int], seed: int
+) -> tuple[torch.Tensor, ...]:
+    random = np.random.default_rng(seed)
+
+    def plane(which: Plane) -> torch.Tensor:
+        low, high = scale_bytes if which == Plane.SCALES else (0, 256)
+        pattern = random.integers(low, high, _PATTERN_BYTES, np.uint8)
+        return torch.from_numpy(fill(allocate(int(shape.offsets[which, -1])), pattern))
+
+    return tuple(map(plane, Plane))
+
+
 def synthetic_layer(
     model: Model, recipes: tuple[tuple[int, int], ...] = CALIBRATED_MIX, seed: int = 0
 ) -> PackedLayer:
     """Random codes, with scales that keep the output finite."""
     bits = np.resize(np.array(recipes, np.uint8), (model.experts, 2))
     shape = LayerShape(model.hidden, model.intermediate, np.stack([bits, bits], 1))
-    random = np.random.default_rng(seed)
+    planes = _random_planes(shape, _TYPICAL_SCALE_BYTES, seed)
+    return PackedLayer(shape, random_signs(model.hidden), planes)
 
-    def plane(which: Plane) -> torch.Tensor:
-        low, high = _TYPICAL_SCALE_BYTES if which == Plane.SCALES else (0, 256)
-        pattern = random.integers(low, high, _PATTERN_BYTES, np.uint8)
-        return torch.from_numpy(fill(allocate(int(shape.offsets[which, -1])), pattern))
 
-    return PackedLayer(shape, random_signs(model.hidden), tuple(map(plane, Plane)))
+def synthetic_mxfp4_layer(model: Model) -> PackedLayer:
+    """As gpt-oss has them: MXFP4, biases and a clamped SwiGLU."""
+    shape = LayerShape.uniform(model.experts, model.hidden, model.intermediate, MXFP4, _GPT_OSS)
+    biases = np.random.default_rng(0).standard_normal((model.experts, shape.bias_floats), "float32")
+    planes = _random_planes(shape, _TYPICAL_E8M0_BYTES, seed=0)
+    return PackedLayer(shape, torch.ones(model.hidden), planes, torch.from_numpy(biases))
 
 
 def random_routing(model: Model, tokens: int, random: np.random.Generator) -> np.ndarray:
