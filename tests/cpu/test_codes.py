@@ -55,8 +55,7 @@ def test_mathematics(monkeypatch, code, name):
 
 @pytest.mark.parametrize("name", ["gelu", "gelu-tanh", "gpt-oss"])
 def test_an_activation_is_right_far_below_the_rounding(monkeypatch, name):
-    """The two GELUs differ by less than int8's rounding. With x = 0, only the neurons are rounded,
-    and not even they if each chunk has one alone."""
+    """The two GELUs differ by less than int8's rounding, which x = 0 and a lone neuron escape."""
     mathematics = MATHEMATICS[name]._replace(biased=True)
     layer = random_coded_layer(MXFP4, 16, 128, 128, mathematics=mathematics)
     layer.biases.zero_()

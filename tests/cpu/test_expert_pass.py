@@ -13,10 +13,11 @@ from support.layers import (
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import BASE_BITS, GROUP, RESIDUAL_BITS, Work
+from vllm_hybrid_moe.layout import BASE_BITS, GATE_UP, GROUP, RESIDUAL_BITS, Work
 from vllm_hybrid_moe.native.library import instruction_set, instruction_sets
 from vllm_hybrid_moe.native.unit import Shard
-from vllm_hybrid_moe.pack.layer import GATE_UP, Expert, LayerShape, Plane
+from vllm_hybrid_moe.pack.expert import Expert
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 from vllm_hybrid_moe.pack.quantise import quantise_layer
 from vllm_hybrid_moe.pack.rotation import rotate
 from vllm_hybrid_moe.pool.local import LocalPool

@@ -128,6 +128,13 @@ def biased(tmp_path):
     return tmp_path / "experts.gguf"
 
 
+def test_inspect_gives_the_code_and_the_mathematics(biased, capsys):
+    main(["inspect", str(biased), "--json"])
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["code"] == "mxfp4"
+    assert facts["mathematics"] == "silu limit=1.0 alpha=1.702 beta=1.0 biased=True"
+
+
 def test_a_flipped_byte_in_any_tensor_is_named(biased):
     whole = biased.read_bytes()
     tensors = read_header(Files(biased.parent), biased, len(whole)).tensors

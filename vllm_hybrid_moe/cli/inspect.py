@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import SWIGLU, Mathematics
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
@@ -18,6 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def _mathematics(mathematics: Mathematics) -> str:
+    """The activation, and whatever else differs from plain SwiGLU."""
+    fields = zip(Mathematics._fields[1:], mathematics[1:], SWIGLU[1:], strict=True)
+    changes = [f"{name}={value}" for name, value, plain in fields if value != plain]
+    return " ".join([mathematics.activation.name.lower(), *changes])
+
+
 def _describe(pack: Pack) -> dict[str, Any]:
     shapes = [layer.shape for layer in pack.layers.values()]
     return {
@@ -28,6 +36,8 @@ def _describe(pack: Pack) -> dict[str, Any]:
         "experts": shapes[0].experts,
         "hidden": shapes[0].hidden,
         "intermediate": shapes[0].intermediate,
+        "code": shapes[0].code.kind.name.lower(),
+        "mathematics": _mathematics(shapes[0].mathematics),
         "bytes": pack.nbytes,
         "base_bits": bits_for_each_weight(shapes, Plane.BASE, Plane.SCALES),
         "stored_bits": bits_for_each_weight(shapes, *Plane),

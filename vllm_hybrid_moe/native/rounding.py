@@ -17,7 +17,7 @@ def _whole_groups(values: Tensor) -> Tensor:
 
 
 def round_groups(
-    matrix: Tensor, base_bits: int, residual_bits: int, factors: Tensor | None = None
+    matrix: Tensor, base_bits: int, residual_bits: int, *, factors: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """uint8 codes [rows, padded columns] and scale bytes [rows, groups].
 

@@ -38,5 +38,6 @@ def join_parts(gate_up: Sequence[Tensor], down: Sequence[Tensor], blocks: int) -
 
 def encode_biases(biases: Biases) -> Tensor:
     """One row of PackedLayer.biases."""
-    gate_up, down = stack_expert(Expert(*(bias.float()[:, None] for bias in biases[:3])))
+    gate, up, down = (bias.float()[:, None] for bias in biases)
+    gate_up, down = stack_expert(Expert(gate, up, down))
     return torch.cat([gate_up_by_block(gate_up, groups_in(len(biases.up))), down]).flatten()

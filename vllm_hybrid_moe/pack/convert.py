@@ -1,5 +1,6 @@
 """From a stock checkpoint to a pack, an expert at a time."""
 
+import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,10 +25,12 @@ from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.paper import Importance, codebook, quantise_as_paper
 from vllm_hybrid_moe.pack.quantise import quantise_expert
 from vllm_hybrid_moe.pack.rotation import random_signs
+from vllm_hybrid_moe.pack.sources.config import Quantisation
 from vllm_hybrid_moe.pack.writer import PackWriter
 
-_WORKING_BYTES_FOR_EACH_WEIGHT = 20
+logger = logging.getLogger(__name__)
 
+_WORKING_BYTES_FOR_EACH_WEIGHT = 20
 
 # Base and residual bits of the nested code, or another code by its name.
 AnyRecipe = Recipe | Literal["source", "paper"]
@@ -40,17 +43,29 @@ def resolve_recipe(
     return "source" if recipe == "auto" and checkpoint.four_bit else recipe
 
 
-def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
-    code: Recipe | Code | None = (
-        GGML if recipe == "paper" else recipe if isinstance(recipe, Recipe) else checkpoint.four_bit
+def _code_for(checkpoint: Checkpoint, recipe: AnyRecipe) -> Recipe | Code:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if code := GGML if recipe == "paper" else checkpoint.four_bit:
+        return code
+    raise HybridMoEError(
+        f'Recipe "source" keeps MXFP4 or int4 experts as they are, but {checkpoint.name} has '
+        f"{checkpoint.inexact or 'experts of another type'}. Leave `recipe` out."
     )
-    if code is None:
-        raise HybridMoEError(
-            f'Recipe "source" keeps MXFP4 or int4 experts as they are, but {checkpoint.name} has '
-            f"{checkpoint.inexact or 'experts of another type'}. Leave `recipe` out."
-        )
+
+
+def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
     sizes = checkpoint.experts, checkpoint.hidden, checkpoint.intermediate
-    return LayerShape.uniform(*sizes, code, checkpoint.mathematics)
+    return LayerShape.uniform(*sizes, _code_for(checkpoint, recipe), checkpoint.mathematics)
+
+
+def _warn_of_a_second_rounding(checkpoint: Checkpoint) -> None:
+    quantisation = Quantisation.of(checkpoint.config, checkpoint.name)
+    if (quantisation.four_bit or quantisation.reordered) and not checkpoint.four_bit:
+        logger.warning(
+            "%s has %s, which a pack cannot keep exactly. Its experts are rounded a second time.",
+            *(checkpoint.name, checkpoint.inexact),
+        )
 
 
 @contextmanager
@@ -76,6 +91,7 @@ def convert(
     shape = uniform_shape(checkpoint, recipe)
     input_scale = random_signs(shape.hidden) if shape.code == NESTED else torch.ones(shape.hidden)
     origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
+    _warn_of_a_second_rounding(checkpoint)
     grid = None
     if shape.code == GGML:
         ggml()  # so that its lack is found before the disk is claimed
@@ -87,15 +103,13 @@ def convert(
         if isinstance(weights, CodedExpert):
             return encode_exactly(weights, shape.code)
         if shape.code == GGML:
-            return quantise_as_paper(
-                weights, importance(layer, expert, weights) if importance else None
-            )
+            guide = importance(layer, expert, weights) if importance else None
+            return quantise_as_paper(weights, guide)
         return quantise_expert(weights, input_scale, shape.bits[expert])
 
     def convert_expert(layer: int, expert: int) -> None:
-        weights = (checkpoint.expert_codes if recipe == "source" else checkpoint.expert)(
-            layer, expert
-        )
+        read = checkpoint.expert_codes if recipe == "source" else checkpoint.expert
+        weights = read(layer, expert)
         try:
             planes = encode(layer, expert, weights)
         except HybridMoEError as error:

@@ -89,7 +89,7 @@ def _padded(matrix: CodedMatrix, code: Code) -> tuple[Tensor, Tensor, Tensor]:
     starts = torch.arange(0, groups_in(columns) * GROUP, code.span)
     of_span = starts.clamp(max=columns - 1) // group
     below = (0, 0, 0, -rows % GROUP)
-    codes = pad(codes, (0, -columns % GROUP, *below[2:]), value=zero)
+    codes = pad(codes, (0, -columns % GROUP, 0, -rows % GROUP), value=zero)
     scales, zeros = pad(scales[:, of_span], below), pad(zeros[:, of_span], below, value=zero)
     # A base cannot be zero by its code, and sources give a span of zeros any scale they like.
     spans = codes.view(len(codes), -1, code.span)
@@ -97,7 +97,7 @@ def _padded(matrix: CodedMatrix, code: Code) -> tuple[Tensor, Tensor, Tensor]:
     return codes, scales.masked_fill(is_zero, 0), zeros
 
 
-def _encode_matrix(codes: Tensor, scales: Tensor, zeros: Tensor, code: Code) -> ExpertPlanes:
+def _encode_matrix(code: Code, codes: Tensor, scales: Tensor, zeros: Tensor) -> ExpertPlanes:
     tiles = codes.numel() // (TILE_ROWS * GROUP)
     runs = (scales, zeros) if code.zero_points else (scales,)
     scale_plane = torch.cat([pack_scales(run).view(torch.uint8).view(tiles, -1) for run in runs], 1)
@@ -111,9 +111,7 @@ def encode_exactly(expert: CodedExpert, code: Code) -> ExpertPlanes:
     inputs = [_padded(matrix, code) for matrix in (expert.gate, expert.up) if matrix is not None]
     gate_up = [gate_up_by_block(torch.cat(parts), blocks) for parts in zip(*inputs, strict=True)]
     down = [down_by_block(part, blocks) for part in _padded(expert.down, code)]
-    return join_parts(
-        *(_encode_matrix(m[0], m[1], m[2], code) for m in (gate_up, down)), blocks=blocks
-    )
+    return join_parts(_encode_matrix(code, *gate_up), _encode_matrix(code, *down), blocks)
 
 
 def exact_values(

@@ -57,13 +57,12 @@ def encode_matrix(matrix: Codes, base_bits: int, residual_bits: int) -> tuple[Te
 
 def quantise_expert(expert: Expert, input_scale: Tensor, bits: np.ndarray) -> ExpertPlanes:
     """Round to nearest, with no calibration data."""
-    factors = 1 / input_scale, 1 / input_scale, torch.ones(1)
-    rounded = [
-        round_groups(matrix, *matrix_bits.tolist(), matrix_factors)
-        for matrix, matrix_bits, matrix_factors in zip(
-            expert, bits[[GATE_UP, GATE_UP, DOWN]], factors, strict=True
-        )
-    ]
+    (gate_up_bits, down_bits), factors = bits.tolist(), 1 / input_scale
+    rounded = (
+        round_groups(expert.gate, *gate_up_bits, factors=factors),
+        round_groups(expert.up, *gate_up_bits, factors=factors),
+        round_groups(expert.down, *down_bits, factors=torch.ones(1)),
+    )
     codes, scales = (stack_expert(Expert(*parts)) for parts in zip(*rounded, strict=True))
     return encode_expert(
         Codes(codes[GATE_UP], scales[GATE_UP]), Codes(codes[DOWN], scales[DOWN]), bits
