@@ -19,6 +19,7 @@ from vllm_hybrid_moe.pack.store import open_pack
 pytestmark = pytest.mark.slow
 
 FP8 = "Fp8PerTensorOnlineLinearMethod"
+OVER_A_CHECKPOINT = {"quantization_config": {"linear": "fp8_per_tensor"}}
 # By name: the checkpoint, further arguments, the attention's method and its bits, and the recipe.
 CASES = {
     "online": ("mixtral", {"quantization": "fp8_per_tensor"}, FP8, 8, "3+2"),
@@ -28,9 +29,9 @@ CASES = {
     "awq": ("awq", {}, "AutoAWQMarlinLinearMethod", 4, "source"),
     "compressed-tensors": ("ct-int4", {}, "CompressedTensorsLinearMethod", 4, "source"),
     "gpt-oss": ("gpt-oss", {}, "UnquantizedLinearMethod", 16, "source"),
-    "gpt-oss, online": ("gpt-oss", {"quantization_config": {"linear": "fp8_per_tensor"}}, FP8, 8, "source"),
+    "gpt-oss, online": ("gpt-oss", OVER_A_CHECKPOINT, FP8, 8, "source"),
     "deepseek": ("deepseek-fp8", {}, "Fp8LinearMethod", 8, "3+2"),
-}  # fmt: skip
+}
 HIDDEN = 256
 SIZES = {"hidden_size": HIDDEN, "head_dim": 128, "initializer_range": 0.03}
 # Those of the real model, which are the only ones that its attention kernels take.
@@ -107,7 +108,8 @@ def loaded(checkpoints):
 @pytest.mark.parametrize("name", CASES)
 def test_the_cuda_platform_loads_both(loaded, name):
     *_, method, bits, recipe = CASES[name]
-    assert "error" not in (model := loaded[name]), model["error"]
+    model = loaded[name]
+    assert "error" not in model, model["error"]
     assert model["recipe"] == recipe
     assert {layer["method"] for layer in model["experts"].values()} == {"HybridMethod"}
     assert all(layer["bytes"] <= ROUTER_BIAS_BYTES for layer in model["experts"].values())

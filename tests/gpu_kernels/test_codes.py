@@ -23,7 +23,7 @@ from support.kernels import (
 from support.layers import CODES, MATHEMATICS, generator, random_coded_layer, random_input
 from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, DOWN, GGML, MXFP4, SUPERBLOCK, SWIGLU, Work
 from vllm_hybrid_moe.pack.layer import Plane
-from vllm_hybrid_moe.routing.plan import Plan
+from vllm_hybrid_moe.routing.plan import Plan, Rule
 from vllm_hybrid_moe.runtime.device.self_test import require_sound
 from vllm_hybrid_moe.triton_kernels.ggml_blocks import iq1_m, q2_k, q4_k
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED, recording
@@ -88,12 +88,14 @@ def test_mxfp4_sends_the_pool_no_partials(device):
 
 
 @pytest.mark.parametrize("device", SPLIT_DEVICES)
-def test_the_papers_recipe_passes_the_self_test_against_the_pool(device, monkeypatch):
-    """With a grid of its own, so that it also runs where gguf is not installed."""
+@pytest.mark.parametrize("code", [MXFP4, GGML], ids=["mxfp4", "paper"])
+def test_the_self_test_passes_with_halved_and_skipped_pairs(device, code, monkeypatch):
+    """Against the pool, and with a grid of its own, so that it needs no gguf."""
     grid = torch.randint(-1, 2, CODEBOOK_SHAPE, generator=generator(0), dtype=torch.int8)
     monkeypatch.setattr(layers, "codebook", lambda: grid)
-    packed = random_coded_layer(GGML, 2, 128, 128)
-    with split_model(make_device(device), [packed], 0.5, stream_from=100) as (layer,):
+    packed = random_coded_layer(code, 2, 128, 256, mathematics=MATHEMATICS["gpt-oss"])
+    rule = Rule(count=1, tiers=bytes([0, 0, 1, 0, 0, 1, 2, 0]))
+    with split_model(make_device(device), [packed], 0.5, 100, rule=rule) as (layer,):
         require_sound(layer)
 
 
