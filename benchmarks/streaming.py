@@ -157,8 +157,13 @@ def order_rows(pack, batches, link):
         for pool in pools.values():
             run(pool, 16, 0)  # so that the cache's pages exist
         for tokens, plans in batches.items():
-            runs = [[run(pool, tokens, seed) for pool in pools.values()] for seed in range(plans)]
-            for name, (seconds, *counts) in zip(pools, np.mean(runs, 0).tolist(), strict=True):
+            runs = {name: [] for name in pools}
+            for seed in range(plans):
+                # In turns, since a virtual disk is quicker for whoever reads the same bytes next.
+                for name in np.roll(list(pools), seed).tolist():
+                    runs[name].append(run(pools[name], tokens, seed))
+            for name in pools:
+                seconds, *counts = np.mean(runs[name], 0).tolist()
                 counts = DiskCounts(*counts)
                 times = {
                     "ms": seconds * 1e3,

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from filelock import FileLock, Timeout
 
 from vllm_hybrid_moe.config import Recipe, Settings
@@ -73,13 +74,20 @@ def _is_prepared(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / PACK_FILE).exists()
 
 
+def _fit_here(
+    checkpoint: Checkpoint, settings: Settings, pack_bytes: Callable[[AnyRecipe], int]
+) -> HostFit:
+    # A GPU holds the dense weights. Counting GPUs does not initialise CUDA.
+    dense_bytes = 0 if torch.cuda.device_count() else checkpoint.dense_bytes
+    return fit_host(pack_bytes, settings, total_memory(), dense_bytes)
+
+
 def _fit_afresh(checkpoint: Checkpoint, settings: Settings) -> HostFit:
-    size = partial(_converted_bytes, checkpoint)
-    return fit_host(size, settings, total_memory(), checkpoint.dense_bytes)
+    return _fit_here(checkpoint, settings, partial(_converted_bytes, checkpoint))
 
 
 def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
-    """Converting again can take hours, or be impossible, so "auto" makes do with a finished pack."""
+    """Converting can take hours, or be impossible, so "auto" makes do with a finished pack."""
     settings = replace(settings, recipe=resolve_recipe(checkpoint, settings.recipe))
     fit = _fit_afresh(checkpoint, settings)
     finished = [r for r in AUTO_RECIPES if settings.recipe == "auto" and _find(checkpoint, r)]
@@ -91,7 +99,7 @@ def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
 def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
     """For the pack that `open_pack` gave. If that was prepared, the recipe means nothing."""
     if _is_prepared(checkpoint):
-        return fit_host(lambda _: pack.nbytes, settings, total_memory(), checkpoint.dense_bytes)
+        return _fit_here(checkpoint, settings, lambda _: pack.nbytes)
     return _fit_conversion(checkpoint, settings)
 
 
