@@ -5,10 +5,11 @@ from typing import Any
 from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.machine import total_memory
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
-from vllm_hybrid_moe.plugin.fitting import check_gpu_fit
+from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit
 from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.routing.count_file import add_counts
@@ -67,6 +68,8 @@ def preflight(config: Any) -> None:
         check_gpu_fit(
             config, checkpoint, list(map(current_platform.get_device_total_memory, cards))
         )
+    else:
+        check_ram_fit(config, checkpoint, settings, total_memory())
     choose_rules(checkpoint, pack := open_pack(checkpoint, settings), settings)
     if settings.routing_file:
         add_counts(settings.routing_file, pack, {})
