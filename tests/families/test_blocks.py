@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from importlib import import_module
+from unittest.mock import Mock, patch
 from uuid import uuid4
 
 import pytest
@@ -29,8 +30,16 @@ BLOCKS = {
     "qwen3_5_moe_text": QWEN,
     "deepseek_v32": DEEPSEEK,
     "glm_moe_dsa": DEEPSEEK,
-    "deepseek_v4": ("vllm.models.deepseek_v4.nvidia.model", "DeepseekV4MoE", "vllm_config num_hash_layers"),
-    "minimax_m3_vl_text": ("vllm.models.minimax_m3.nvidia.model", "MiniMaxM3MoE", "config layer_id"),
+    "deepseek_v4": (
+        "vllm.models.deepseek_v4.nvidia.model",
+        "DeepseekV4MoE",
+        "vllm_config num_hash_layers",
+    ),
+    "minimax_m3_vl_text": (
+        "vllm.models.minimax_m3.nvidia.model",
+        "MiniMaxM3MoE",
+        "config layer_id",
+    ),
     "nemotron_h": NEMOTRON,
     "nemotron_h_latent": NEMOTRON,
 }
@@ -47,6 +56,7 @@ def configured(folder, **overrides):
     from vllm import distributed
     from vllm.config import KernelConfig, ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.fused_moe import config as layer_config
     from vllm.plugins import load_general_plugins
 
     from vllm_hybrid_moe.plugin.host.routing import supply_routing
@@ -58,7 +68,9 @@ def configured(folder, **overrides):
     config = VllmConfig(kernel_config=KernelConfig(moe_backend="hybrid"))
     # Set late, so that the platform does not refuse its attention.
     config.model_config = ModelConfig(str(folder), dtype="float32", hf_overrides=overrides)
-    with set_current_vllm_config(config):
+    # vLLM allows ungated experts only where it has kernels for them.
+    platform = Mock(wraps=layer_config.current_platform, is_cuda_alike=lambda: True)
+    with set_current_vllm_config(config), patch.object(layer_config, "current_platform", platform):
         store = folder.with_name(f"store-{uuid4()}")
         distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         distributed.initialize_model_parallel()
@@ -78,7 +90,9 @@ def copy_dense_weights(block, source):
         if name.endswith("e_score_correction_bias"):
             name = "gate.e_score_correction_bias"
         halves = [name.replace("gate_up", half) for half in ("gate", "up")]
-        parameter.data.copy_(weights[name] if name in weights else torch.cat([weights[half] for half in halves]))
+        parameter.data.copy_(
+            weights[name] if name in weights else torch.cat([weights[half] for half in halves])
+        )
     for module in block.modules():
         if hasattr(module, "weight"):
             module.cpu_linear = torch.nn.functional.linear
@@ -97,7 +111,9 @@ def run_in_vllm(tiny, layer, **overrides):
             "num_hash_layers": 1,
         }
         arguments = {key: given[key] for key in wanted.split()}
-        block = getattr(import_module(module), name)(prefix=f"model.layers.{layer}.mlp", **arguments)
+        block = getattr(import_module(module), name)(
+            prefix=f"model.layers.{layer}.mlp", **arguments
+        )
         copy_dense_weights(block, block_of(tiny.source, layer))
         routed = block.experts.routed_experts
         experts = open_experts(tiny.folder, Settings.parse(PRECISE | {"threads": 1}))
@@ -119,7 +135,6 @@ def error(y, name, model, layer):
 def test_it_follows_transformers_in_every_feature(family, name):
     tiny = family(name)
     y = run_in_vllm(tiny, 1)
-    print("RESULT", name, error(y, name, tiny.model, 1), {f: error(y, name, m, 1) for f, m in lacking_one_feature(name, tiny.model)})
     assert error(y, name, tiny.model, 1) < ERROR
     for feature, lacking in lacking_one_feature(name, tiny.model):
         assert error(y, name, lacking, 1) > ERROR, feature
@@ -149,12 +164,17 @@ def test_a_layer_that_differs_from_its_pack_is_refused(family, name, overrides, 
     [
         ({"activation": "swiglustep"}, "the activation 'swiglustep'"),
         ({"activation": "situ"}, "the activation 'situ'"),
-        ({"zero_expert_type": "identity", "e_score_correction_bias": torch.zeros(9)}, "experts that compute nothing"),
+        (
+            {"zero_expert_type": "identity", "e_score_correction_bias": torch.zeros(9)},
+            "experts that compute nothing",
+        ),
     ],
 )
 def test_other_mathematics_are_refused_by_name(family, options, message):
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
     with configured(family("mixtral").folder), pytest.raises(HybridMoEError, match=message):
-        routed = FusedMoEFactory(8, 2, 128, 256, prefix="layers.0.experts", **options).routed_experts
+        routed = FusedMoEFactory(
+            8, 2, 128, 256, prefix="layers.0.experts", **options
+        ).routed_experts
         routed.quant_method.bind(routed, None, 0, None)

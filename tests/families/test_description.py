@@ -74,8 +74,16 @@ def stacked(prefix, gate_up, down):
         (apart("mtp.0.ffn.experts", "w1", "w3", "w2"), 4, (None, False, slice(None))),
         (apart("mtp.layers.0.mlp.experts"), 4, (None, False, slice(None))),
         (apart("model.layers.4.mlp.experts"), 4, (None, False, slice(None))),
-        (stacked("model.language_model.layers.3.experts", (8, 6), (6, 4)), 3, (1, False, slice(4, 8))),
-        (stacked("language_model.model.layers.3.feed_forward.experts", (6, 8), (4, 6)), 3, (1, True, slice(4, 8))),
+        (
+            stacked("model.language_model.layers.3.experts", (8, 6), (6, 4)),
+            3,
+            (1, False, slice(4, 8)),
+        ),
+        (
+            stacked("language_model.model.layers.3.feed_forward.experts", (6, 8), (4, 6)),
+            3,
+            (1, True, slice(4, 8)),
+        ),
     ],
 )
 def test_published_names(shapes, layer, up):

@@ -7,11 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from support.engines import engine, generate, is_replayed, mean_error
-from support.families import PRECISE, lacking_one_feature, with_weights_from
+from support.families import PRECISE, as_packed, lacking_one_feature, save_multimodal
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
-from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.errors import HybridMoEError
 
 pytestmark = [
@@ -20,10 +17,23 @@ pytestmark = [
     pytest.mark.usefixtures("in_process"),
 ]
 
-REPLAYED = ["granitemoe", "mixtral", "qwen3_moe", "deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite", "gpt_oss"]
+REPLAYED = [
+    "granitemoe",
+    "mixtral",
+    "qwen3_moe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "gpt_oss",
+]
 OP_BY_OP = ["olmoe", "qwen2_moe", "llama4_text", "minimax_m2", "gemma4_text"]
 # Mean error of a log-probability, from int8 activations and the fp16 KV cache.
 ERROR = 0.04
+
+
+def served_error(model, llm):
+    return mean_error(model, generate(llm, logprobs=0, prompt_logprobs=0))
 
 
 @pytest.mark.parametrize("name", REPLAYED + OP_BY_OP)
@@ -32,23 +42,60 @@ def test_it_follows_transformers_in_every_feature(family, name):
     with engine(tiny.folder, PRECISE) as llm:
         results = generate(llm, logprobs=0, prompt_logprobs=0)
         replayed = is_replayed(llm)
-    print("RESULT", name, replayed, mean_error(tiny.model, results), {f: mean_error(m, results) for f, m in lacking_one_feature(name, tiny.model)})
     assert mean_error(tiny.model, results) < ERROR
     for feature, lacking in lacking_one_feature(name, tiny.model):
         assert mean_error(lacking, results) > ERROR, feature
     assert replayed == (name in REPLAYED)
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])
+def test_with_part_of_the_bases_on_the_device(family, name):
+    tiny = family(name)
+    with engine(tiny.folder, PRECISE | {"device_budget": "50%"}) as llm:
+        assert served_error(tiny.model, llm) < ERROR
+
+
+def test_tensor_parallel_ranks_add_each_bias_once(family):
+    tiny = family("gpt_oss")
+    with engine(tiny.folder, PRECISE, tensor_parallel_size=2) as llm:
+        assert served_error(tiny.model, llm) < ERROR
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "llama4"])
+def test_the_text_of_a_multimodal_checkpoint(kind, tmp_path):
+    source = save_multimodal(kind, tmp_path)
+    with engine(tmp_path, PRECISE, language_model_only=True) as llm:
+        assert served_error(as_packed(tmp_path, source), llm) < ERROR
+
+
 @pytest.mark.parametrize(
-    "name", ["qwen3_next", "qwen3_5_moe_text", "deepseek_v32", "deepseek_v4", "glm_moe_dsa", "minimax_m3_vl_text", "nemotron_h"]
+    "name",
+    [
+        "qwen3_next",
+        "qwen3_5_moe_text",
+        "deepseek_v32",
+        "deepseek_v4",
+        "glm_moe_dsa",
+        "minimax_m3_vl_text",
+        "nemotron_h",
+    ],
 )
 def test_attention_that_needs_a_gpu_is_refused_by_name(family, name):
-    with pytest.raises(HybridMoEError, match="With no GPU.*attention"), engine(family(name).folder, PRECISE):
+    with (
+        pytest.raises(HybridMoEError, match=r"With no GPU.*attention"),
+        engine(family(name).folder, PRECISE),
+    ):
         pass
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("deepseek_v3", "fp8-tensor"), ("qwen3_moe", "fp8-block"), ("mixtral", "awq"), ("qwen3_moe", "ct-int4")]
+    ("name", "kind"),
+    [
+        ("deepseek_v3", "fp8-tensor"),
+        ("olmoe", "fp8-block"),
+        ("mixtral", "awq"),
+        ("qwen3_moe", "ct-int4"),
+    ],
 )
 def test_quantised_dense_layers(family, name, kind, tmp_path):
     from transformers import AutoModelForCausalLM
@@ -57,9 +104,9 @@ def test_quantised_dense_layers(family, name, kind, tmp_path):
     copy_without_weights(plain, decoded)
     save_shards(decoded, save_quantised(plain, folder, FORMATS[kind]))
     source = AutoModelForCausalLM.from_pretrained(decoded).requires_grad_(False)
-    model = with_weights_from(open_pack(Checkpoint(folder), Settings.parse(PRECISE)), source)
+    model = as_packed(folder, source)
     with engine(folder, PRECISE, dtype="bfloat16") as llm:
-        assert mean_error(model, generate(llm, logprobs=0, prompt_logprobs=0)) < ERROR
+        assert served_error(model, llm) < ERROR
 
 
 def test_gpt_oss_as_published_keeps_its_mxfp4_weights(family, tmp_path):
@@ -75,4 +122,4 @@ def test_gpt_oss_as_published_keeps_its_mxfp4_weights(family, tmp_path):
     copy_without_weights(tiny.folder, folder, quantization_config={"quant_method": "mxfp4"})
     save_shards(folder, tensors)
     with engine(folder, PRECISE | {"recipe": "auto"}, dtype="bfloat16") as llm:
-        assert mean_error(model, generate(llm, logprobs=0, prompt_logprobs=0)) < ERROR
+        assert served_error(model, llm) < ERROR

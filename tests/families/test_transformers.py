@@ -9,26 +9,25 @@ from safetensors.torch import load_file, save_file
 
 from support.families import (
     CONFIGS,
+    MULTIMODAL,
     PRECISE,
-    build,
+    as_packed,
     expert_modules,
     lacking_one_feature,
-    liven,
+    save_multimodal,
     weights_of,
-    with_weights_from,
 )
 from support.layers import relative_error
-from support.text import byte_tokenizer, made_up_lines
+from support.text import made_up_lines
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.generation import generate
 from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.calibrate.source import unquantised
-from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.store import open_pack
+from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.pack.reader import Pack
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(3, 259, (1, 60), generator=torch.Generator().manual_seed(0))
@@ -51,11 +50,12 @@ def staged(folder):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_pack_is_as_near_to_its_source_as_its_bits_allow(family, name):
     tiny = family(name)
+    packed = expert_modules(tiny.model)
     for layer, module in expert_modules(tiny.source).items():
         for expert in range(8):
-            stored = tiny.pack.layers[layer].dequantise(expert, precise=True)
+            stored = weights_of(packed[layer], expert)
             for part, weight in weights_of(module, expert).items():
-                assert relative_error(getattr(stored, part).flatten(), weight.flatten()) < WEIGHT_ERROR
+                assert 0 < relative_error(stored[part].flatten(), weight.flatten()) < WEIGHT_ERROR
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -109,31 +109,10 @@ def test_a_clamp_that_the_model_ignores_is_refused(family, tmp_path):
         staged(edited_copy(family("mixtral").folder, tmp_path, swiglu_limit=10.0))
 
 
-_VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-MULTIMODAL = {
-    "qwen3_5_moe": ("qwen3_5_moe_text", {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 128}),
-    "llama4": ("llama4_text", {**_VISION, "projector_input_dim": 32, "projector_output_dim": 32, "vision_output_dim": 32}),
-    "gemma4": ("gemma4_text", _VISION),
-    "kimi_k25": ("deepseek_v3", _VISION),
-    "minimax_m3_vl": ("minimax_m3_vl_text", _VISION),
-}
-
-
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_inside_a_multimodal_model(kind, tmp_path):
-    from transformers import AutoConfig, AutoModelForImageTextToText
-
-
-
-    text, vision = MULTIMODAL[kind]
-    config = AutoConfig.for_model(kind, text_config=build(text).config.to_dict(), vision_config=dict(vision), tie_word_embeddings=False)
-    source = liven(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
-    source.save_pretrained(tmp_path)
-    # Transformers writes Kimi's layers as "blocks", which neither its publisher nor vLLM does.
-    tensors = load_file(file := tmp_path / "model.safetensors")
-    save_file({key.replace("model.blocks.", "model.layers."): v.clone() for key, v in tensors.items()}, file)
-    byte_tokenizer().save_pretrained(tmp_path)
-    model = with_weights_from(open_pack(Checkpoint(tmp_path), Settings.parse(PRECISE)), source)
+    source = save_multimodal(kind, tmp_path)
+    model = as_packed(tmp_path, source)
     assert logit_error(from_pretrained(tmp_path, threads=1, **PRECISE), model) < LOGIT_ERROR
     layered = staged(tmp_path)
     ours = next(layered.log_probabilities(layered.finish(layered.embed(TOKENS))))
@@ -146,13 +125,26 @@ def test_inside_a_multimodal_model(kind, tmp_path):
 )
 def test_calibration_keeps_the_mathematics(family, name, tmp_path):
 
-
     tiny, text = family(name), tmp_path / "text"
     text.write_text("\n".join(made_up_lines(80)), encoding="utf-8")
     prepare(str(tiny.folder), tmp_path / "out", text, MeanRecipe(3, 2), windows=8, workers=1)
     plain = from_pretrained(tiny.folder, threads=1, **PRECISE)
     calibrated = from_pretrained(tmp_path / "out", threads=1, critical="all")
     errors = logit_error(calibrated, tiny.source), logit_error(plain, tiny.source)
-    print(name, errors)
     # These tokens are unlike the text, so calibration cannot gain on them.
     assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.slow
+def test_a_prediction_layer_is_packed_though_no_text_reaches_it(family, tmp_path):
+    source, text = edited_copy(family("glm4_moe").folder, tmp_path), tmp_path / "text"
+    tensors = {key: value.clone() for key, value in load_file(source / "model.safetensors").items()}
+    tensors |= {
+        k.replace("layers.1.", "layers.2."): -v for k, v in tensors.items() if "layers.1." in k
+    }
+    save_file(tensors, source / "model.safetensors")
+    text.write_text("\n".join(made_up_lines(80)), encoding="utf-8")
+    prepare(str(source), tmp_path / "out", text, windows=8, workers=1)
+    stored = Pack(tmp_path / "out" / PACK_FILE).layers[2].dequantise(5, precise=True)
+    exact = tensors["model.layers.2.mlp.experts.5.down_proj.weight"]
+    assert relative_error(stored.down.flatten(), exact.flatten()) < WEIGHT_ERROR

@@ -53,5 +53,3 @@ def mean_error(model, results):
 
 def is_replayed(llm):
     return all(llm.collective_rpc("step_seconds"))
-
-

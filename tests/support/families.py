@@ -3,8 +3,13 @@
 import copy
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.models import COMMON, FAMILIES
+from support.text import byte_tokenizer
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.pack.store import open_pack
 
 PRECISE = {"dense": "source", "recipe": "3+2", "critical": "all", "pool": "local"}
 
@@ -90,7 +95,13 @@ CONFIGS = {
         "no_rope_layer_interval": 2,
         "attention_chunk_size": 32,
     },
-    "minimax_m2": {**_HEADS, "num_local_experts": 8, "scoring_func": "sigmoid", "rotary_dim": 64, "use_routing_bias": True},
+    "minimax_m2": {
+        **_HEADS,
+        "num_local_experts": 8,
+        "scoring_func": "sigmoid",
+        "rotary_dim": 64,
+        "use_routing_bias": True,
+    },
     "minimax_m3_vl_text": {
         **_HEADS,
         "num_local_experts": 8,
@@ -114,6 +125,25 @@ CONFIGS = {
     "nemotron_h": _NEMOTRON,
     "nemotron_h_latent": {**_NEMOTRON, "model_type": "nemotron_h", "moe_latent_size": 64},
 }
+_VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+MULTIMODAL = {
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {**_VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 128},
+    ),
+    "llama4": (
+        "llama4_text",
+        {**_VISION, "projector_input_dim": 32, "projector_output_dim": 32, "vision_output_dim": 32},
+    ),
+    "gemma4": ("gemma4_text", _VISION),
+    "kimi_k25": ("deepseek_v3", _VISION),
+    "minimax_m3_vl": ("minimax_m3_vl_text", _VISION),
+}
 
 
 def build(name, **overrides):
@@ -126,12 +156,33 @@ def build(name, **overrides):
     return liven(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
+def save_multimodal(kind, folder):
+    """Returns the model."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text, vision = MULTIMODAL[kind]
+    parts = {"text_config": build(text).config.to_dict(), "vision_config": dict(vision)}
+    # Gemma embeds these, so they must lie within the vocabulary.
+    marks = {f"{medium}_token_id": 0 for medium in ("image", "video", "audio") if kind == "gemma4"}
+    config = AutoConfig.for_model(kind, **parts, **marks, tie_word_embeddings=False)
+    model = liven(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    # Transformers writes Kimi's layers as "blocks", which neither its publisher nor vLLM does.
+    tensors = load_file(file := folder / "model.safetensors")
+    save_file(
+        {k.replace("model.blocks.", "model.layers."): v.clone() for k, v in tensors.items()}, file
+    )
+    return model
+
+
 def liven(model):
     """Transformers starts biases at 0 and scales at 1, where dropping them changes nothing."""
     model.requires_grad_(False).eval()
     for name, values in model.state_dict().items():
         if name.endswith("e_score_correction_bias"):
-            values.normal_(0, 0.2)
+            # DeepSeek-V4's scores are not bounded by 1.
+            values.normal_(0, 0.6 if model.config.model_type == "deepseek_v4" else 0.2)
         elif name.endswith("per_expert_scale"):
             values.uniform_(0.3, 2)
         elif name.endswith("tid2eid"):
@@ -166,8 +217,9 @@ def weights_of(module, expert):
     return {"gate": gate, "up": up, "down": down}
 
 
-def with_weights_from(pack, source):
-    """The model with the pack's matrices for its experts. Biases stay the source's."""
+def as_packed(folder, source):
+    """The model with the matrices of the folder's pack for its experts. Biases stay its own."""
+    pack = open_pack(Checkpoint(folder), Settings.parse(PRECISE))
     model = copy.deepcopy(source)
     for layer, module in expert_modules(model).items():
         for expert in range(len(module.down_proj)):

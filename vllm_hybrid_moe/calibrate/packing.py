@@ -1,5 +1,6 @@
 """From the record to a pack, a layer at a time, with the experts spread over workers."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from vllm_hybrid_moe.calibrate.allocation import (
     expert_sensitivities,
 )
 from vllm_hybrid_moe.calibrate.quantiser import LayerJob
+from vllm_hybrid_moe.calibrate.record import recorded_layers
 from vllm_hybrid_moe.calibrate.statistics import LayerRecord
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.config import Recipe
@@ -25,6 +27,8 @@ from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.quantise import quantise_expert
+from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.pack.writer import PackWriter
 from vllm_hybrid_moe.pool.tasks import map_tasks
 
@@ -57,14 +61,17 @@ class Packer:
 
     def shapes(self, recipe: MeanRecipe) -> dict[int, LayerShape]:
         source = self.source
+        base, residual = recipe
+        uniform = uniform_shape(source, Recipe(math.ceil(base), int(residual)))
+        shapes, recorded = dict.fromkeys(source.layers, uniform), recorded_layers(source)
         if self.quick:
-            return dict.fromkeys(source.layers, uniform_shape(source, Recipe(*map(int, recipe))))
-        layers = tqdm(source.layers, "Surveying", unit="layer")
+            return shapes
+        layers = tqdm(recorded, "Surveying", unit="layer")
         sensitivity = np.stack([self.sensitivity(layer) for layer in layers])
         bits = allocate(sensitivity * depth_factors(len(sensitivity)), recipe)
-        return {
+        return shapes | {
             layer: LayerShape(source.hidden, source.intermediate, layer_bits, source.mathematics)
-            for layer, layer_bits in zip(source.layers, bits, strict=True)
+            for layer, layer_bits in zip(recorded, bits, strict=True)
         }
 
     def write(self, path: Path, origin: Origin, recipe: MeanRecipe) -> None:
@@ -74,6 +81,10 @@ class Packer:
             total, done = len(shapes) * experts, (len(shapes) - len(missing)) * experts
             with tqdm(desc="Quantising", total=total, initial=done, unit="expert") as bar:
                 for layer in missing:
+                    if layer not in recorded_layers(self.source):
+                        self._round_plainly(writer, layer, shapes[layer])
+                        bar.update(experts)
+                        continue
                     record, job = self._open(layer)
                     tasks = (
                         (n, record.routed_to(n), shapes[layer].bits[n]) for n in range(experts)
@@ -86,5 +97,13 @@ class Packer:
                     self.work.save(f"blocks-{layer}", energy=energy)
                     writer.finish_layer(layer, job.input_scale)
 
+    def _round_plainly(self, writer: PackWriter, layer: int, shape: LayerShape) -> None:
+        signs = random_signs(shape.hidden)
+        for index, bits in enumerate(shape.bits):
+            expert = self.source.expert(layer, index)
+            writer.write_expert(layer, index, quantise_expert(expert, signs, bits), expert.biases)
+        writer.finish_layer(layer, signs)
+
     def block_energy(self) -> Tensor:
-        return torch.stack([self.work.load(f"blocks-{n}")["energy"] for n in self.source.layers])
+        layers = recorded_layers(self.source)
+        return torch.stack([self.work.load(f"blocks-{layer}")["energy"] for layer in layers])

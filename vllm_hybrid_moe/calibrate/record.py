@@ -11,6 +11,12 @@ from tqdm import tqdm
 
 from vllm_hybrid_moe.calibrate.model import StagedModel, batches
 from vllm_hybrid_moe.calibrate.work import WorkFolder
+from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+
+
+def recorded_layers(source: Checkpoint) -> list[int]:
+    """Transformers' model has no prediction layers, so nothing is known of their inputs."""
+    return [layer for layer in source.layers if layer < source.family.depth]
 
 
 def record_inputs(model: StagedModel, windows: Tensor, traced: int, work: WorkFolder) -> None:
