@@ -1,6 +1,7 @@
 """Quantised safetensors, against the libraries that wrote them."""
 
 import json
+import logging
 
 import pytest
 import torch
@@ -67,7 +68,8 @@ def test_every_fp8_number_decodes_as_in_torch(plain, tmp_path, dtype):
     assert_same(Checkpoint(tmp_path / "fp8").expert(0, 0).down, values * 0.37)
 
 
-def test_each_layer_may_have_its_own_width(plain, tmp_path):
+def test_each_layer_may_have_its_own_width(plain, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("vllm_hybrid_moe"), "handlers", [caplog.handler])
     meant, tensors, groups = {}, {}, {}
     for layer, name in enumerate(["ct-int4", "ct-int8-packed"]):
         meant[layer] = save_quantised(plain, tmp_path / name, FORMATS[name])
@@ -84,13 +86,16 @@ def test_each_layer_may_have_its_own_width(plain, tmp_path):
     for layer in range(2):
         assert_same(list(checkpoint.expert(layer, 1)), expert_of(meant[layer], layer, 1))
     assert not checkpoint.four_bit
+    assert "experts of 8 bits, so its 4-bit experts are rounded again" in caplog.text
 
 
 def test_autogptqs_biases_of_zeros_are_passed_over(plain, tmp_path):
     meant = save_quantised(plain, folder := tmp_path / "gptq", FORMATS["gptq"])
     tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
     scales = {name: t for name, t in tensors.items() if name.endswith(".scales")}
-    save_shards(folder, tensors | {n.replace("scales", "bias"): t[0] * 0 for n, t in scales.items()})
+    save_shards(
+        folder, tensors | {n.replace("scales", "bias"): t[0] * 0 for n, t in scales.items()}
+    )
     assert_same(list(Checkpoint(folder).expert(0, 1)), expert_of(meant, 0, 1))
 
 
@@ -198,7 +203,10 @@ def test_the_papers_recipe_gains_from_calibration(tmp_path, prepare, capsys):
     byte_tokenizer().save_pretrained(source)
     (text := tmp_path / "text").write_text("\n".join(made_up_lines(80, 0)), encoding="utf-8")
     kl = []
-    for name, words in {"guided": ["--quick", "--calibration", text], "blind": ["--no-calibration"]}.items():
+    for name, words in {
+        "guided": ["--quick", "--calibration", text],
+        "blind": ["--no-calibration"],
+    }.items():
         prepare(source, "--recipe", "paper", *words, output=tmp_path / name)
         assert Pack(tmp_path / name / PACK_FILE).origin.recipe == "paper"
         words = "--text", text, "--windows", 2, "--set", "critical=0", "--json"

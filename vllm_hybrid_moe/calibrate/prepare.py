@@ -14,7 +14,7 @@ from vllm_hybrid_moe.calibrate.importance import importance_from
 from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
 from vllm_hybrid_moe.calibrate.own_text import write_windows
 from vllm_hybrid_moe.calibrate.packing import Packer
-from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs
+from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs, recorded_layers
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
@@ -186,7 +186,7 @@ def _pack(
     workers: int,
 ) -> None:
     windows, path = work.load("windows")["tokens"], work.path / PACK_FILE
-    fitted = len(windows) - HELD_OUT
+    fitted, layers = len(windows) - HELD_OUT, recorded_layers(source)
     traced = 0 if quick or isinstance(recipe, str) else min(TRACED_WINDOWS, fitted)
     record_inputs(model, windows, traced, work)
     if traced:
@@ -198,11 +198,11 @@ def _pack(
                 source, path, recipe, importance_from(work, fitted * WINDOW, source.mathematics)
             )
         # The neurons stay in their own order, so no block is worth more than another.
-        energy = torch.ones(len(source.layers), groups_in(source.intermediate))
+        energy = torch.ones(len(layers), groups_in(source.intermediate))
     else:
         packer = Packer(source, work, fitted * WINDOW, quick, workers)
         if not path.exists():
             packer.write(path, Origin(source.name, source.identity, str(recipe)), recipe)
         energy = packer.block_energy()
-    Sample.from_record(model, windows, work, source.layers, energy).save(work.path.parent)
+    Sample.from_record(model, windows, work, layers, energy).save(work.path.parent)
     work.save("packed")

@@ -1,6 +1,7 @@
 """Random access to a model's files: one expert, or the dense tensors, at a time."""
 
 import hashlib
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
@@ -13,7 +14,7 @@ from vllm_hybrid_moe.layout import SWIGLU, Code, Mathematics
 from vllm_hybrid_moe.pack.exact import CodedExpert, CodedMatrix
 from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.families import Family, Place
-from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, without_quantisation
+from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, Quantisation, without_quantisation
 from vllm_hybrid_moe.pack.sources.files import (
     SMALL_FILES,
     Files,
@@ -25,6 +26,8 @@ from vllm_hybrid_moe.pack.sources.gguf_model import GgufModel
 from vllm_hybrid_moe.pack.sources.gguf_paths import config_folder, is_gguf, on_hub
 from vllm_hybrid_moe.pack.sources.safetensors_model import SafetensorsModel
 from vllm_hybrid_moe.pack.sources.weights import Inexact
+
+logger = logging.getLogger(__name__)
 
 PACK_FILE = "experts.gguf"
 _SAMPLED_VALUES = 1024
@@ -165,9 +168,15 @@ class Checkpoint:
                 codes.add(weight.code())
                 if weight.transposed != place.transposed:
                     raise Inexact("scales that are shared along the outputs")
+            if len(codes) > 1:
+                raise Inexact("experts of several types")
         except Inexact as reason:
+            if codes or 4 in Quantisation.of(self.config).bits:
+                logger.warning(
+                    "%s has %s, so its 4-bit experts are rounded again", self.name, reason
+                )
             return None, str(reason)
-        return (codes.pop(), "") if len(codes) == 1 else (None, "experts of several types")
+        return next(iter(codes), None), ""
 
     @property
     def four_bit(self) -> Code | None:
