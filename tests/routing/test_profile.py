@@ -107,7 +107,13 @@ def test_what_is_no_profile_is_not_read(tmp_path, make, cause):
     ],
 )
 def test_a_profile_for_another_pack_says_how_it_differs(load, change, cause):
-    assert cause in load(change).misfit("abc", SHAPES)
+    assert cause in load(change).misfit("abc", SHAPES, SHAPES)
+
+
+def test_a_profile_may_leave_out_a_prediction_layer(load):
+    shapes = SHAPES | {4: SHAPES[1]}
+    assert load({}).misfit("abc", shapes, range(4)) is None
+    assert load({}).misfit("abc", shapes, range(5)) == "beta lacks layer 4"
 
 
 def test_fuzzed_profiles_work_or_are_refused_within_caps_on_memory_and_time(tmp_path):

@@ -97,7 +97,7 @@ def ablate(
 
 def ablations(judge: Judge, windows: Tensor, work: WorkFolder) -> dict[int, Ablation]:
     """In one pass. A sequence's first token is left out, since it is never cut."""
-    model, layers = judge.model, judge.experts.pack.layers
+    model, layers = judge.model, judge.shapes
     if not all(work.has(f"ablation-{layer}") for layer in layers):
         bar = tqdm(desc="Masking experts", total=len(layers), unit="layer", leave=False, delay=1)
 

@@ -48,6 +48,12 @@ class Judge:
     def __init__(self, checkpoint: Checkpoint, experts: Experts, source: str | Path | None = None):
         self.checkpoint, self.experts, self._source = checkpoint, experts, source
         self.model = StagedModel(checkpoint, split_layers(experts, experts.rules), best_device())
+        # Of the layers that the model runs: prediction layers are only for drafts.
+        self.shapes = {
+            n: layer.shape
+            for n, layer in experts.pack.layers.items()
+            if n < checkpoint.family.depth
+        }
 
     def source(self) -> Checkpoint:
         if not self._source and not (self.checkpoint.folder / PACK_FILE).exists():

@@ -21,7 +21,7 @@ _LEAST = 1e-6
 
 def layer_divergences(judge: Judge, windows: Tensor, work: WorkFolder) -> dict[int, float]:
     """The KL that each layer's residual saves. A layer's run starts at that layer."""
-    model, layers = judge.model, list(judge.experts.pack.layers)
+    model, layers = judge.model, list(judge.shapes)
     precise = dict.fromkeys(layers, ALL_CRITICAL)
     if missing := [layer for layer in layers if not work.has(f"layer-{layer}")]:
         with model.using(split_layers(judge.experts, precise)):

@@ -54,7 +54,7 @@ def _record(judge: Judge, windows: Tensor) -> Sample:
     work.start({"text": hashlib.sha256(windows.numpy().tobytes()).hexdigest()})
     with judge.model.using(unquantised(original)):
         record_inputs(judge.model, windows, 0, work)
-    sample = Sample.from_record(judge.model, windows, work, original.layers, block_energy)
+    sample = Sample.from_record(judge.model, windows, work, list(judge.shapes), block_energy)
     sample.save(folder)
     shutil.rmtree(work.path)
     return sample
@@ -86,7 +86,8 @@ def retune(
             windows = calibration_windows(calibration, tokenizer, WINDOW, NEW_WINDOWS, HELD_OUT)
         else:
             sample = Sample.load(folder)
-        current = profile_for(pack) if routing and not calibration and target == Target() else None
+        keeps_thresholds = routing and not calibration and target == Target()
+        current = profile_for(pack, range(checkpoint.family.depth)) if keeps_thresholds else None
         judge = open_judge(folder, source)
         if calibration:
             sample = _record(judge, windows)

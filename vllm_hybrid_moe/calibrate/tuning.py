@@ -85,18 +85,17 @@ class Tuner:
 
     def __init__(self, judge: Judge, sample: Sample) -> None:
         self.judge, self.sample = judge, sample
-        pack = judge.experts.pack
+        pack, shapes = judge.experts.pack, judge.shapes
         self.kept = WorkFolder(judge.checkpoint.folder / FOLDER / "measurements")
         text = hashlib.sha256(sample.windows.numpy().tobytes()).hexdigest()
         self.kept.start({"pack": pack.fingerprint, "text": text})
 
-        shapes = {index: layer.shape for index, layer in pack.layers.items()}
         self.routing = Routing(shapes, sample.experts, sample.gates, WINDOW)
         self.divergences = layer_divergences(judge, sample.windows[:, :BETA_TOKENS], self.kept)
         self.ablations = ablations(judge, sample.windows, self.kept)
         precision = {n: self.ablations[n].precision_worth(shape) for n, shape in shapes.items()}
         width = {n: self.ablations[n].width_worth(shape) for n, shape in shapes.items()}
-        energies = dict(zip(shapes, sample.block_energy, strict=True))
+        energies = dict(zip(shapes, sample.block_energy, strict=False))
         self.all_critical = Profile(
             pack.fingerprint,
             theta=0.0,
@@ -110,7 +109,8 @@ class Tuner:
 
     def save(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, float]:
         """With tiers from a server's `counts`, or for a layer that has none, from the sample."""
-        couples, folder = couples_in(self.routing) | dict(counts), self.judge.checkpoint.folder
+        couples = {n: counts.get(n, own) for n, own in couples_in(self.routing).items()}
+        folder = self.judge.checkpoint.folder
         profile = for_workload(profile, couples, self.ablations, self.routing)
         with writing_in(folder):
             profile.save(folder / PROFILE_FILE)

@@ -1,7 +1,7 @@
 """The small file beside a pack that says how to spend its bits. docs/profile-format.md has it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -49,14 +49,17 @@ class Profile:
 
         return {layer: rule(layer, self.theta * beta) for layer, beta in self.beta.items()}
 
-    def misfit(self, fingerprint: str, shapes: Mapping[int, LayerShape]) -> str | None:
-        """Why it cannot be for this pack, if so."""
+    def misfit(
+        self, fingerprint: str, shapes: Mapping[int, LayerShape], needed: Iterable[int] = ()
+    ) -> str | None:
+        """Why it cannot be for this pack, if so. It may leave out layers that are not `needed`."""
         if self.pack != fingerprint:
             return f"it is for the pack {self.pack}, and this is {fingerprint}"
+        layers = {*needed, *self.beta} & shapes.keys()
         tables = {name: table for name, table in vars(self).items() if isinstance(table, dict)}
         for name, table in tables.items():
-            if (table or name == "beta") and (odd := table.keys() ^ shapes.keys()):
-                return f"{name} {'lacks' if min(odd) in shapes else 'has a'} layer {min(odd)}"
+            if (table or name == "beta") and (odd := table.keys() ^ layers):
+                return f"{name} {'lacks' if min(odd) in layers else 'has a'} layer {min(odd)}"
             for layer, values in table.items():
                 size = shapes[layer].blocks if name == "block_factors" else shapes[layer].experts
                 if name != "beta" and len(values) not in (0, size):

@@ -1,6 +1,7 @@
 """Each layer's rule, from the settings and the profile beside the pack."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from vllm_hybrid_moe.config import Settings
@@ -15,14 +16,14 @@ from vllm_hybrid_moe.routing.tiers import cut_table
 SAFE_CRITICAL_SHARE = 5 / 8
 
 
-def profile_for(pack: Pack) -> Profile | None:
+def profile_for(pack: Pack, needed: Iterable[int] = ()) -> Profile | None:
     """Only a prepared folder has one."""
     path = pack.path.with_name(PROFILE_FILE)
     if pack.path.name != PACK_FILE or not (path.exists() or path.is_symlink()):
         return None
     profile = Profile.load(path)
     shapes = {index: layer.shape for index, layer in pack.layers.items()}
-    if misfit := profile.misfit(pack.fingerprint, shapes):
+    if misfit := profile.misfit(pack.fingerprint, shapes, needed):
         raise HybridMoEError(
             f"The profile {path} was not made for the pack beside it: {misfit}. `hybrid-moe tune` "
             "makes one."
@@ -35,9 +36,9 @@ def _at_full_width(rule: Rule) -> Rule:
 
 
 def with_tiers(rules: dict[int, Rule], profile: Profile) -> dict[int, Rule]:
-    return {
-        index: replace(_at_full_width(rule), tiers=cut_table(profile.tiers[index]))
-        for index, rule in rules.items()
+    return rules | {
+        index: replace(_at_full_width(rules[index]), tiers=cut_table(rows))
+        for index, rows in profile.tiers.items()
     }
 
 
@@ -61,9 +62,11 @@ def fixed_rule(top_k: int, settings: Settings) -> Rule:
 def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
     critical, width = settings.critical, settings.width
     rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.top_k, settings))
-    profile = profile_for(pack) if critical != "all" or width == "tiers" else None
+    # Calibration cannot run prediction layers, so they keep the fixed rule.
+    needed = range(checkpoint.family.depth)
+    profile = profile_for(pack, needed) if critical != "all" or width == "tiers" else None
     if profile and critical != "all":
-        rules = profile.rules()
+        rules |= profile.rules()
         if critical != "auto":
             rules = {index: _with_count(rule, critical) for index, rule in rules.items()}
 
