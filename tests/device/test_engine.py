@@ -250,7 +250,7 @@ def test_spare_memory_and_a_failed_step(model, monkeypatch):
         worker, work = worker_of(llm), served(llm).experts.workspace
         worker.peak_activation_memory = 2**20
         # 256 tokens of keys and values: 2 layers of one head of 64, in float16.
-        kept = round(256 * 2 * 2 * 64 * 2 * memory.KV_SLACK) + memory.MARGIN + 2**20
+        kept = round(256 * 2 * 2 * 64 * 2 * memory.KV_SLACK) + memory.GPU_MARGIN + 2**20
         half = work.cache.whole_bytes // 2
         assert memory.reserve_spare_memory(worker, kept + half, [work]) == kept + half
         worker.vllm_config.additional_config["hybrid_moe"]["device_budget"] = "auto"

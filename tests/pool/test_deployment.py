@@ -1,7 +1,10 @@
 """Granite behind real servers: stages, ranks and units; faults; and what is left afterwards."""
 
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,14 +16,17 @@ import pytest
 from support.answers import assert_same_up_to_rounding, complete
 from support.models import GRANITE, tiny_model
 from support.processes import family_of, is_running, listeners, units_of, wait_until
-from support.servers import serve
+from support.servers import serve, user_environment
+from vllm_hybrid_moe.bench.servers import running, vllm_command
 from vllm_hybrid_moe.machine import physical_cores
 
 pytestmark = pytest.mark.slow
 
 KILLS = 20
+IDLE_SECONDS = 15
 SHORT = "--max-model-len", "512"
-STAGES = "--pipeline-parallel-size", "2", "--distributed-executor-backend", "ray"
+STAGES = [str(Path(__file__).parents[2] / "examples" / "serve_one_machine.sh")]
+RANKS = vllm_command(GRANITE, "--tensor-parallel-size", "2", pool="ray")
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +80,13 @@ def test_a_fault_in_mid_generation_changes_no_bit_of_the_answer(server, fault, t
     assert server.is_healthy()
 
 
-@pytest.mark.parametrize(
-    "flags", [STAGES, ("--tensor-parallel-size", "2")], ids=["stages", "ranks"]
-)
-def test_two_workers_give_one_workers_answer_on_cores_of_their_own(granite_server, tmp_path, flags):
+@pytest.mark.parametrize("command", [STAGES, RANKS], ids=["stages", "ranks"])
+def test_two_workers_give_one_workers_answer_on_cores_of_their_own(
+    granite_server, tmp_path, command
+):
     before = set(Path("/dev/shm").iterdir())
-    with serve(GRANITE, tmp_path, *SHORT, *flags, pool="ray") as server:
+    environment = user_environment(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    with running([*command, *SHORT], tmp_path / "server.log", environment) as server:
         assert_same_up_to_rounding(server, granite_server)
         first, second = (set(unit.cpu_affinity()) for unit in units_of(server.process.pid))
         assert not first & second or len(physical_cores()) == 1
@@ -127,4 +134,22 @@ def test_a_unit_that_cannot_come_back_turns_health_bad(tiny, tmp_path, empty_cac
         wait_until(lambda: not server.is_healthy())
         print(f"Health was bad after {time.monotonic() - start:.1f} s")
         assert "could not be restarted" in server.log.read_text()
-        assert "No such file" in server.log.read_text()
+        assert "deleted or replaced" in server.log.read_text()
+
+
+def test_a_small_dev_shm_is_enough_and_idle_units_sleep(tiny, tmp_path):
+    mount = 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"'
+    confined = ["unshare", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*confined, "true"]).returncode:
+        pytest.skip("needs the right to make a mount namespace")
+    command = vllm_command(tiny, "--skip-tokenizer-init", units=2, threads=2)
+    with running([*confined, *command], tmp_path / "server.log", user_environment()) as server:
+        assert complete(server, [1] * 1500, max_tokens=2).usage.completion_tokens == 2
+        units = units_of(server.process.pid)
+        shared = shutil.disk_usage(f"/proc/{units[0].pid}/root/dev/shm")
+        assert shared.total == 64 * 2**20
+        before = [sum(unit.cpu_times()[:2]) for unit in units]
+        time.sleep(IDLE_SECONDS)
+        used = np.subtract([sum(unit.cpu_times()[:2]) for unit in units], before) / IDLE_SECONDS
+        print(f"{shared.used} bytes of /dev/shm are used, and idle units take {used} of a core")
+        assert used.max() < 0.01

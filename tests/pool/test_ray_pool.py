@@ -108,13 +108,14 @@ def test_a_device_stays_parked_while_its_unit_restarts(pack):
 
 def test_a_unit_that_cannot_come_back_fails_the_round_with_the_cause(pack, caplog):
     with RayPool(pack, pack.layers, 2, 1) as pool:
-        pack.path.unlink()
+        write_pack(pack.path.with_name("other"), Origin("", "", ""), {0: random_layer()})
+        pack.path.with_name("other").replace(pack.path)
         (victim := pool.members[0].process).kill()
         wait_until(lambda: not victim.is_running())
         with pytest.raises(HybridMoEError, match="could not be restarted"):
             run(pool, pack)
         assert pool.channel.totals()[0].restarts == MOST_RESTARTS
-        assert re.search(r"lost unit 0 for good.*No such file", caplog.text, re.DOTALL)
+        assert re.search("lost unit 0 for good.*deleted or replaced", caplog.text)
 
 
 class Deaf:

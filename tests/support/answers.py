@@ -5,8 +5,8 @@ import numpy as np
 from support.servers import client_of
 
 PROMPT = "The river rises in the hills to the north of the town, and flows past the mill to"
-# Rounding differs where sums are split, and then int8 activations round to other neighbours.
-# Dropping one unit's share would cost whole nats.
+# Noise of 1e-7 on each layer's result moves Granite's log-probabilities by about 0.025, since int8
+# activations then round the other way. Dropping one of two shards in one layer alone costs 0.26.
 ROUNDING = 0.05
 
 

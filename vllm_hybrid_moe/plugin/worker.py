@@ -26,11 +26,13 @@ class Served(NamedTuple):
     layers: list[Any]
 
 
+def _served(runner: Any) -> list[Served]:
+    models = runner.model, runner.get_draft_model()
+    return list(filter(None, (getattr(model, "hybrid_moe", None) for model in models)))
+
+
 def _on_device(runner: Any) -> list[Served]:
-    found = (
-        getattr(model, "hybrid_moe", None) for model in (runner.model, runner.get_draft_model())
-    )
-    return [served for served in found if served and served.experts.workspace]
+    return [served for served in _served(runner) if served.experts.workspace]
 
 
 def _workspaces(runner: Any) -> list[Workspace]:
@@ -74,6 +76,13 @@ def patch_worker(runner_class: Any) -> None:
     @wrap(Worker, "sample_tokens")
     def finish_step(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
         return _checked(original(worker, *args, **kwargs), _workspaces(worker.model_runner))
+
+    @wrap(Worker, "shutdown")
+    def close_pools(original: Any, worker: Any) -> None:
+        runner = getattr(worker, "model_runner", None)
+        for served in _served(runner) if getattr(runner, "model", None) is not None else ():
+            served.experts.pool.close()
+        original(worker)
 
     # The platform with no GPU overrides the next three, and has neither graphs nor a profile run.
     @wrap(Worker, "init_device")

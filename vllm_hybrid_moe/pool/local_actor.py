@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,6 +21,8 @@ from vllm_hybrid_moe.pool.topology import Site
 logger = logging.getLogger(__name__)
 
 START_SECONDS = 120
+# Ray is warm by then. If it has gone instead, it would never answer.
+RESTART_SECONDS = 20
 # Ray reports any kill as a crash, so an actor first gets this long to leave by itself.
 LEAVING_SECONDS = 1.0
 
@@ -30,6 +33,7 @@ class LocalActor:
     def __init__(self, name: str) -> None:
         self.name, self._ray = name, start_ray()
         self._actor: Any = None
+        self._patience = START_SECONDS
         self.process: psutil.Process | None = None
 
     def launch(self, actor_class: type, job: Any, waiting: Waiting) -> None:
@@ -37,12 +41,15 @@ class LocalActor:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         ray = self._ray
+        if not ray.is_initialized():  # any call would start another
+            raise HybridMoEError("Ray has been shut down.")
         # vLLM's placement groups reserve no CPUs, so asking for any could wait for ever.
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         try:
             actor = ray.remote(num_cpus=0, scheduling_strategy=here)(actor_class).remote()
             self._actor, pid = actor, actor.__ray_call__.remote(lambda _: os.getpid())
-            self.process = psutil.Process(ray.get(pid, timeout=START_SECONDS))
+            self.process = psutil.Process(ray.get(pid, timeout=self._patience))
+            self._patience = RESTART_SECONDS
             for warning in ray.get(actor.attach.remote(job), timeout=START_SECONDS) or ():
                 logger.warning("In the CPU pool, %s may be slow. %s", self.name, warning)
             actor.serve.remote(waiting)
@@ -77,8 +84,12 @@ class LocalUnit(LocalActor):
     def __init__(self, name: str, site: Site, weights: str | Disk) -> None:
         super().__init__(name)
         self.site, self._weights = site, weights
+        self._path = Path(weights.path if isinstance(weights, Disk) else weights)
+        self._file = self._path.stat()
 
     def start(self, duty: Duty) -> None:
+        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._file)):
+            raise HybridMoEError(f"The pack {self._path} has been deleted or replaced.")
         origin = duty.pack.data.ctypes.data
         private_bytes = self._weights.budget if isinstance(self._weights, Disk) else 0
         job = Assignment(

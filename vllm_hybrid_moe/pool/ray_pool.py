@@ -1,5 +1,6 @@
 """The pool as Ray actors. Ray starts them; tokens take the channel."""
 
+import atexit
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
@@ -67,6 +68,8 @@ class RayPool(Pool):
             for member in self.members:
                 member.fence()
             raise
+        # Before Ray's own exit handler, whose work would look like a fault.
+        atexit.register(self.close)
         self.watch()
         for member, duty in zip(self.members, duties, strict=True):
             Supervisor(member, duty, hang_seconds).start()
