@@ -26,7 +26,9 @@ def record(model, texts):
     checkpoint = Checkpoint(model)
     steps = []
     for text in texts:
-        trace = Trace.record(checkpoint, Settings(), text.read_text(), PROMPT_TOKENS + DECODED_TOKENS)
+        trace = Trace.record(
+            checkpoint, Settings(), text.read_text(), PROMPT_TOKENS + DECODED_TOKENS
+        )
         uses = np.eye(checkpoint.experts, dtype=int)[trace.experts].sum(2)
         steps += [uses[:PROMPT_TOKENS].sum(0), *uses[PROMPT_TOKENS:]]
     return np.array(steps), checkpoint.top_k

@@ -27,7 +27,9 @@ def cache(empty_cache):
         (empty_cache / name).mkdir(parents=True)
     for name in (SECOND, UNFINISHED, f"{REFERENCE}/answer", "llama-Q4_K_M.gguf", "notes.txt"):
         (empty_cache / name).write_bytes(b"bytes")
-    write_pack(empty_cache / FIRST, Origin("first", "0" * 32, "3+2"), {0: random_layer(2, 128, 128)})
+    write_pack(
+        empty_cache / FIRST, Origin("first", "0" * 32, "3+2"), {0: random_layer(2, 128, 128)}
+    )
     return empty_cache
 
 

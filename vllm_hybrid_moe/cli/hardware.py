@@ -51,7 +51,9 @@ def _card(text: str) -> int:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("another machine", "What you leave out is this one's.").add_argument
+    add = parser.add_argument_group(
+        "another machine", "What you leave out is this one's."
+    ).add_argument
     add("--gpu-memory", type=_card, metavar="GB", help="of each GPU; 0 for no GPU")
     add("--gpus", type=count, metavar="N")
     add("--ram", type=_memory, metavar="GB")
@@ -77,7 +79,7 @@ def _gpus(args: argparse.Namespace) -> Accelerators:
     if args.gpu_memory is not None:
         gpus = Accelerators(1, args.gpu_memory, GPU_PEAK) if args.gpu_memory else NO_GPU
     if not gpus.number and (args.gpus or args.gpu_bandwidth):
-        raise HybridMoEError("There is no GPU to go by. Give its size too, as in --gpu-memory 24GB.")
+        raise HybridMoEError("There is no GPU to go by. Give its size, as in --gpu-memory 24GB.")
     peak = Rates(args.gpu_bandwidth or gpus.peak.bytes, args.gpu_tflops)
     return Accelerators(args.gpus or gpus.number, gpus.memory, peak)
 

@@ -42,7 +42,8 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
     recipe, best = forecast.host.recipe, AUTO_RECIPES[0]
     taken = forecast.expert_ram + forecast.dense_ram + forecast.engine_ram
     if not forecast.hardware.near.number and taken > forecast.hardware.ram:
-        yield f"That is {shown(taken - forecast.hardware.ram)} more than the RAM. Lower `host_budget`."
+        excess = shown(taken - forecast.hardware.ram)
+        yield f"That is {excess} more than the RAM. Lower `host_budget`."
     if not _is_held(forecast) and forecast.settings.host_budget != "auto":
         yield "Experts stream from disk, which is slow. Raise `host_budget` if the RAM allows."
     elif not _is_held(forecast):
@@ -99,4 +100,4 @@ def advise(forecast: Forecast, free_disk: int | None) -> Iterator[str]:
     if forecast.hardware.near.number:
         yield "Near-memory devices are simulated only. The command below runs on the CPUs."
     if forecast.settings.remote_units:
-        yield "Remote units are not simulated: add their cores, RAM and bandwidth to this machine's."
+        yield "Remote units are not simulated: add their cores, RAM and bandwidth to the machine's."

@@ -64,7 +64,7 @@ def software() -> Iterator[Finding]:
         "plugins",
         [name for name in ours if name not in barred] or "none",
         (not ours, "vLLM cannot find this package. Install it with pip, in vLLM's environment."),
-        (barred, f"VLLM_PLUGINS keeps vLLM from loading {','.join(barred)}. Add that, or unset it."),
+        (barred, f"VLLM_PLUGINS leaves out {','.join(barred)}. Add that, or unset it."),
     )
 
 
@@ -147,7 +147,7 @@ def memory() -> Iterator[Finding]:
         "huge_pages",
         mode,
         (mode == "never", f"Small pages slow reading. As root: `echo madvise > /{setting}`."),
-        (mode == "unavailable", "Small pages slow reading. Use a kernel with transparent huge pages."),
+        (mode == "unavailable", "Small pages slow reading. Use a kernel with huge pages."),
     )
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     is_limited = locked != resource.RLIM_INFINITY
@@ -208,9 +208,11 @@ def cache() -> Iterator[Finding]:
 
 
 def _gpu(index: int) -> Finding:
-    gpu = torch.cuda.get_device_properties(index)
+    gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks the PCI address
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-    lanes, most = (_read(f"sys/bus/pci/devices/{address}/{n}_link_width") for n in ("current", "max"))
+    lanes, most = (
+        _read(f"sys/bus/pci/devices/{address}/{n}_link_width") for n in ("current", "max")
+    )
     free, total = torch.cuda.mem_get_info(index)
     return _finding(
         f"gpu_{index}",

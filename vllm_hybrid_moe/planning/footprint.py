@@ -39,7 +39,9 @@ def _scratch_bytes(family: Family, tokens: int, dtype: torch.dtype) -> int:
 
 
 def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat16) -> int:
-    fitting = (n for n in BATCH_SIZES if _scratch_bytes(family, n, dtype) <= MOST_SCRATCH_SHARE * memory)
+    fitting = (
+        n for n in BATCH_SIZES if _scratch_bytes(family, n, dtype) <= MOST_SCRATCH_SHARE * memory
+    )
     return next(fitting, VLLM_BATCH)
 
 
@@ -131,7 +133,7 @@ class Footprint:
         counts = range(self.split.workers + 1, MOST_GPUS + 1)
         splits = (Split(pipeline=count) for count in counts)
         if split := next((s for s in splits if replace(self, split=s).spare >= 0), None):
-            cures.append(f"{split.pipeline} such GPUs with --pipeline-parallel-size {split.pipeline}")
+            cures.append(f"{split.workers} such GPUs with --pipeline-parallel-size {split.workers}")
         cures.append(f"a GPU of {as_sold(self._least_memory())}")
         return (
             f"{self.model.family.name} does not fit: a GPU has {shown(self.memory)}, and must hold "

@@ -10,7 +10,14 @@ from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import HostFit, fit_host
-from vllm_hybrid_moe.planning.footprint import VLLM_BATCH, Footprint, dense_ram, host_weight_bytes, largest_batch, require_ram
+from vllm_hybrid_moe.planning.footprint import (
+    VLLM_BATCH,
+    Footprint,
+    dense_ram,
+    host_weight_bytes,
+    largest_batch,
+    require_ram,
+)
 from vllm_hybrid_moe.planning.hardware import Hardware, Split
 from vllm_hybrid_moe.planning.model import Model
 from vllm_hybrid_moe.planning.simulator import Simulator

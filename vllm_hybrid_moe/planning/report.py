@@ -118,5 +118,7 @@ def as_text(figures: dict[str, Any], forecast: Forecast) -> str:
         for title, part in parts.items()
         for number, line in enumerate(part)
     ]
-    advice = [textwrap.fill(f"! {text}", _WIDTH, subsequent_indent="  ") for text in figures["advice"]]
+    advice = [
+        textwrap.fill(f"! {text}", _WIDTH, subsequent_indent="  ") for text in figures["advice"]
+    ]
     return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(advice), figures["command"]]))

@@ -120,8 +120,8 @@ class Simulator:
         for layer, (shape, rule) in enumerate(zip(self.shapes, self.rules, strict=True)):
             routing = (torch.from_numpy(field[rows, layer]) for field in self.trace)
             plan = make_plan(next(routing), next(routing), flags, rule, shape.blocks)
-            fields = plan.experts, plan.critical, plan.blocks
-            demand = Demand(shape, *(field.numpy() for field in fields), shard=shard)
+            experts, _, critical, blocks = (field.numpy() for field in plan)
+            demand = Demand(shape, experts, critical, blocks, shard)
             costs = hardware.costs(shape, self.split)
             # A miss is read while the rest is computed.
             missed = demand.missing_bytes(resident[layer]).sum() * (1 - self.held_share)

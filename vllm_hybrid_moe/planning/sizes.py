@@ -4,7 +4,9 @@ GIB = 2**30
 
 
 def shown(size: float) -> str:
-    return f"{size / 1e9:.{1 if size >= 1e10 else 2}f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+    return (
+        f"{size / 1e9:.{1 if size >= 1e10 else 2}f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+    )
 
 
 def as_sold(memory: float) -> str:
