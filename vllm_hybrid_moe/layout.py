@@ -27,6 +27,8 @@ RESIDUAL_BITS = (0, 1, 2, 3)
 
 # The base and residual of a 4-bit source.
 EXACT_BITS = (3, 1)
+# With a larger scale, a weight would overflow the float16 of a GPU's prefill.
+LARGEST_EXACT_SCALE = 2.0**12
 # An MXFP4 weight is scale * unit * levels[code], with the codes in rising order. Its base stands
 # for the mean of two neighbours in bell-shaped weights.
 MXFP4_LEVELS, MXFP4_UNIT = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12), 0.5

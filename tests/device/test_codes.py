@@ -29,6 +29,8 @@ CASES = [
 @pytest.mark.parametrize(("shards", "stream_from"), [(1, "never"), (2, "never"), (2, 1)])
 @pytest.mark.parametrize("device", FAST_DEVICES)
 def test_place_and_shards_change_only_rounding(device, shards, stream_from, code, mathematics):
+    if code == "paper":
+        pytest.importorskip("gguf")
     packed = random_coded_layer(CODES[code], 4, 200, 300, mathematics=MATHEMATICS[mathematics])
     total = 0
     for number in range(shards):

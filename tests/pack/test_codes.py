@@ -65,11 +65,19 @@ def test_zero_weights_have_a_zero_base_whatever_their_scale(name):
     assert layer_of(coded, CODES[name]).dequantise(0, precise=False).up[5].abs().max() < 1e-30
 
 
-@pytest.mark.parametrize(("name", "scale"), [("mxfp4", 255), ("int4-32-bf16", torch.inf)])
-def test_a_scale_that_is_no_number_is_refused(name, scale):
+@pytest.mark.parametrize(
+    ("name", "scale", "cause"),
+    [
+        ("mxfp4", 255, "NaN"),
+        ("int4-32-bf16", torch.inf, "infinite"),
+        ("mxfp4", 140, "absurdly large"),
+        ("int4-32-bf16", -5000, "absurdly large"),
+    ],
+)
+def test_an_impossible_scale_is_refused(name, scale, cause):
     coded, _ = random_coded_expert(CODES[name], 128, 128)
     coded.down.scales[3, 1] = scale
-    with pytest.raises(HybridMoEError, match="NaN or infinite"):
+    with pytest.raises(HybridMoEError, match=cause):
         encode_exactly(coded, CODES[name])
 
 

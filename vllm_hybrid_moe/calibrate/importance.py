@@ -18,11 +18,14 @@ STAND_IN_TOKENS = 256
 
 def importance_from(
     work: WorkFolder, tokens: int, mathematics: Mathematics
-) -> Callable[[int, int, Expert], Importance]:
+) -> Callable[[int, int, Expert], Importance | None]:
     """What `convert` takes, from the first `tokens` of the record."""
     record_of, loading = lru_cache(1)(partial(LayerRecord, work, tokens=tokens)), Lock()
 
-    def importance(layer: int, index: int, expert: Expert) -> Importance:
+    def importance(layer: int, index: int, expert: Expert) -> Importance | None:
+        # A prediction layer is not run in calibration.
+        if not work.has(f"inputs-{layer}"):
+            return None
         with loading:
             record = record_of(layer)
         x, gates, _ = record.routed_to(index)

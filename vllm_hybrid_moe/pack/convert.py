@@ -85,7 +85,7 @@ def convert(
     checkpoint: Checkpoint,
     path: Path,
     recipe: AnyRecipe,
-    importance: Callable[[int, int, Expert], Importance] | None = None,
+    importance: Callable[[int, int, Expert], Importance | None] | None = None,
 ) -> None:
     """`importance`, of a layer's number, an expert's and its weights, guides the paper's recipe."""
     shape = uniform_shape(checkpoint, recipe)

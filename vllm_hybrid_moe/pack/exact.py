@@ -11,6 +11,7 @@ from vllm_hybrid_moe.layout import (
     CHUNK,
     EXACT_BITS,
     GROUP,
+    LARGEST_EXACT_SCALE,
     MXFP4,
     MXFP4_BASE_LEVELS,
     MXFP4_BASE_UNIT,
@@ -70,6 +71,10 @@ def is_exact_code(code: Code) -> bool:
     return code == MXFP4 or (code.kind == CodeKind.INT4 and code.span in _SPANS and has_floats)
 
 
+def _scale_values(scales: Tensor, code: Code) -> Tensor:
+    return (scales.float() - _E8M0_BIAS).exp2() if code == MXFP4 else scales.float()
+
+
 def _padded(matrix: CodedMatrix, code: Code) -> tuple[Tensor, Tensor, Tensor]:
     """Codes in rising order, with a scale and a zero point for each span, in whole groups."""
     codes, scales, zeros, group = matrix
@@ -94,7 +99,10 @@ def _padded(matrix: CodedMatrix, code: Code) -> tuple[Tensor, Tensor, Tensor]:
     # A base cannot be zero by its code, and sources give a span of zeros any scale they like.
     spans = codes.view(len(codes), -1, code.span)
     is_zero = (spans.amax(-1) == zeros) & (spans.amin(-1) == zeros)
-    return codes, scales.masked_fill(is_zero, 0), zeros
+    scales = scales.masked_fill(is_zero, 0)
+    if _scale_values(scales, code).abs().max() > LARGEST_EXACT_SCALE:
+        raise HybridMoEError(f"a scale is above {LARGEST_EXACT_SCALE:g}, which is absurdly large")
+    return codes, scales, zeros
 
 
 def _encode_matrix(code: Code, codes: Tensor, scales: Tensor, zeros: Tensor) -> ExpertPlanes:
@@ -133,7 +141,7 @@ def exact_values(
         levels = torch.tensor(MXFP4_LEVELS) * MXFP4_UNIT
         if residual is None:
             levels = torch.tensor(MXFP4_BASE_LEVELS) * MXFP4_BASE_UNIT
-        return (levels[codes.int()] * (scales.float() - _E8M0_BIAS).exp2()).view(size)
+        return (levels[codes.int()] * _scale_values(scales, code)).view(size)
     steps = codes.float() if residual is not None else 2 * codes + 0.5
     steps -= unpack_scales(zeros.flatten(), *spans)[..., None] if code.zero_points else _INT4_MIDDLE
-    return (steps * scales.float()).view(size)
+    return (steps * _scale_values(scales, code)).view(size)
