@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from support.engines import engine, generate, is_replayed, mean_error
-from support.families import PRECISE, as_packed, lacking_one_feature, save_multimodal
+from support.families import PRECISE, as_packed, build, lacking_one_feature, save_multimodal
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
 from vllm_hybrid_moe.errors import HybridMoEError
 
@@ -55,10 +55,11 @@ def test_with_part_of_the_bases_on_the_device(family, name):
         assert served_error(tiny.model, llm) < ERROR
 
 
-def test_tensor_parallel_ranks_add_each_bias_once(family):
-    tiny = family("gpt_oss")
-    with engine(tiny.folder, PRECISE, tensor_parallel_size=2) as llm:
-        assert served_error(tiny.model, llm) < ERROR
+def test_tensor_parallel_ranks_add_each_bias_once(tmp_path):
+    source = build("gpt_oss", num_key_value_heads=2)
+    source.save_pretrained(tmp_path)
+    with engine(tmp_path, PRECISE, tensor_parallel_size=2) as llm:
+        assert served_error(as_packed(tmp_path, source), llm) < ERROR
 
 
 @pytest.mark.parametrize("kind", ["gemma4", "llama4"])

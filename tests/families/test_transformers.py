@@ -81,12 +81,18 @@ def test_layers_that_need_more_than_the_stream_are_refused_by_name(family):
         staged(family("deepseek_v4").folder)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4_text", "deepseek_v3", "minimax_m3_vl_text"])
 def test_written_text_is_transformers_own(family, name):
     tiny, prompt = family(name), TOKENS[:, :30]
     ((_, answer),) = generate(staged(tiny.folder).model, prompt.tolist(), 10, set(), CPU)
     whole = torch.cat([prompt, torch.tensor([answer])], 1)
     assert answer == tiny.source(whole).logits[0, 29:-1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "qwen3_5_moe_text", "llama4_text", "glm_moe_dsa"])
+def test_text_is_not_written_with_other_attention(family, name):
+    with pytest.raises(HybridMoEError, match="cannot be generated here with layers of type"):
+        next(generate(staged(family(name).folder).model, TOKENS.tolist(), 1, set(), CPU))
 
 
 def edited_copy(folder, to, **config):
