@@ -100,7 +100,7 @@ def with_device(model, rule, turns, limits):
         resident = layer.workspace.cache.resident(0)
         return layer_seconds(Demand(packed.shape, *plan), resident, costs, device)
 
-    with split_layer(engine, packed, model.top_k, rule.count, 0.5, cores - 1) as layer:
+    with split_layer(engine, packed, model.top_k, rule, 0.5, cores - 1) as layer:
         yield from compare([layer], model, rule, turns, limits, simulate)
 
 

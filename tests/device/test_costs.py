@@ -9,6 +9,7 @@ from support.devices import (
     DEVICES,
     ROUTER,
     RULE,
+    assert_as_the_pool_alone,
     expected,
     make_device,
     mixed_layer,
@@ -70,7 +71,7 @@ def test_the_device_runs_every_pair_that_it_is_timed_for(layer, clock, monkeypat
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_real_kernels_can_be_timed(device):
     engine = Engine(make_device(device), 2, torch.float32)
-    with split_layer(engine, mixed_layer(2, 128, 128), 2, 1, 0, 1) as layer:
+    with split_layer(engine, mixed_layer(2, 128, 128), 2, RULE, 0, 1) as layer:
         assert layer.pair_seconds() > 0
         step = random_step(layer, 2)
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
@@ -89,6 +90,6 @@ def test_two_units_are_measured_and_share_a_streamed_step(tmp_path):
         work.costs = Costs(1e-4, 0, 1, units=2)
         layer, before = SplitLayer(work, 0, RULE, ROUTER), work.streamer.sent_bytes
         step = random_step(layer, 100)
-        assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
+        assert_as_the_pool_alone([(layer, step, layer(*step))])
         assert 0 < work.streamer.sent_bytes - before < 0.8 * pack.nbytes
     ray.shutdown()
