@@ -27,7 +27,7 @@ EVEN_LEVELS, ODD_LEVELS = _table(layout.MXFP4_LEVELS[::2]), _table(layout.MXFP4_
 
 @triton.jit
 def scale_values(raw, FORMAT: tl.constexpr):
-    """From integers whose low bits are stored scales: in float16 if that is exact, else float32."""
+    """From integers that end in a stored scale. It is float16 if that is exact, else float32."""
     if FORMAT.scale_type == BYTE:
         values = (raw.to(tl.uint16) << SCALE_SHIFT).to(tl.float16, bitcast=True)
     elif FORMAT.scale_type == FLOAT16:

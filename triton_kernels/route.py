@@ -114,7 +114,9 @@ def partners_of(experts, ranks, TOP_K: tl.constexpr):
 
 
 @triton.jit
-def add_counts(counts, experts, partners, critical, blocks, live, leads, phase, EXPERTS):
+def add_counts(
+    counts, experts, partners, critical, blocks, live, leads, phase, EXPERTS: tl.constexpr
+):
     """`leads` marks the stronger pair of each couple."""
     precise = live & critical & (blocks > 0)
     precise_pairs = tl.sum(precise.to(tl.int32), 1, keep_dims=True)

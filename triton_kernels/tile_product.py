@@ -33,8 +33,8 @@ from vllm_hybrid_moe.triton_kernels.planes import (
     span_start,
 )
 
-# Scales are taken times this, so that the largest times the largest level fits float16. The
-# product is then exact in the nested code and in MXFP4.
+# Scales are taken times this, so that the largest in layout.py times the largest level fits
+# float16. The product is then exact in the nested code and in MXFP4.
 NESTED_ROOM, EXACT_ROOM = tl.constexpr(2.0**-6), tl.constexpr(0.5)
 
 
@@ -171,13 +171,8 @@ def tiles_times_tile(
 ):
     ROOM: tl.constexpr = NESTED_ROOM if FORMAT.kind == NESTED else EXACT_ROOM
     IS_MIDWAY: tl.constexpr = FORMAT.kind == NESTED or (FORMAT.kind == INT4 and LOW_BITS == 0)
-    ZERO: tl.constexpr = (
-        MXFP4_ZERO
-        if FORMAT.kind == MXFP4
-        else INT4_ZERO
-        if FORMAT.kind == INT4
-        else 2 ** (BITS + LOW_BITS - 1)
-    )
+    MIDDLE: tl.constexpr = INT4_ZERO if FORMAT.kind == INT4 else 2 ** (BITS + LOW_BITS - 1)
+    ZERO: tl.constexpr = MXFP4_ZERO if FORMAT.kind == MXFP4 else MIDDLE
     chunk_starts = tl.arange(0, CHUNKS)[None, :] * TILE_ROWS
     slot, words = base_slot(bases.arena, tl.load(bases.offsets + expert), FORMAT)
     starts, stride = locate_words(tables.bits, expert, rows, block, 0, FORMAT, PROJECTION)

@@ -1,5 +1,7 @@
 """MXFP4, int4 and the paper's recipe on the device, and the bytes that every code reads."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -21,7 +23,16 @@ from support.kernels import (
     routes_of,
 )
 from support.layers import CODES, MATHEMATICS, generator, random_coded_layer, random_input
-from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, DOWN, GGML, MXFP4, SUPERBLOCK, SWIGLU, Work
+from vllm_hybrid_moe.layout import (
+    CODEBOOK_SHAPE,
+    DOWN,
+    GGML,
+    LARGEST_EXACT_SCALE,
+    MXFP4,
+    SUPERBLOCK,
+    SWIGLU,
+    Work,
+)
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Plan, Rule
 from vllm_hybrid_moe.runtime.device.self_test import require_sound
@@ -62,7 +73,7 @@ def test_ungated_experts_in_other_codes(device, grouped, name):
 
 @on_devices
 @pytest.mark.parametrize(("grouped", "critical"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("exponent", [-22, 12])
+@pytest.mark.parametrize("exponent", [-22, round(math.log2(LARGEST_EXACT_SCALE))])
 def test_the_range_of_mxfp4_scales(device, grouped, critical, exponent):
     layer = random_coded_layer(MXFP4, 1, 128, 128)
     layer.planes[Plane.SCALES].fill_(127 + exponent)
