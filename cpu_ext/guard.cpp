@@ -40,9 +40,9 @@ void on_bus_error(int, siginfo_t* fault, void*) {
     return;
   }
   guard->is_lost = true;
-  if (guard->readers > 0 && mmap(reinterpret_cast<void*>(guard->start.load()), guard->mapped.st_size,
-                                 PROT_READ, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                                 -1, 0) != MAP_FAILED)
+  if (guard->readers > 0 &&
+      mmap(reinterpret_cast<void*>(guard->start.load()), guard->mapped.st_size, PROT_READ,
+           MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED)
     return;
   [[maybe_unused]] const ssize_t written =
       write(STDERR_FILENO, guard->complaint, strlen(guard->complaint));
@@ -53,7 +53,7 @@ void on_bus_error(int, siginfo_t* fault, void*) {
 void take_the_signal() {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  struct sigaction ours {}, current;
+  struct sigaction ours{}, current;
   ours.sa_sigaction = on_bus_error, ours.sa_flags = SA_SIGINFO | SA_ONSTACK;
   sigaction(SIGBUS, &ours, &current);
   if (current.sa_sigaction != on_bus_error) displaced = current;

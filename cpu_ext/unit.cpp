@@ -35,8 +35,9 @@ class InMemory final : public Runner {
 
 Unit::Unit(const Kernels& kernels, Team& team, const PassShape& shape,
            std::span<const Layer> layers, const Channel& channel, int index, Guard* guard)
-    : Unit(std::make_unique<InMemory>(kernels, team, shape, layers, channel.mailboxes[index], guard),
-           channel, index) {}
+    : Unit(
+          std::make_unique<InMemory>(kernels, team, shape, layers, channel.mailboxes[index], guard),
+          channel, index) {}
 
 Unit::Unit(std::unique_ptr<Runner> runner, const Channel& channel, int index)
     : runner_(std::move(runner)), mailbox_(channel.mailboxes[index]), round_(channel.round) {
@@ -66,8 +67,10 @@ void Unit::serve(Microseconds spin, Microseconds nap) {
 
 HM_EXPORT hm::Unit* hm_unit_create(const hm::Kernels* kernels, hm::Team* team,
                                    const hm::PassShape* shape, const hm::Layer* layers,
-                                   int layer_count, const hm::Channel* channel, int index, hm::Guard* guard) try {
-  return new hm::Unit(*kernels, *team, *shape, {layers, size_t(layer_count)}, *channel, index, guard);
+                                   int layer_count, const hm::Channel* channel, int index,
+                                   hm::Guard* guard) try {
+  return new hm::Unit(*kernels, *team, *shape, {layers, size_t(layer_count)}, *channel, index,
+                      guard);
 } catch (const std::bad_alloc&) {
   return nullptr;
 }

@@ -77,7 +77,8 @@ void Readers::dismiss() {
 void Readers::ask(std::span<const Read> reads) {
   std::unique_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
-  if (outstanding_ == 0) busy_ += 1 - 2 * now.time_since_epoch().count(), queue_.clear(), claimed_ = 0;
+  if (outstanding_ == 0)
+    busy_ += 1 - 2 * now.time_since_epoch().count(), queue_.clear(), claimed_ = 0;
   outstanding_ += reads.size();
   for (Read read : reads) {
     if (bytes_a_second_ > 0)

@@ -27,10 +27,12 @@ PieceCache::PieceCache(std::span<const Piece> pieces, int64_t budget, bool is_lr
     void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) throw std::bad_alloc();
-    // A huge page would hold memory for vacant slots; and a child must not share what a disk writes.
+    // A huge page would hold memory for vacant slots; and a child must not share what a disk
+    // writes.
     madvise(start, size, MADV_NOHUGEPAGE);
     madvise(start, size, MADV_DONTFORK);
-    Shelf& shelf = shelves_.emplace_back(Shelf{room, {static_cast<uint8_t*>(start), Unmap{size}}, {}, {}});
+    Shelf& shelf =
+        shelves_.emplace_back(Shelf{room, {static_cast<uint8_t*>(start), Unmap{size}}, {}, {}});
     for (size_t slot = slots; slot-- > 0;) shelf.vacant.push_back(shelf.memory.get() + slot * room);
     shelf.heap.reserve(slots);
   }

@@ -54,7 +54,8 @@ class PieceCache {
     int64_t room;
     std::unique_ptr<uint8_t, Unmap> memory;
     std::vector<uint8_t*> vacant;
-    // Heat only rises, so a rank is brought up to date when it reaches the top. A hit costs nothing.
+    // Heat only rises, so a rank is brought up to date when it reaches the top. A hit costs
+    // nothing.
     std::vector<Rank> heap;
   };
 

@@ -43,7 +43,8 @@ size_t SinglePass::scratch_bytes() const {
 
 template <class Body>
 void SinglePass::share_columns(size_t rows, const Body& body) {
-  const int tasks = std::clamp<int>(rows * hidden_ / kFloatsForEachTask, 1, std::min(team_.size(), shape_.groups));
+  const int tasks = std::clamp<int>(rows * hidden_ / kFloatsForEachTask, 1,
+                                    std::min(team_.size(), shape_.groups));
   team_.run(tasks, [&](int task, int) {
     const int first = shape_.groups * task / tasks, end = shape_.groups * (task + 1) / tasks;
     body(size_t(first) * kGroup, size_t(end - first) * kGroup);

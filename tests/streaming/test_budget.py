@@ -71,9 +71,7 @@ def run(experts, tokens=30):
 )
 def test_the_choice_of_recipe_and_streaming(settings, spare, expected):
     memory = store.RESERVED_BYTES + spare * UNIT + GB
-    fit = store.fit_host(
-        lambda bits: sum(bits) * 100 * UNIT, Settings.parse(settings), memory, GB
-    )
+    fit = store.fit_host(lambda bits: sum(bits) * 100 * UNIT, Settings.parse(settings), memory, GB)
     assert (fit.recipe, fit.ram_bytes / UNIT, fit.streams) == expected
 
 
@@ -107,7 +105,9 @@ def test_stages_and_ranks_divide_the_budget(model):
 
 
 @pytest.mark.parametrize(("finished", "budget"), [("3+2", "90%"), ("2+2", "auto")])
-def test_a_finished_pack_serves_with_nothing_written(model, empty_cache, monkeypatch, log, finished, budget):
+def test_a_finished_pack_serves_with_nothing_written(
+    model, empty_cache, monkeypatch, log, finished, budget
+):
     """In an empty cache, this budget would get the other recipe."""
     path = opened(model, recipe=finished).pack.path
     before = sorted(empty_cache.iterdir())

@@ -73,11 +73,7 @@ class Experts:
 
 
 def _check_weights(
-    checkpoint: Checkpoint,
-    pack: Pack,
-    settings: Settings,
-    layers: list[int],
-    shard: Shard
+    checkpoint: Checkpoint, pack: Pack, settings: Settings, layers: list[int], shard: Shard
 ) -> Disk | None:
     """Brings them into memory, or if they do not fit there, gives what streams them."""
     fit = fit_pack(checkpoint, pack, settings)

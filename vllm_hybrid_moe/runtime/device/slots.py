@@ -67,7 +67,9 @@ class SlotLayout:
             for first in range(0, count, step):
                 some = own[:count][first : first + step]
                 blocks = slice(some.start, some.stop, some.step)
-                pieces.append(partial(self._copy, target[first : first + step], expert, plane, blocks))
+                pieces.append(
+                    partial(self._copy, target[first : first + step], expert, plane, blocks)
+                )
             slot = slot[self._plane_bytes[plane, expert] :]
         return pieces
 
