@@ -20,12 +20,6 @@ def test_the_shape_and_the_weights_are_those_that_transformers_builds(family, na
     assert checkpoint.family.layers == checkpoint.layers == list(modules)
     for part, weight in weights_of(modules[1], 5).items():
         assert torch.equal(getattr(checkpoint.expert(1, 5), part), weight)
-    beside = [
-        values.shape[1]
-        for key, values in tiny.source.named_parameters()
-        if "layers.1." in key and key.endswith("down_proj.weight")
-    ]
-    assert checkpoint.family.shared_intermediate == sum(beside)
 
 
 @pytest.mark.parametrize(

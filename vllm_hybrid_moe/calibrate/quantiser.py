@@ -105,7 +105,9 @@ class LayerJob:
         gate, up = (values.requires_grad_() for values in expert.project(x))
         activations = activate(gate, up, self.source.mathematics)
         gradients = gradients * gates[:, None]
-        slopes = torch.autograd.grad(activations, (gate, up), gradients @ expert.down, materialize_grads=True)
+        slopes = torch.autograd.grad(
+            activations, (gate, up), gradients @ expert.down, materialize_grads=True
+        )
 
         # Rounding noise has the mean square of the weights in its rotated group.
         gate_up = sum(

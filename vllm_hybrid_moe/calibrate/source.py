@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
+from vllm_hybrid_moe.layout import SWIGLU, Mathematics
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.expert import Expert, activate
-from vllm_hybrid_moe.layout import SWIGLU, Mathematics
 
 
 def best_device() -> torch.device:

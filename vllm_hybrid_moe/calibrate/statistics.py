@@ -126,7 +126,9 @@ def _is_linear_in_up(mathematics: Mathematics) -> bool:
     return mathematics.gated and mathematics.limit == inf and not is_shifted
 
 
-def arrange(expert: Expert, routed: Routed, layer_sample: Tensor, mathematics: Mathematics = SWIGLU) -> Arranged:
+def arrange(
+    expert: Expert, routed: Routed, layer_sample: Tensor, mathematics: Mathematics = SWIGLU
+) -> Arranged:
     """Sort the neurons by what they add to the output, and move scale between up and down."""
     activations = tempered(neurons(expert, routed.x, mathematics), routed.gates)
 

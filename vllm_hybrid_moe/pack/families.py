@@ -100,23 +100,6 @@ class Family:
         return self._count("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
 
     @property
-    def shared_intermediate(self) -> int:
-        """The neurons that every token of an MoE layer passes through, beside its routed ones."""
-        if self._is("gemma4", "llama4"):
-            return self._count("intermediate_size")
-        shared = self._count("n_shared_experts", "num_shared_experts", default=0)
-        return self._count(
-            "shared_expert_intermediate_size",
-            "moe_shared_expert_intermediate_size",
-            "shared_intermediate_size",
-            default=shared * self.intermediate,
-        )
-
-    @property
-    def matrices(self) -> int:
-        return self.mathematics.input_matrices + 1
-
-    @property
     def depth(self) -> int:
         if kinds := self._setting("layers_block_type", "hybrid_override_pattern"):
             return len(kinds)
