@@ -122,7 +122,7 @@ class RoutingMonitor:
             folder = self._pack.path.parent
             counted = f", or `hybrid-moe tune {folder} --routing {self._file}`" * bool(self._file)
             logger.warning(
-                "Routing has drifted from the profile: by %.2f, and its limit is %.2f. To fit it "
+                "Routing has drifted from the profile: by %.3f, and its limit is %.3f. To fit it "
                 "to this workload, run `hybrid-moe tune %s --calibration TEXT`%s, and restart.",
                 *(drift, self._limit, folder, counted),
             )
