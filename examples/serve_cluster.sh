@@ -13,6 +13,9 @@ export RAY_worker_niceness=0 RAY_memory_monitor_refresh_ms=0 VLLM_HOST_IP=$own
 node=(--node-ip-address "$own" --object-store-memory 200000000)
 # vLLM gives each stage one of Ray's GPUs. A machine with none offers a logical one.
 nvidia-smi -L >/dev/null 2>&1 || node+=(--num-gpus 1)
+# Gloo would go by the machine's name, which often stands for the loopback address.
+interface=$(ip -o address show to "$own" | awk '{ print $2; exit }')
+[ "$role" = serve ] || export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-${interface:?none has $own}}
 
 case $role in
   head) exec ray start --head --port "$port" --include-dashboard false "${node[@]}" "${@:3}" ;;
