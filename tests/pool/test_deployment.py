@@ -90,9 +90,9 @@ def test_two_workers_give_one_workers_answer_on_cores_of_their_own(
         assert_same_up_to_rounding(server, granite_server)
         first, second = (set(unit.cpu_affinity()) for unit in units_of(server.process.pid))
         assert not first & second or len(physical_cores()) == 1
-        print(
-            [listener for *listener, local in listeners(family_of(server.process.pid)) if not local]
-        )
+        exposed = [name for name, _, local in listeners(family_of(server.process.pid)) if not local]
+        # torch's rendezvous store, which vLLM's Ray executor opens on every address.
+        assert exposed == (["ray::RayWorkerProc.run"] if command is STAGES else [])
         assert_nothing_is_left(server, signal.SIGKILL, before)
 
 

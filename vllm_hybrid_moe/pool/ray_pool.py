@@ -3,7 +3,6 @@
 import atexit
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
 
 from vllm_hybrid_moe.machine import numa_nodes, physical_cores
 from vllm_hybrid_moe.native.disk import Disk
@@ -49,10 +48,10 @@ class RayPool(Pool):
             for n in range(count)
         ]
         self.weights_path = str(pack.path.resolve())
-        if not disk and numa_nodes() > 1 and all(site.node is not None for site in sites):
-            # A device takes its weights from `layers`, those of units elsewhere included.
-            held = duties if waiting else duties[: len(sites)]
-            holders = [Holder(duty.shard, site) for duty, site in zip(held, cycle(sites))]
+        # A device also reads the blocks of units elsewhere, and RAM need not have room for those.
+        needs_file = disk or (others and waiting)
+        if not needs_file and numa_nodes() > 1 and all(site.node is not None for site in sites):
+            holders = [Holder(duties[n].shard, site) for n, site in enumerate(sites)]
             self._memory = NearMemory(pack, chosen, holders)
             self.layers, self.weights_path = self._memory.layers, self._memory.path
         weights = disk.divided(len(sites)) if disk else self.weights_path
