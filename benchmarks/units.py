@@ -37,7 +37,9 @@ def two_against_one(model, turns):
         for tokens in (1, 8, 512):
             before = busy_nanoseconds(two)
             pools = {"one": one, "two": two}
-            runs = {n: on_pool(pool, model, tokens, PROFILES["matched"]) for n, pool in pools.items()}
+            runs = {
+                n: on_pool(pool, model, tokens, PROFILES["matched"]) for n, pool in pools.items()
+            }
             times = take_turns(runs, turns if tokens < 512 else 3)
             busy = [now - then for now, then in zip(busy_nanoseconds(two), before, strict=True)]
             figures[f"batch of {tokens}"] = {
@@ -49,7 +51,9 @@ def two_against_one(model, turns):
             time.sleep(0.1)
         # Each page counts once, divided among the processes that map it.
         maps = [m for unit in two.members for m in unit.process.memory_maps()]
-        held = sum(m.pss for m in maps if m.path == two.weights_path or "hybrid-moe-weights" in m.path)
+        held = sum(
+            m.pss for m in maps if m.path == two.weights_path or "hybrid-moe-weights" in m.path
+        )
         figures["copies of the weights"] = held / pack.nbytes
         figures["other private MB a unit"] = sum(m.anonymous for m in maps) / 2e6
         two.close()
@@ -60,7 +64,9 @@ def idle(seconds):
     model, waitings = SHAPES["granite"], {"with no GPU": FOR_HOST, "with a GPU": FOR_GPU}
     with tempfile.TemporaryDirectory() as folder:
         pack = write(folder, model, 1)
-        pools = {n: RayPool(pack, [0], model.top_k, THREADS, waiting=w) for n, w in waitings.items()}
+        pools = {
+            n: RayPool(pack, [0], model.top_k, THREADS, waiting=w) for n, w in waitings.items()
+        }
 
         def used():
             return {n: sum(pool.members[0].process.cpu_times()[:2]) for n, pool in pools.items()}

@@ -71,7 +71,9 @@ def test_no_two_threads_of_a_machine_share_a_core():
         cpus = []
         for share in dealt:
             threads = chance.randint(1, len(share))
-            for site in choose_sites(share, threads, chance.choice([None, chance.randint(1, threads)])):
+            for site in choose_sites(
+                share, threads, chance.choice([None, chance.randint(1, threads)])
+            ):
                 own = [site.cpus_of(thread) for thread in range(site.threads)]
                 assert own and all(own)
                 cpus += [cpu for thread in own for cpu in thread]
