@@ -45,7 +45,8 @@ def self_test(device: Device, threads: int) -> dict[str, Any]:
     """The kernels, the hand-offs, a captured graph and streaming, against the reference."""
     engine, model = Engine(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
     tiers = np.random.default_rng(0).integers(3, size=2 * model.experts**2, dtype=np.uint8)
-    rule, errors = Rule(model.top_k // 2, tiers=tiers.tobytes()), {}
+    rule = Rule(model.top_k // 2, tiers=tiers.tobytes())
+    errors: dict[str, float] = {}
     layers = {"": synthetic_layer(model, SELF_TEST_RECIPES), "mxfp4 ": synthetic_mxfp4_layer(model)}
     for code, packed in layers.items():
         with split_layer(engine, packed, model.top_k, rule, 0.5, threads) as layer:

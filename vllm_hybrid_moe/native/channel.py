@@ -21,7 +21,7 @@ _TIMES = [(name, np.int64) for name in ("posted", "started", "ended", "collected
 # A request's low half is its tokens, and its high half its layer.
 _ROUND = np.dtype([("number", np.uint32), ("tokens", np.uint16), ("layer", np.uint16), *_TIMES])
 # What Python reads of struct Mailbox: each field's type and offset.
-_MAILBOX = np.dtype(
+_MAILBOX = np.dtype(  # type: ignore[call-overload]
     {
         "words": ((np.uint32, 32), 0),
         "request": (np.uint32, 0),

@@ -60,4 +60,4 @@ def register() -> None:
             from vllm_hybrid_moe.plugin.observing import observe
 
             install()
-            observe(type(worker))
+            observe(worker.__class__)

@@ -44,8 +44,10 @@ class Observer:
         return {"routing": routing, "caches": caches, "units": units}
 
     def close(self) -> None:
-        for part in filter(None, (self.monitor, self.tracer)):
-            part.close()
+        if self.monitor:
+            self.monitor.close()
+        if self.tracer:
+            self.tracer.close()
 
 
 @cache

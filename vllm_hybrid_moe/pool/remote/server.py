@@ -142,8 +142,8 @@ class UnitServer:
                 self._refuse(peer, message.serial, error)
                 continue
             self._asker = peer, message.serial
-            channel.post(message.place, message.count)
-            self._reply(peer, Message(Kind.DONE, message.serial), channel.collect(message.count))
+            channel.post(message.place, message.tokens)
+            self._reply(peer, Message(Kind.DONE, message.serial), channel.collect(message.tokens))
 
     def _beat(self) -> None:
         """Tells a long round from a hung one. The other thread is off the socket meanwhile."""

@@ -28,7 +28,7 @@ class Message(NamedTuple):
     kind: Kind
     serial: int = 0
     place: int = 0
-    count: int = 0
+    tokens: int = 0
     body: memoryview = memoryview(b"")
 
 
@@ -43,10 +43,10 @@ def encode(message: Message, *arrays: np.ndarray) -> bytes:
 def decode(frame: memoryview) -> Message:
     if len(frame) < HEADER.size:
         raise MalformedError(f"{len(frame)} bytes are less than a header")
-    kind, serial, place, count = HEADER.unpack_from(frame)
+    kind, serial, place, tokens = HEADER.unpack_from(frame)
     if not Kind.WEIGHTS <= kind <= Kind.REFUSED:
         raise MalformedError(f"there is no message of kind {kind}")
-    return Message(Kind(kind), serial, place, count, frame[HEADER.size :])
+    return Message(Kind(kind), serial, place, tokens, frame[HEADER.size :])
 
 
 def largest_message(shape: ChannelShape) -> int:
@@ -74,7 +74,7 @@ def fill(arrays: list[np.ndarray], body: memoryview) -> None:
 
 def load_round(channel: Channel, message: Message, sizes: Mapping[int, tuple[int, int]]) -> None:
     """`sizes` has each layer's number of experts and of blocks."""
-    layer, tokens = message.place, message.count
+    layer, tokens = message.place, message.tokens
     if message.kind != Kind.ROUND:
         raise MalformedError(f"{message.kind.name} came in place of a round")
     if layer not in sizes or not 0 < tokens <= channel.shape.most_tokens:
