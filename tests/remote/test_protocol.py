@@ -1,6 +1,8 @@
 """A unit's server on the loopback address, and peers that do not keep to the protocol."""
 
+import os
 import random
+import shutil
 import socket
 from contextlib import closing
 
@@ -14,11 +16,12 @@ from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Work
 from vllm_hybrid_moe.native.unit import WHOLE
-from vllm_hybrid_moe.native.weights import file_reader, shard_runs
+from vllm_hybrid_moe.native.weights import shard_runs
+from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.pool.remote import link, wire
 from vllm_hybrid_moe.pool.remote.client import Client
-from vllm_hybrid_moe.pool.remote.member import shard_pieces
+from vllm_hybrid_moe.pool.remote.member import pack_reader, shard_pieces
 from vllm_hybrid_moe.pool.remote.server import RemoteJob, UnitServer
 from vllm_hybrid_moe.pool.remote.wire import Kind, Message
 from vllm_hybrid_moe.runtime.reference import reference
@@ -41,7 +44,7 @@ class Served:
 
     def load(self):
         sent = 0
-        for piece in shard_pieces(shard_runs(self.job.tables, WHOLE), file_reader(self.pack.path)):
+        for piece in shard_pieces(shard_runs(self.job.tables, WHOLE), pack_reader(self.pack)):
             self.client.ask(Message(Kind.WEIGHTS, place=sent), piece)
             sent += len(piece)
 
@@ -164,3 +167,17 @@ def test_a_wrong_reply_is_never_used(served, reply):
         with pytest.raises(HybridMoEError, match="could not go on"):
             client.ask(Message(Kind.PING), answer=answer)
     assert answer.all()
+
+
+def test_a_shard_sent_again_is_never_of_another_pack(pack, tmp_path):
+    shutil.copy(pack.path, path := tmp_path / "pack.gguf")
+    os.utime(path, (0, 0))
+    read, found = pack_reader(opened := Pack(path)), np.empty(len(pack.data), np.uint8)
+    with path.open("r+b") as old:
+        path.unlink()
+        path.write_bytes(bytes(len(found)))
+        read(0, found)
+        assert np.array_equal(found, opened.data)
+        old.write(b"other")
+    with pytest.raises(HybridMoEError, match="changed while in use"):
+        read(0, found)

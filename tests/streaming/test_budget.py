@@ -104,6 +104,13 @@ def test_stages_and_ranks_divide_the_budget(model):
     assert relative_error(sum(map(run, ranks)), run(whole)) < 1e-5
 
 
+def test_a_stage_on_a_machine_of_its_own_has_the_whole_budget(model):
+    assert opened(model, [1], host_budget="60%").disk
+    assert opened(model, [1], WHOLE, None, 1, host_budget="60%").disk is None
+    short = opened(model, [1], WHOLE, None, 1, host_budget="30%")
+    assert short.disk.budget == opened(model, host_budget="30%").disk.budget
+
+
 @pytest.mark.parametrize(("finished", "budget"), [("3+2", "90%"), ("2+2", "auto")])
 def test_a_finished_pack_serves_with_nothing_written(
     model, empty_cache, monkeypatch, log, finished, budget

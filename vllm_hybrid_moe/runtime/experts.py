@@ -73,11 +73,21 @@ class Experts:
 
 
 def _check_weights(
-    checkpoint: Checkpoint, pack: Pack, settings: Settings, layers: list[int], shard: Shard
+    checkpoint: Checkpoint,
+    pack: Pack,
+    settings: Settings,
+    layers: list[int],
+    shard: Shard,
+    workers_here: int | None,
 ) -> Disk | None:
     """Brings them into memory, or if they do not fit there, gives what streams them."""
     fit = fit_pack(checkpoint, pack, settings)
-    if not fit.streams:
+    own_bytes = sum(pack.layers[index].shape.nbytes for index in layers)
+    # The budget is the machine's. With all workers on it, each takes its share of the weights.
+    budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
+    if workers_here:
+        budget = fit.ram_bytes // workers_here
+    if not fit.streams or own_bytes <= budget:
         pack.verify(layers)
         return None
     if settings.host_budget == "auto":
@@ -87,9 +97,6 @@ def _check_weights(
             "or use a smaller recipe. Setting `host_budget` silences this.",
             *(pack.nbytes / 1e9, fit.ram_bytes / 1e9, pack.path),
         )
-    # The budget is the machine's. Each worker takes the share that it has of the weights.
-    own_bytes = sum(pack.layers[index].shape.nbytes for index in layers)
-    budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
     return scan(pack, layers, budget, shard)
 
 
@@ -99,11 +106,13 @@ def open_experts(
     layers: Iterable[int] | None = None,
     shard: Shard = WHOLE,
     engine: Engine | None = None,
+    workers_here: int | None = None,
 ) -> Experts:
     """A pipeline stage names its `layers`, and a tensor-parallel rank its `shard`.
 
     With an `engine`, its device shares the work. If `device_budget` is "auto", the caller
-    reserves the cache, once it knows what is left.
+    reserves the cache, once it knows what is left. `workers_here` is for an engine on several
+    machines: how many of its workers share this one.
     """
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
     pack = open_pack(checkpoint, settings)
@@ -113,7 +122,7 @@ def open_experts(
         raise HybridMoEError(
             f"{checkpoint.name} lacks the experts of layer {missing[0]}. Fetch the model again."
         )
-    disk = _check_weights(checkpoint, pack, settings, chosen, shard)
+    disk = _check_weights(checkpoint, pack, settings, chosen, shard, workers_here)
     waiting = engine.waiting if engine else None
     pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk)
     if engine is None:

@@ -10,7 +10,9 @@ import numpy as np
 
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.memory import guard_of, guarded
 from vllm_hybrid_moe.native.weights import Read, file_reader, shard_runs
+from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.local_actor import START_SECONDS, LocalActor
 from vllm_hybrid_moe.pool.member import Duty
 from vllm_hybrid_moe.pool.remote.client import Client
@@ -23,6 +25,17 @@ logger = logging.getLogger(__name__)
 
 # For a unit that still holds its shard to say so.
 ROLL_CALL_SECONDS = 5.0
+
+
+def pack_reader(pack: Pack) -> Read:
+    """It keeps to this file if another takes its name, and refuses it once it has changed."""
+    read, guard = file_reader(pack.path), guard_of(pack.data.ctypes.data)
+
+    def read_unchanged(offset: int, target: np.ndarray) -> None:
+        with guarded(guard):
+            read(offset, target)
+
+    return read_unchanged
 
 
 def shard_pieces(runs: np.ndarray, read: Read) -> Iterator[np.ndarray]:
@@ -46,6 +59,7 @@ class RemoteUnit(LocalActor):
         super().__init__(f"remote unit {number}")
         self._number, self._count = number, count
         self._suspects: set[str] = set()
+        self._read: Read | None = None
         self.unit: Any = None
         self.address: Address
 
@@ -113,12 +127,13 @@ class RemoteUnit(LocalActor):
         self._send_shard(duty, shard_runs(tables, duty.shard))
 
     def _send_shard(self, duty: Duty, runs: np.ndarray) -> None:
+        self._read = self._read or pack_reader(duty.pack)
         size, keys, sent = runs[:, 1].sum() / 1e9, new_keys(), 0
         logger.info("Sending %.2f GB to %s at %s", size, self.name, self.address.endpoint)
         self._ray.get(self.unit.admit.remote(keys.public), timeout=START_SECONDS)
         progress = partial(duty.channel.report_progress, duty.mailbox)
         with closing(Client(self.address, keys, duty.channel.shape, progress)) as client:
-            for piece in shard_pieces(runs, file_reader(duty.pack.path)):
+            for piece in shard_pieces(runs, self._read):
                 client.ask(Message(Kind.WEIGHTS, place=sent), piece)
                 sent += len(piece)
                 progress()

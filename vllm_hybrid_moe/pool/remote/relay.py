@@ -46,8 +46,9 @@ class Relay:
         except HybridMoEError as error:
             print(error, file=sys.stderr, flush=True)
         finally:
-            # Which the supervisor sees at once.
-            os._exit(1)
+            # Which the supervisor sees at once. After an orderly end, Ray would report a crash.
+            if self._channel.status() == Status.OPEN:
+                os._exit(1)
 
     def _pass_on(self, request: tuple[int, int] | None) -> None:
         if request is None:
