@@ -1,6 +1,7 @@
 """From a server's counts, through the warning and the saved file, to new tiers."""
 
 import logging
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -156,12 +157,17 @@ def test_tiers_need_a_profile_that_has_them(tiny, own_copy):
 def test_vllm_serves_tiers_warns_of_drift_and_saves_counts(own_copy, command, device_budget):
     file, log = own_copy / "counts", own_copy / "server.log"
     settings = {"width": "tiers", "routing_file": str(file), "device_budget": device_budget}
+    pack, expected = Server(own_copy).pack, [2 * 3 * 702] * 2
+
+    def saved():
+        return [int(couples.sum()) for couples in read_counts(file, pack).values()]
+
     with serve(own_copy, own_copy, **settings) as server:
+        client, options = client_of(server), {"max_tokens": 3, "extra_body": {"ignore_eos": True}}
         for letter in "xyz":
-            client_of(server).completions.create(
-                model=client_of(server).models.list().data[0].id, prompt=letter * 700, max_tokens=3
-            )
-    assert log.read_text().count("Routing has drifted") == 1
-    counts = read_counts(file, Server(own_copy).pack)
-    assert [int(couples.sum()) for couples in counts.values()] == [2 * 3 * 702] * 2
+            client.completions.create(model=str(own_copy), prompt=letter * 700, **options)
+        deadline = time.monotonic() + 60
+        while saved() != expected and time.monotonic() < deadline:
+            time.sleep(0.2)
+    assert saved() == expected and log.read_text().count("Routing has drifted") == 1
     assert command("tune", own_copy, "--routing", file)["tiers_read_bits"] > 0

@@ -20,8 +20,8 @@ from vllm_hybrid_moe.runtime.rules import profile_for
 logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 1.0
-# A large model's counts are saved less often, to spare the disk.
-SAVE_SECONDS, SAVED_BYTES_A_SECOND = 5.0, 100_000
+# vLLM may kill its engine with no notice, so counts are saved as often as this spares the disk.
+SAVED_BYTES_A_SECOND = 500_000
 # After a warning, drift must fall to this share of its limit before there is another.
 CALM_SHARE = 0.7
 
@@ -98,7 +98,7 @@ class RoutingMonitor:
 
     def _watch(self) -> None:
         size = sum(couples.nbytes for couples in self._saved.values())
-        pause, due, is_last = max(SAVE_SECONDS, size / SAVED_BYTES_A_SECOND), 0.0, False
+        pause, due, is_last = size / SAVED_BYTES_A_SECOND, 0.0, False
         is_unsaved = False
         while not is_last:
             is_last = self._closed.wait(LOOK_SECONDS)
