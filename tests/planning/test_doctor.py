@@ -121,6 +121,11 @@ def test_a_slower_instruction_set_is_pointed_out(monkeypatch):
     assert "instruction_set" in cures(findings.instructions)
 
 
+def test_a_card_that_is_counted_but_cannot_be_opened(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    assert list(cures(lambda: findings.gpus(["0000:3b:00.0"]))) == ["gpus"]
+
+
 def test_an_old_crowded_card_in_a_narrow_slot(sound_machine, monkeypatch):
     card = SimpleNamespace(name="T4", major=7, minor=5, total_memory=16 * GIB)
     card.pci_domain_id, card.pci_bus_id, card.pci_device_id = 0, 0x3B, 0

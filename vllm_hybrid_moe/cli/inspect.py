@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -12,10 +11,11 @@ from vllm_hybrid_moe.pack.container import FORMAT_VERSION
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.paths import expanded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a pack, or a folder that `prepare` wrote")
+    parser.add_argument("path", type=expanded, help="a pack, or a folder that `prepare` wrote")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -54,8 +54,7 @@ def _describe(pack: Pack) -> dict[str, Any]:
 
 
 def run(args: argparse.Namespace) -> None:
-    path = args.path.expanduser()
-    if not (path := path / PACK_FILE if path.is_dir() else path).exists():
+    if not (path := args.path / PACK_FILE if args.path.is_dir() else args.path).exists():
         raise HybridMoEError(
             f"There is no pack at {path}. Those of stock checkpoints are in {cache_folder()}."
         )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vllm_hybrid_moe.calibrate.text import read_lines
 from vllm_hybrid_moe.cli import hardware
 from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
 from vllm_hybrid_moe.config import SECTION, Settings
@@ -15,6 +16,7 @@ from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, read_config
 from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
 from vllm_hybrid_moe.pack.store import cache_folder, open_pack
+from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.planning.advice import advise
 from vllm_hybrid_moe.planning.forecast import Forecast
 from vllm_hybrid_moe.planning.hardware import Split
@@ -25,18 +27,16 @@ from vllm_hybrid_moe.planning.trace import Trace
 from vllm_hybrid_moe.runtime.rules import choose_rules, fixed_rule
 
 
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a hub name, a folder or a config.json; no weights are fetched")
     add("--max-model-len", type=count, metavar="N", help="by default 32768, or what fits")
     add("--split", choices=("tensor", "pipeline"), help="over several GPUs; tensor if it can be")
     add_settings(parser)
-    add("--routing", type=_path, metavar="FILE", help="replay this, and not routing drawn evenly")
-    add("--record", type=_path, metavar="TEXT", help="first run the model on this, into --routing")
+    add(
+        "--routing", type=expanded, metavar="FILE", help="replay this, and not routing drawn evenly"
+    )
+    add("--record", type=expanded, metavar="TEXT", help="run the model on this, into --routing")
     add("--json", action="store_true")
     hardware.add_arguments(parser)
 
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _model_name(text: str) -> str:
     if is_gguf(text):
         raise HybridMoEError(f"A GGUF file has no {CONFIG_FILE}. Name the model that it came from.")
-    if (path := _path(text)).is_file() and path.name != CONFIG_FILE:
+    if (path := expanded(text)).is_file() and path.name != CONFIG_FILE:
         raise HybridMoEError(f"{path} is no model. Give a hub name, a folder or a {CONFIG_FILE}.")
     return str(path.parent) if path.is_file() else str(path) if path.is_dir() else text
 
@@ -67,10 +67,7 @@ def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Foreca
 def _trace(name: str, args: argparse.Namespace, forecast: Forecast) -> Trace:
     family = forecast.model.family
     if args.record:
-        try:
-            text = args.record.read_text(encoding="utf-8-sig", errors="replace")
-        except OSError as error:
-            raise HybridMoEError(f"Cannot read {args.record}: {error.strerror}.") from None
+        text = "\n".join(line for _, line in read_lines(args.record))
         if args.routing and args.routing.exists():
             raise HybridMoEError(f"{args.routing} exists. Leave --record out, or name a new file.")
         trace = Trace.record(Checkpoint(name), Settings(recipe=forecast.settings.recipe), text)

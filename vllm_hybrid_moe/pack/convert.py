@@ -1,6 +1,5 @@
 """From a stock checkpoint to a pack, an expert at a time."""
 
-import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,10 +24,7 @@ from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.paper import Importance, codebook, quantise_as_paper
 from vllm_hybrid_moe.pack.quantise import quantise_expert
 from vllm_hybrid_moe.pack.rotation import random_signs
-from vllm_hybrid_moe.pack.sources.config import Quantisation
 from vllm_hybrid_moe.pack.writer import PackWriter
-
-logger = logging.getLogger(__name__)
 
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
 
@@ -59,15 +55,6 @@ def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
     return LayerShape.uniform(*sizes, _code_for(checkpoint, recipe), checkpoint.mathematics)
 
 
-def _warn_of_a_second_rounding(checkpoint: Checkpoint) -> None:
-    quantisation = Quantisation.of(checkpoint.config, checkpoint.name)
-    if (quantisation.four_bit or quantisation.reordered) and not checkpoint.four_bit:
-        logger.warning(
-            "%s has %s, which a pack cannot keep exactly. Its experts are rounded a second time.",
-            *(checkpoint.name, checkpoint.inexact),
-        )
-
-
 @contextmanager
 def _workers(shape: LayerShape) -> Iterator[ThreadPoolExecutor]:
     """An expert on each core, as far as a quarter of the memory allows."""
@@ -91,7 +78,6 @@ def convert(
     shape = uniform_shape(checkpoint, recipe)
     input_scale = random_signs(shape.hidden) if shape.code == NESTED else torch.ones(shape.hidden)
     origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
-    _warn_of_a_second_rounding(checkpoint)
     grid = None
     if shape.code == GGML:
         ggml()  # so that its lack is found before the disk is claimed

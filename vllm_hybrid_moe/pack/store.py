@@ -18,6 +18,7 @@ from vllm_hybrid_moe.machine import numa_nodes, total_memory
 from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, resolve_recipe, uniform_shape
 from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.paths import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ class HostFit(NamedTuple):
 
 def cache_folder() -> Path:
     if folder := os.environ.get("HYBRID_MOE_CACHE"):
-        return Path(folder).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hybrid-moe")
+        return expanded(folder)
+    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hybrid-moe"
 
 
 def fit_host(
@@ -127,7 +128,7 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
         )
     if path:
         return path
-    label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).name)[:64]
+    label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).absolute().name)[:64]
     path = cache_folder() / f"{label}-{checkpoint.stamp}-{recipe}.gguf"
     lock = FileLock(f"{path}.lock")
     try:

@@ -234,7 +234,8 @@ def _gpu(index: int) -> Finding:
 
 def gpus(unreachable: list[str]) -> Iterator[Finding]:
     """`unreachable` has the PCI addresses of NVIDIA GPUs, if torch finds none."""
-    count = torch.cuda.device_count()
+    # NVML counts a card whose driver is too old for CUDA.
+    count = 0 if unreachable else torch.cuda.device_count()
     yield _finding(
         "gpus",
         count or "none",

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_hybrid_moe.pack.layer import GATE_UP, Plane
+from vllm_hybrid_moe.layout import GATE_UP
+from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.planning.hardware import ACTIVATION_BYTES, Rates
 from vllm_hybrid_moe.pool.base import ROUND_TOKENS
 from vllm_hybrid_moe.routing.placement import Costs, Demand, Loads

@@ -30,9 +30,9 @@ def cpu_peak() -> Rates:
 
 def gpus() -> Accelerators:
     """Cards that differ all count as the smallest."""
-    cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
-    if not cards:
+    if not torch.cuda.is_available():
         return NO_GPU
+    cards = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
     card = min(cards, key=lambda card: card.total_memory)
     # The clock is in kHz, and data moves on both of its edges.
     bandwidth = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8

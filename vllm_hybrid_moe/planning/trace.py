@@ -41,12 +41,11 @@ class Trace(NamedTuple):
         cls, checkpoint: Checkpoint, settings: Settings, text: str, tokens: int = RECORDED_TOKENS
     ) -> "Trace":
         """Runs the model on this machine's CPUs, and so converts it if need be."""
-        from transformers import AutoTokenizer
-
         from vllm_hybrid_moe.adapters.skeleton import load_skeleton
         from vllm_hybrid_moe.adapters.transformers import split_layers
+        from vllm_hybrid_moe.calibrate.model import load_tokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        tokenizer = load_tokenizer(checkpoint)
         if not (ids := tokenizer(text[: tokens * _CHARACTERS]).input_ids[:tokens]):
             raise HybridMoEError("The text to record is empty. Give some of your workload.")
         experts = open_experts(checkpoint, settings, checkpoint.family.layers)

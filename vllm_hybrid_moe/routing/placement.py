@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_hybrid_moe.layout import GATE_UP
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
-from vllm_hybrid_moe.pack.layer import GATE_UP, LayerShape, Plane
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 
 # Below this, a step belongs in a CUDA graph, where nothing can be streamed.
 LEAST_STREAMED_TOKENS = 129
