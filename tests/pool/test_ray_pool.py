@@ -106,10 +106,15 @@ def test_a_device_stays_parked_while_its_unit_restarts(pack):
         assert torch.equal(torch.from_numpy(pool.channel.y[0, : len(right), :300]), right)
 
 
-def test_a_unit_that_cannot_come_back_fails_the_round_with_the_cause(pack, caplog):
+@pytest.mark.parametrize("change", ["replace", "overwrite"])
+def test_a_unit_that_cannot_come_back_fails_the_round_with_the_cause(pack, caplog, change):
     with RayPool(pack, pack.layers, 2, 1) as pool:
-        write_pack(pack.path.with_name("other"), Origin("", "", ""), {0: random_layer()})
-        pack.path.with_name("other").replace(pack.path)
+        if change == "replace":
+            write_pack(pack.path.with_name("other"), Origin("", "", ""), {0: random_layer()})
+            pack.path.with_name("other").replace(pack.path)
+        else:
+            with pack.path.open("r+b") as file:
+                file.write(bytes(len(pack.data)))
         (victim := pool.members[0].process).kill()
         wait_until(lambda: not victim.is_running())
         with pytest.raises(HybridMoEError, match="could not be restarted"):

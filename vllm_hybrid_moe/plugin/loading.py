@@ -25,6 +25,7 @@ from vllm_hybrid_moe.plugin.configuration import (
     settings_for,
 )
 from vllm_hybrid_moe.plugin.method import HybridMethod
+from vllm_hybrid_moe.plugin.neighbours import workers_here
 from vllm_hybrid_moe.plugin.patching import BACKEND, is_hybrid, wrap
 from vllm_hybrid_moe.plugin.step import allocate_flags, fill_flags
 from vllm_hybrid_moe.plugin.worker import Served, patch_worker
@@ -58,7 +59,9 @@ def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) 
         layers = sorted(
             {*layers, *(n for n in open_pack(checkpoint, settings).layers if n >= depth)}
         )
-    experts = open_experts(checkpoint, settings, layers, shard, engine_for(config))
+    here = workers_here(config.parallel_config)
+    on_a_cluster = here if here < config.parallel_config.world_size else None
+    experts = open_experts(checkpoint, settings, layers, shard, engine_for(config), on_a_cluster)
     # vLLM only logs the exception of a worker that does not return the step's output, and learns
     # that an idle worker's process has failed only if that ends.
     if config.parallel_config.distributed_executor_backend != "uni":

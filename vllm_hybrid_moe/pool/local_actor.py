@@ -80,16 +80,23 @@ class LocalActor:
         self.process = None
 
 
+def _version(path: Path) -> tuple[int, ...] | None:
+    with suppress(OSError):
+        file = path.stat()
+        return file.st_dev, file.st_ino, file.st_size, file.st_mtime_ns
+    return None
+
+
 class LocalUnit(LocalActor):
     def __init__(self, name: str, site: Site, weights: str | Disk) -> None:
         super().__init__(name)
         self.site, self._weights = site, weights
         self._path = Path(weights.path if isinstance(weights, Disk) else weights)
-        self._file = self._path.stat()
+        self._version = _version(self._path)
 
     def start(self, duty: Duty) -> None:
-        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._file)):
-            raise HybridMoEError(f"The pack {self._path} has been deleted or replaced.")
+        if _version(self._path) != self._version:
+            raise HybridMoEError(f"The pack {self._path} has been changed, deleted or replaced.")
         origin = duty.pack.data.ctypes.data
         private_bytes = self._weights.budget if isinstance(self._weights, Disk) else 0
         job = Assignment(
