@@ -6,6 +6,7 @@ import torch
 
 from support.layers import (
     ACTIVATION_ROUNDING,
+    quantise_layer,
     random_experts,
     random_input,
     random_layer,
@@ -18,7 +19,6 @@ from vllm_hybrid_moe.native.library import instruction_set, instruction_sets
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.expert import Expert
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
-from vllm_hybrid_moe.pack.quantise import quantise_layer
 from vllm_hybrid_moe.pack.rotation import rotate
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan

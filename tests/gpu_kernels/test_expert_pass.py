@@ -19,11 +19,17 @@ from support.kernels import (
     routes_of,
     run,
 )
-from support.layers import random_experts, random_input, random_layer, random_plan, relative_error
+from support.layers import (
+    quantise_layer,
+    random_experts,
+    random_input,
+    random_layer,
+    random_plan,
+    relative_error,
+)
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import BASE_BITS, GROUP, LARGEST_SCALE_BYTE, RESIDUAL_BITS, Work
 from vllm_hybrid_moe.pack.layer import Expert, LayerShape, Plane
-from vllm_hybrid_moe.pack.quantise import quantise_layer
 from vllm_hybrid_moe.routing.plan import Plan
 from vllm_hybrid_moe.runtime.reference import reference
 from vllm_hybrid_moe.triton_kernels.launch import recording

@@ -6,6 +6,7 @@ import torch
 from support.layers import (
     CODES,
     MATHEMATICS,
+    assemble_layer,
     random_coded_expert,
     random_coded_layer,
     random_experts,
@@ -18,7 +19,6 @@ from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.exact import encode_exactly, int4_code
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.paper import Importance, codebook, quantise_as_paper
-from vllm_hybrid_moe.pack.quantise import assemble_layer
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import relabel, write_pack
 

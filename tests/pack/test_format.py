@@ -13,6 +13,7 @@ from support.layers import (
     CODES,
     MATHEMATICS,
     generator,
+    quantise_layer,
     random_coded_layer,
     random_experts,
     random_layer,
@@ -24,7 +25,6 @@ from vllm_hybrid_moe.layout import GGML, MXFP4, SWIGLU
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.pack.quantise import quantise_layer
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.sources.files import Files
 from vllm_hybrid_moe.pack.sources.gguf_header import read_header

@@ -11,6 +11,7 @@ import torch
 from support.layers import (
     ACTIVATION_ROUNDING,
     generator,
+    quantise_layer,
     random_experts,
     random_input,
     relative_error,
@@ -19,7 +20,6 @@ from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 from vllm_hybrid_moe.native.unit import WHOLE
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.pack.quantise import quantise_layer
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts

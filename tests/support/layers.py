@@ -19,12 +19,13 @@ from vllm_hybrid_moe.layout import (
     Activation,
     Mathematics,
 )
-from vllm_hybrid_moe.pack.blocks import join_parts
+from vllm_hybrid_moe.pack.blocks import encode_biases, join_parts
 from vllm_hybrid_moe.pack.exact import CodedExpert, CodedMatrix, encode_exactly, int4_code
 from vllm_hybrid_moe.pack.expert import Biases, Expert
-from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.pack.paper import codebook
-from vllm_hybrid_moe.pack.quantise import assemble_layer, quantise_layer
+from vllm_hybrid_moe.pack.quantise import quantise_expert
+from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.routing.plan import Plan
 
 # Two roundings to int8 (the input, and the neurons) cost about 0.7 % each, and gate and up
@@ -50,6 +51,24 @@ CODES = {
     "paper": GGML,
 }
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def quantise_layer(experts, shape, input_scale=None):
+    if input_scale is None:
+        input_scale = random_signs(shape.hidden)
+    quantised = [
+        quantise_expert(expert, input_scale, bits)
+        for expert, bits in zip(experts, shape.bits, strict=True)
+    ]
+    return assemble_layer(shape, input_scale, quantised, [expert.biases for expert in experts])
+
+
+def assemble_layer(shape, input_scale, experts, biases, grid=None):
+    planes = tuple(map(torch.cat, zip(*experts, strict=True)))
+    rows = [encode_biases(row) for row in biases if row is not None]
+    if len(rows) != shape.experts * shape.mathematics.biased:
+        raise ValueError("the experts' biases do not match the layer's mathematics")
+    return PackedLayer(shape, input_scale, planes, torch.stack(rows) if rows else None, grid)
 
 
 def generator(seed):

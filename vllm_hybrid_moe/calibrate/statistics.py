@@ -15,7 +15,7 @@ from vllm_hybrid_moe.calibrate.source import load_expert, neurons
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.layout import SWIGLU, Mathematics, TokenFlag
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.layer import Expert
+from vllm_hybrid_moe.pack.expert import Expert
 from vllm_hybrid_moe.pack.rotation import random_signs, rotate
 
 # Columns are scaled by this power of (activation energy / weight energy). 1/4 is best for plain

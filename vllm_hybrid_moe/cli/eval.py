@@ -6,16 +6,19 @@ from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.gsm8k import evaluate_problems, read_problems
 from vllm_hybrid_moe.calibrate.model import load_tokenizer
 from vllm_hybrid_moe.calibrate.text import read_windows
-from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, path, print_figures
+from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.runtime.experts import open_experts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a model folder, or one that `prepare` wrote")
-    parser.add_argument("--text", type=path, help="plain text or JSON Lines, for KL and perplexity")
-    parser.add_argument("--gsm8k", type=path, help="JSON Lines of questions and answers")
+    parser.add_argument(
+        "--text", type=expanded, help="plain text or JSON Lines, for KL and perplexity"
+    )
+    parser.add_argument("--gsm8k", type=expanded, help="JSON Lines of questions and answers")
     parser.add_argument("--windows", type=count, default=4, help="how many to take (default: 4)")
     parser.add_argument("--window", type=count, default=512, help="tokens in each (default: 512)")
     parser.add_argument("--reference", help="the unquantised model, if it has moved")

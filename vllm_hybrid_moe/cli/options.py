@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 from vllm_hybrid_moe.config import Settings
@@ -20,11 +19,6 @@ def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
     return float(text)
-
-
-def path(text: str) -> Path:
-    """A shell leaves the ~ of --text=~/file alone."""
-    return Path(text).expanduser()
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:

@@ -4,15 +4,18 @@ import argparse
 
 from vllm_hybrid_moe.calibrate.retune import retune
 from vllm_hybrid_moe.calibrate.tuning import Latency, Target
-from vllm_hybrid_moe.cli.options import path, positive, print_figures
+from vllm_hybrid_moe.cli.options import positive, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.routing.latency import Estimator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=path, help="a folder that `prepare` wrote")
-    parser.add_argument("--calibration", type=path, help="text of the new workload")
-    parser.add_argument("--routing", type=path, help="counts that a server saved in routing_file")
+    parser.add_argument("folder", type=expanded, help="a folder that `prepare` wrote")
+    parser.add_argument("--calibration", type=expanded, help="text of the new workload")
+    parser.add_argument(
+        "--routing", type=expanded, help="counts that a server saved in routing_file"
+    )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     targets = parser.add_argument_group("targets (one kind at a time)")
     targets.add_argument("--read-bits", type=positive, help="most bits read for each routed weight")

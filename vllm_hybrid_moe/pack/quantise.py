@@ -1,6 +1,5 @@
 """RESplit as a nested code: the base is the high bits of a uniform grid, the residual the low."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,12 @@ from vllm_hybrid_moe.native.rounding import round_groups
 from vllm_hybrid_moe.pack.blocks import (
     ExpertPlanes,
     down_by_block,
-    encode_biases,
     gate_up_by_block,
     join_parts,
     stack_expert,
 )
-from vllm_hybrid_moe.pack.expert import Biases, Expert
-from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
-from vllm_hybrid_moe.pack.rotation import random_signs, rotate
+from vllm_hybrid_moe.pack.expert import Expert
+from vllm_hybrid_moe.pack.rotation import rotate
 from vllm_hybrid_moe.pack.tiles import pack_codes, pack_scales
 
 
@@ -67,30 +64,3 @@ def quantise_expert(expert: Expert, input_scale: Tensor, bits: np.ndarray) -> Ex
     return encode_expert(
         Codes(codes[GATE_UP], scales[GATE_UP]), Codes(codes[DOWN], scales[DOWN]), bits
     )
-
-
-def quantise_layer(
-    experts: Sequence[Expert], shape: LayerShape, input_scale: Tensor | None = None
-) -> PackedLayer:
-    """A whole layer in memory, for weights that come from no checkpoint."""
-    if input_scale is None:
-        input_scale = random_signs(shape.hidden)
-    quantised = [
-        quantise_expert(expert, input_scale, bits)
-        for expert, bits in zip(experts, shape.bits, strict=True)
-    ]
-    return assemble_layer(shape, input_scale, quantised, [expert.biases for expert in experts])
-
-
-def assemble_layer(
-    shape: LayerShape,
-    input_scale: Tensor,
-    experts: Sequence[ExpertPlanes],
-    biases: Sequence[Biases | None],
-    codebook: Tensor | None = None,
-) -> PackedLayer:
-    planes = tuple(map(torch.cat, zip(*experts, strict=True)))
-    rows = [encode_biases(row) for row in biases if row is not None]
-    if len(rows) != shape.experts * shape.mathematics.biased:
-        raise ValueError("the experts' biases do not match the layer's mathematics")
-    return PackedLayer(shape, input_scale, planes, torch.stack(rows) if rows else None, codebook)
