@@ -26,7 +26,6 @@ from vllm_hybrid_moe.runtime.device.workspace import Engine
 from vllm_hybrid_moe.triton_kernels.operands import Routes
 
 RULE = Rule(count=2)
-PROGRESS_WORD = 16
 PROBE_BYTES = 2**29
 
 
@@ -95,8 +94,8 @@ class TracedHandoff:
         self.start, self.events = time.perf_counter(), []
 
     def note(self, event):
-        mailbox, now = self.channel.mailboxes[0].tolist(), time.perf_counter()
-        facts = {"request_pending": bool(mailbox[0]), "pool_progress": mailbox[PROGRESS_WORD]}
+        channel, now = self.channel, time.perf_counter()
+        facts = {"request_pending": channel.is_asked(0), "pool_progress": channel.progress(0)}
         self.events.append({"event": event, "us": round((now - self.start) * 1e6), **facts})
 
     def post(self, layer, tokens):

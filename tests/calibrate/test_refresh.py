@@ -21,6 +21,7 @@ from vllm_hybrid_moe.routing.profile import Profile
 from vllm_hybrid_moe.routing.usage import Usage
 from vllm_hybrid_moe.runtime.experts import open_experts
 from vllm_hybrid_moe.runtime.monitor import RoutingMonitor
+from vllm_hybrid_moe.runtime.rules import follows_profile
 
 TOKENS = 2048
 # Its couples are (7, 0) and (6, 1).
@@ -78,6 +79,14 @@ def test_only_another_workload_brings_a_warning_and_tune_ends_it(own_copy, comma
     command("tune", own_copy, "--read-bits", 3)
     assert Profile.load(own_copy / "profile.json").tiers == after.tiers
     assert server.pack.path.read_bytes() == weights
+
+
+def test_a_server_that_follows_no_profile_does_not_read_it(own_copy):
+    (own_copy / "profile.json").write_text("{}")
+    server, follows = Server(own_copy, critical="all"), follows_profile(Settings(critical="all"))
+    assert RoutingMonitor(server.pack, server.layers, None, follows).drift is None
+    with pytest.raises(HybridMoEError, match="profile"):
+        RoutingMonitor(server.pack, server.layers, None)
 
 
 def test_stages_and_runs_add_to_one_file_that_holds_only_sums(prepared, tmp_path):

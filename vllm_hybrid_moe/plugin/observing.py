@@ -6,6 +6,7 @@ from typing import Any
 from vllm_hybrid_moe.plugin.configuration import settings_for
 from vllm_hybrid_moe.plugin.patching import wrap
 from vllm_hybrid_moe.runtime.monitor import RoutingMonitor
+from vllm_hybrid_moe.runtime.rules import follows_profile
 from vllm_hybrid_moe.runtime.trace import Tracer
 
 
@@ -18,7 +19,9 @@ class Observer:
         leads = worker.rank % worker.parallel_config.tensor_parallel_size == 0
         self.monitor: RoutingMonitor | None = None
         if leads:
-            self.monitor = RoutingMonitor(served.experts.pack, served.layers, settings.routing_file)
+            self.monitor = RoutingMonitor(
+                served.experts.pack, served.layers, settings.routing_file, follows_profile(settings)
+            )
         self.tracer: Tracer | None = None
         if settings.trace_file:
             self.tracer = Tracer(settings.trace_file, served.experts.pool.channel, worker.rank)

@@ -47,14 +47,20 @@ class Totals(NamedTuple):
 class RoutingMonitor:
     """What the layers have counted before, in a warm-up, is left out."""
 
-    def __init__(self, pack: Pack, layers: Sequence[Counted], routing_file: Path | None) -> None:
+    def __init__(
+        self,
+        pack: Pack,
+        layers: Sequence[Counted],
+        routing_file: Path | None,
+        follows_profile: bool = True,
+    ) -> None:
         self._pack, self._layers, self._file = pack, layers, routing_file
         self._costs = [block_costs(pack.layers[layer.index].shape) for layer in layers]
         self._first_totals, self._looked = self._totals(), self._uses()
         self._saved = self._couples() if routing_file else {}
         self._has_warned = self._save_has_failed = False
         self._drift, self._limit = None, 1.0
-        if (profile := profile_for(pack)) and profile.frequencies:
+        if follows_profile and (profile := profile_for(pack)) and profile.frequencies:
             self._drift = Drift(np.array([profile.frequencies[layer.index] for layer in layers]))
             self._limit = profile.drift_limit
         if routing_file:

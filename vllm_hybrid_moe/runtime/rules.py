@@ -16,6 +16,10 @@ from vllm_hybrid_moe.routing.tiers import cut_table
 SAFE_CRITICAL_SHARE = 5 / 8
 
 
+def follows_profile(settings: Settings) -> bool:
+    return settings.critical != "all" or settings.width == "tiers"
+
+
 def profile_for(pack: Pack, needed: Iterable[int] = ()) -> Profile | None:
     """Only a prepared folder has one."""
     path = pack.path.with_name(PROFILE_FILE)
@@ -64,7 +68,7 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
     rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.top_k, settings))
     # Calibration cannot run prediction layers, so they keep the fixed rule.
     needed = range(checkpoint.family.depth)
-    profile = profile_for(pack, needed) if critical != "all" or width == "tiers" else None
+    profile = profile_for(pack, needed) if follows_profile(settings) else None
     if profile and critical != "all":
         rules |= profile.rules()
         if critical != "auto":
