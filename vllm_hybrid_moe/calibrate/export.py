@@ -24,6 +24,11 @@ SHARDS = "model-*-of-*.safetensors"
 _NOT_COPIED = (".index.json", PROFILE_FILE, "report.json")
 
 
+def copied_files(source: Checkpoint) -> list[Path]:
+    found = (path for kind in SMALL_FILES + LICENCE_FILES for path in source.folder.glob(kind))
+    return [path for path in found if path.is_file() and not path.name.endswith(_NOT_COPIED)]
+
+
 class DenseExport:
     """A shard appears whole or not at all, and one that is there is not written again."""
 
@@ -67,10 +72,7 @@ class DenseExport:
         index = {"metadata": {"total_size": source.dense_bytes}, "weight_map": shard_of}
         with writing_in(folder):
             (folder / INDEX).write_text(json.dumps(index, indent=1))
-            for path in (
-                p for kind in SMALL_FILES + LICENCE_FILES for p in source.folder.glob(kind)
-            ):
-                if path.is_file() and not path.name.endswith(_NOT_COPIED):
-                    shutil.copyfile(path, folder / path.name)
+            for path in copied_files(source):
+                shutil.copyfile(path, folder / path.name)
             if read_json(folder / CONFIG_FILE) != source.config:
                 (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2))

@@ -9,7 +9,7 @@ import torch
 
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
-from vllm_hybrid_moe.calibrate.export import SHARDS, DenseExport
+from vllm_hybrid_moe.calibrate.export import SHARDS, DenseExport, copied_files
 from vllm_hybrid_moe.calibrate.importance import importance_from
 from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
 from vllm_hybrid_moe.calibrate.own_text import write_windows
@@ -19,7 +19,7 @@ from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, tune
-from vllm_hybrid_moe.calibrate.work import LOCK_FILE, WorkFolder, alone_in
+from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
@@ -33,6 +33,7 @@ from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
 from vllm_hybrid_moe.pack.writer import relabel
+from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 
 FULL_RECIPE, QUICK_RECIPE = MeanRecipe(2.4, 2.1), MeanRecipe(3, 2)
@@ -53,14 +54,15 @@ def _default_workers(source: Checkpoint) -> int:
 
 def _check_output(folder: Path) -> None:
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    if names - {LOCK_FILE, FETCHED_FOLDER} and WORK_FOLDER not in names:
+    # Somebody else's .work must not be taken for an unfinished run, and cleared.
+    if names - {LOCK_FILE, FETCHED_FOLDER} and not (folder / WORK_FOLDER / JOB_FILE).exists():
         cure = "`hybrid-moe tune` changes its profile. " * (PACK_FILE in names)
         raise HybridMoEError(f"{folder} is not empty. {cure}To prepare a model, name a new folder.")
 
 
 def _locate(model: str) -> str:
     """The pack records its source, which must be found again from any directory."""
-    path = Path(model).expanduser()
+    path = expanded(model)
     # The parts of a GGUF file are found by name, which a link's target may not keep.
     return str(path.resolve() if path.is_dir() else path.absolute() if path.exists() else model)
 
@@ -92,11 +94,16 @@ def _whole_bits(recipe: MeanRecipe, flag: str) -> Recipe:
 def _start(folder: Path, source: Checkpoint, job: dict[str, Any]) -> WorkFolder:
     """Clears away what an unfinished run of another job left."""
     work = WorkFolder(folder / WORK_FOLDER)
+    # Another model's chat template, say, would otherwise be served with this one.
+    note = work.path / "copied"
+    copied = note.read_text().splitlines() if note.exists() else []
     work.start(job | {"release": __version__, "source": source.stamp})
     if not work.has("started"):
-        for stale in (folder / PACK_FILE, folder / PROFILE_FILE, *folder.glob(SHARDS)):
-            stale.unlink(missing_ok=True)
+        for name in (PACK_FILE, PROFILE_FILE, *copied, *(p.name for p in folder.glob(SHARDS))):
+            (folder / name).unlink(missing_ok=True)
         shutil.rmtree(folder / FOLDER, ignore_errors=True)
+        with writing_in(folder):
+            note.write_text("\n".join(path.name for path in copied_files(source)))
         work.save("started")
     return work
 

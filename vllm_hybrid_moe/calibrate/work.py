@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 
-LOCK_FILE = ".lock"
+LOCK_FILE, JOB_FILE = ".lock", "job.json"
 
 
 @contextmanager
@@ -51,7 +51,7 @@ class WorkFolder:
 
     def start(self, job: dict[str, Any]) -> None:
         """Keep the steps of an earlier run only if it had the same job."""
-        note, text = self.path / "job.json", json.dumps(job, sort_keys=True)
+        note, text = self.path / JOB_FILE, json.dumps(job, sort_keys=True)
         if note.exists() and note.read_text() == text:
             return
         shutil.rmtree(self.path, ignore_errors=True)

@@ -1,7 +1,6 @@
 """hybrid-moe prepare: a calibrated pack and its profile, in a folder that `vllm serve` takes."""
 
 import argparse
-from pathlib import Path
 
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.prepare import (
@@ -16,11 +15,12 @@ from vllm_hybrid_moe.calibrate.prepare import (
 from vllm_hybrid_moe.cli.options import count, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
+from vllm_hybrid_moe.paths import expanded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a model folder or a GGUF file")
-    parser.add_argument("-o", "--output", type=Path, required=True, help="a new folder")
+    parser.add_argument("-o", "--output", type=expanded, required=True, help="a new folder")
     parser.add_argument(
         "--config",
         metavar="MODEL",
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--calibration",
-        type=Path,
+        type=expanded,
         help="plain text, or JSON Lines of text or chats (default: the model writes its own)",
     )
     parser.add_argument(
@@ -57,14 +57,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     named: dict[str, Asked] = {"auto": None, "source": "source", "paper": "paper"}
     recipe = named[args.recipe] if args.recipe in named else MeanRecipe.parse(args.recipe)
-    folder = args.output.expanduser()
     if args.config and not is_gguf(args.model):
         raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
     options = {name: getattr(args, name) for name in ("calibration", "quick", "windows", "workers")}
     if not args.no_calibration:
-        figures = prepare(args.model, folder, recipe=recipe, config=args.config, **options)
+        figures = prepare(args.model, args.output, recipe=recipe, config=args.config, **options)
     elif given := [name for name, value in options.items() if value]:
         raise HybridMoEError(f"--{given[0]} is for calibration. Leave it or --no-calibration out.")
     else:
-        figures = prepare_without_calibration(args.model, folder, recipe, args.config)
+        figures = prepare_without_calibration(args.model, args.output, recipe, args.config)
     print_figures(figures, args.json)

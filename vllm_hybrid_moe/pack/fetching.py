@@ -11,6 +11,7 @@ from vllm_hybrid_moe.pack.sources.files import Files, split_files
 from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf, on_hub
 from vllm_hybrid_moe.pack.sources.hub import HubFiles
 from vllm_hybrid_moe.pack.sources.safetensors_header import read_tensors
+from vllm_hybrid_moe.paths import expanded
 
 Needs = frozenset[Path]
 UNKNOWN_IDENTITY = "0" * 32
@@ -30,7 +31,7 @@ def is_on_this_machine(model: str) -> bool:
     if is_gguf(model):
         named = on_hub(model)
         return not named or all(cached(named[0], part) for part in split_files(named[1]))
-    if Path(model).expanduser().is_dir():
+    if expanded(model).is_dir():
         return True
     try:
         return bool(

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.sources.stored import unreadable
+from vllm_hybrid_moe.paths import expanded
 
 # Configuration, tokenizer and code.
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
@@ -37,7 +38,7 @@ def model_folder(
     download_dir: str | None = None,
 ) -> Path:
     """The folder itself, or the hub's cache with the files that match `patterns` in it."""
-    if (folder := Path(model).expanduser()).is_dir():
+    if (folder := expanded(model)).is_dir():
         return folder
     from huggingface_hub import snapshot_download
 

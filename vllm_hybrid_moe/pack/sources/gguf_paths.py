@@ -5,17 +5,18 @@ from pathlib import Path
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE
 from vllm_hybrid_moe.pack.sources.files import SMALL_FILES, model_folder
+from vllm_hybrid_moe.paths import expanded
 
 NAME_THE_ORIGINAL = "Give `hybrid-moe prepare` the original model's hub name or folder as --config."
 
 
 def is_gguf(model: str | Path) -> bool:
-    return str(model).lower().endswith(".gguf") and not Path(model).expanduser().is_dir()
+    return str(model).lower().endswith(".gguf") and not expanded(model).is_dir()
 
 
 def on_hub(model: str | Path) -> tuple[str, Path] | None:
     """The repository and the file that OWNER/NAME/FILE.gguf names. None for a local path."""
-    path = Path(model).expanduser()
+    path = expanded(model)
     if path.parent.is_dir():
         return None
     if path.is_absolute() or len(path.parts) < 3:
@@ -26,7 +27,7 @@ def on_hub(model: str | Path) -> tuple[str, Path] | None:
 def config_folder(model: str | Path, config: str | Path | None) -> Path:
     if config:
         return model_folder(config, SMALL_FILES)
-    if not on_hub(model) and ((beside := Path(model).expanduser().parent) / CONFIG_FILE).exists():
+    if not on_hub(model) and ((beside := expanded(model).parent) / CONFIG_FILE).exists():
         return beside
     raise HybridMoEError(
         f"{model} has no {CONFIG_FILE} and tokenizer beside it. {NAME_THE_ORIGINAL}"
