@@ -21,6 +21,7 @@ from vllm_hybrid_moe.cli.options import count
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import cpu_name, usable_cores
 from vllm_hybrid_moe.native.library import instruction_set
+from vllm_hybrid_moe.paths import expanded
 
 _REPACKING = {"both": (True, False), "on": (True,), "off": (False,)}
 
@@ -30,20 +31,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("models", nargs="*", metavar="MODEL", help="serve these; with none, time single layers")
     add(
         "--llama-cpp",
-        type=Path,
+        type=expanded,
         action="append",
         default=[],
         metavar="BUILD",
         help="the build folder of a native llama.cpp or ik_llama.cpp; may be repeated",
     )
-    add("--kt-kernel", type=Path, metavar="FOLDER", help="where it is installed; layers only")
-    add("--gguf", type=Path, help="the peers' copy of the model")
+    add("--kt-kernel", type=expanded, metavar="FOLDER", help="where it is installed; layers only")
+    add("--gguf", type=expanded, help="the peers' copy of the model")
     add("--shapes", nargs="+", choices=MODELS, default=list(MODELS)[:3], help="of the layers")
     add("--tokens", nargs="+", type=count, default=[1, 8, 512], help="in a layer's batch")
     add("--repack", choices=_REPACKING, default="both", help="the peers' interleaved weights")
     add("--threads", type=count, default=usable_cores())
     add("--turns", type=count, default=5, help="figures are medians of this many")
-    add("--plot", type=Path, metavar="PNG")
+    add("--plot", type=expanded, metavar="PNG")
     add("--json", action="store_true", help="print JSON")
     add("--retune", action="store_true", help="search this GPU's launch settings, and keep them")
 
@@ -63,7 +64,7 @@ def _model_rows(args: argparse.Namespace, peers: list[Ggml]) -> list[dict[str, A
         raise HybridMoEError("To serve a model with --llama-cpp, name its GGUF file with --gguf.")
     commands = {
         **{peer.name: llama_command(peer.build, args.gguf, args.threads) for peer in peers},
-        **{model: vllm_command(model, threads=args.threads) for model in args.models},
+        **{model: vllm_command(expanded(model), threads=args.threads) for model in args.models},
     }
     with tempfile.TemporaryDirectory() as logs:
         return serving_rows(commands, [peer.name for peer in peers], args.turns, Path(logs))
@@ -85,7 +86,7 @@ def run(args: argparse.Namespace) -> None:
         return
     if args.plot and not args.plot.parent.is_dir():
         raise HybridMoEError(f"There is no folder {args.plot.parent} for the plot. Make it first.")
-    peers = [Ggml(build.expanduser()) for build in args.llama_cpp]
+    peers = [Ggml(build) for build in args.llama_cpp]
     with chatter_to_stderr():
         rows = (_model_rows if args.models else _layer_rows)(args, peers)
     machine = {"cpu": cpu_name(), "instruction_set": instruction_set(), "threads": args.threads}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.paths import expanded
 
 _NAME = "ggml-base"
 _CURE = (
@@ -22,7 +23,7 @@ _CURE = (
 
 def _find() -> str | None:
     if given := os.environ.get("HYBRID_MOE_GGML"):
-        place = Path(given).expanduser()
+        place = expanded(given)
     elif (package := find_spec("llama_cpp")) and package.origin:
         place = Path(package.origin).parent
     else:

@@ -120,7 +120,8 @@ class SafetensorsModel:
             parts = stored, required("scales"), required("qzeros")
             if stated.method == "awq":
                 return name, Awq(*parts, stated)
-            is_unbiased = Family.is_expert_tensor(name) and not Family(self._config).mathematics.biased
+            is_expert = Family.is_expert_tensor(name)
+            is_unbiased = is_expert and not Family(self._config).mathematics.biased
             idle_bias = optional("bias") if is_unbiased else None
             return name, Gptq(*parts, optional("g_idx"), idle_bias, stated)
         if field == "weight_packed" and stored.type == "U8":
