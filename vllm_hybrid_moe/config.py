@@ -1,7 +1,6 @@
 """The settings that users pass as `additional_config={"hybrid_moe": {...}}`."""
 
 import difflib
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Self
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS
 from vllm_hybrid_moe.machine import usable_cores
+from vllm_hybrid_moe.paths import expanded
 
 SECTION = "hybrid_moe"
 
@@ -65,7 +65,7 @@ def _budget(text: str) -> Budget:
 
 
 def _file(text: str) -> Path:
-    path = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (Path's raises for ~stranger)
+    path = expanded(text).absolute()
     if text in ("None", "True", "False") or path.is_dir() or not path.parent.is_dir():
         raise ValueError(text)
     return path

@@ -8,13 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.engines import PRECISE, engine, generate, mean_error
-from support.families import build, with_weights_from
+from support.engines import engine, generate, mean_error
+from support.families import PRECISE, as_packed, build
 from support.models import tiny_model
 from support.servers import user_environment
-from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.store import open_pack
 
 pytestmark = pytest.mark.slow
 
@@ -136,7 +134,7 @@ def test_a_gpu_serves_both(checkpoints, name):
     model = AutoModelForCausalLM.from_pretrained(checkpoints / "mixtral", dtype=torch.float32)
     dense = {n: values for n, values in source.dense_tensors(decoded=True) if "self_attn" in n}
     assert not model.load_state_dict(dense, strict=False).unexpected_keys
-    model = with_weights_from(open_pack(source, Settings.parse(PRECISE)), model)
+    model = as_packed(source.folder, model)
     settings = PRECISE | {"device_budget": "50%"}
     with engine(source.folder, settings, dtype="float16", max_model_len=256, **arguments) as llm:
         results = generate(llm, logprobs=0, prompt_logprobs=0)

@@ -44,3 +44,11 @@ def test_paths_may_have_spaces_and_start_with_a_tilde(plain, tmp_path, monkeypat
     main(["inspect", "~/my pack"])
     with pytest.raises(SystemExit, match="is not a folder"):
         main(["plan", "~nobody at all/model"])
+
+
+def test_text_that_lies_beside_the_model_is_not_copied(plain, prepare, tmp_path):
+    source = shutil.copytree(plain, tmp_path / "source", copy_function=shutil.copyfile)
+    for name in ("my diary.txt", "merges.txt"):
+        (source / name).write_text("text")
+    prepare(source, "--no-calibration")
+    assert [path.name for path in (tmp_path / "out").glob("*.txt")] == ["merges.txt"]

@@ -1,6 +1,7 @@
 """Quality on the real kernels, against the unquantised model."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,7 +40,8 @@ def divergence(reference: Tensor, variant: Tensor) -> Tensor:
 def reference_cache(source: Checkpoint, question: bytes) -> tuple[WorkFolder, str]:
     """Where the unquantised model's answer to `question` is kept, since it is slow to give."""
     folder = cache_folder() / "reference" / source.stamp
-    return WorkFolder(folder), hashlib.sha256(question).hexdigest()[:32]
+    config = json.dumps(source.config, sort_keys=True).encode()
+    return WorkFolder(folder), hashlib.sha256(config + question).hexdigest()[:32]
 
 
 class Judge:

@@ -40,6 +40,8 @@ def run(args: argparse.Namespace) -> None:
     if args.prefill_latency or args.decode_latency:
         estimator = Estimator() if args.machine == "paper" else None
         latency = Latency(args.prefill_latency or 1.0, args.decode_latency or 1.0, estimator)
+    elif args.machine == "paper":
+        raise HybridMoEError("--machine paper needs --prefill-latency or --decode-latency.")
     if sum(map(bool, (args.read_bits, args.max_kl, latency))) > 1:
         raise HybridMoEError("Give one target: --read-bits, --max-kl, or the latency limits.")
     target = Target(args.read_bits, args.max_kl, latency)

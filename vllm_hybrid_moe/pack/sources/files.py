@@ -11,8 +11,8 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.sources.stored import unreadable
 from vllm_hybrid_moe.paths import expanded
 
-# Configuration, tokenizer and code.
-SMALL_FILES = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+# Configuration, tokenizer and code. Any other text beside a model may be its owner's private text.
+SMALL_FILES = ("*.json", "merges.txt", "vocab.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
 LICENCE_FILES = ("LICENSE*", "NOTICE*")
 _IGNORED = ["consolidated*", "*/*"]
 _NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
