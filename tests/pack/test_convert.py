@@ -4,9 +4,8 @@ import pytest
 
 from support.models import tiny_model
 from support.sources import FORMATS, save_quantised
-from vllm_hybrid_moe.config import Recipe
-from vllm_hybrid_moe.pack import convert
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.pack import checkpoint
+from vllm_hybrid_moe.pack.convert import resolve_recipe
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("gptq-reordered", 1), ("fp8-block", 0)])
@@ -14,7 +13,9 @@ def test_four_bits_that_cannot_be_kept_get_a_warning(tmp_path, monkeypatch, name
     tiny_model(tmp_path / "plain", "qwen3_moe", num_experts=3, num_key_value_heads=2)
     save_quantised(tmp_path / "plain", tmp_path / name, FORMATS[name])
     said = []
-    monkeypatch.setattr(convert.logger, "warning", lambda text, *values: said.append(text % values))
-    convert.convert(Checkpoint(tmp_path / name), tmp_path / "experts.gguf", Recipe(3, 2))
+    monkeypatch.setattr(
+        checkpoint.logger, "warning", lambda text, *values: said.append(text % values)
+    )
+    assert resolve_recipe(checkpoint.Checkpoint(tmp_path / name), "auto") == "auto"
     assert len(said) == warnings
     assert all("activation order" in text for text in said)

@@ -74,9 +74,12 @@ def test_an_unsupported_checkpoint_type(model):
         start(model)
 
 
-def test_a_quantised_checkpoint(model):
-    edit_config(model, quantization_config={"quant_method": "fp8", "activation_scheme": "dynamic"})
-    with pytest.raises(HybridMoEError, match="the checkpoint type 'fp8'"):
+def test_an_unsupported_quantisation(model):
+    edit_config(
+        model,
+        quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+    )
+    with pytest.raises(HybridMoEError, match="quantised with .modelopt., which is not supported"):
         start(model)
 
 

@@ -93,7 +93,10 @@ def read_header(files: Files, file: Path, size: int) -> Header:
     tensors = [stored._replace(start=data_start + stored.start) for stored in tensors]
     for stored in tensors:
         if (end := stored.start + stored.size) > size:
-            raise ValueError(f"the tensor {stored.name} ends at byte {end} of {size}")
+            raise ValueError(
+                f"it is truncated, or its header is wrong: the tensor {stored.name} ends at byte "
+                f"{end} of {size}"
+            )
     return Header(fields, tensors)
 
 
