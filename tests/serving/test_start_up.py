@@ -79,7 +79,7 @@ def test_an_unsupported_quantisation(model):
         model,
         quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
     )
-    with pytest.raises(HybridMoEError, match="quantised with .modelopt., which is not supported"):
+    with pytest.raises(HybridMoEError, match="quantised with 'modelopt', which is not supported"):
         start(model)
 
 
