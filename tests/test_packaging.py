@@ -55,7 +55,9 @@ def test_the_sdist_builds_a_whole_wheel_that_links_neither_torch_nor_python(
     linked = subprocess.check_output(["ldd", *site.rglob("*.so")], text=True)
     assert "libc.so" in linked and "torch" not in linked and "python" not in linked
     program = "import vllm_hybrid_moe.native.library as n; print(n.PATH, *n.instruction_sets())"
-    found = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=site, text=True)
+    found = subprocess.check_output(
+        [sys.executable, "-SPc", program], env={"PYTHONPATH": str(site)}, text=True
+    )
     assert found.startswith(str(site)) and "scalar" in found
 
 

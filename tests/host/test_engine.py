@@ -9,6 +9,7 @@ import torch
 from support.engines import PRECISE, PROMPTS, engine, generate, is_replayed, mean_error, tokens
 from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pool.cluster import start_ray
 
 pytestmark = [
     pytest.mark.slow,
@@ -143,9 +144,9 @@ def test_tensor_parallelism(qwen):
         check_against(qwen[1], llm)
 
 
-def test_a_pipeline_on_ray(qwen, llm, monkeypatch):
-    monkeypatch.chdir(qwen[0])  # Ray's workers import from the current folder
-    monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 2}')
+def test_a_pipeline_on_ray_from_a_program_that_has_a_ray_of_its_own(qwen, llm, monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+    start_ray()
     with engine(qwen[0], pipeline_parallel_size=2, distributed_executor_backend="ray") as staged:
         assert tokens(staged, temperature=1, seed=1) == tokens(llm, temperature=1, seed=1)
         assert is_replayed(staged)

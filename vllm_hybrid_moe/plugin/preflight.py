@@ -1,5 +1,6 @@
 """What can fail or take long happens here, before an engine is started and waited for."""
 
+import os
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -12,6 +13,7 @@ from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vll
 from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit
 from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
+from vllm_hybrid_moe.pool.cluster import is_connected
 from vllm_hybrid_moe.routing.count_file import add_counts
 from vllm_hybrid_moe.runtime.rules import choose_rules
 from vllm_hybrid_moe.runtime.trace import clear_trace
@@ -58,7 +60,10 @@ def preflight(config: Any) -> None:
         # vLLM would confine a worker, and so its pool, to its GPU's socket.
         config.parallel_config.numa_bind = False
     settings = settings_for(config)
-    count_units(settings)
+    has_actors = count_units(settings) > 1 or settings.pool == "ray" or settings.remote_units
+    if (has_actors or config.parallel_config.use_ray) and is_connected():
+        # A forked engine would inherit the connection without its threads, and wait for ever.
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     instruction_set()
     if settings.trace_file:
         clear_trace(settings.trace_file)

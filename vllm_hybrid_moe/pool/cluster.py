@@ -23,6 +23,10 @@ _EMBEDDED_ENVIRONMENT = {
 _OBJECT_STORE_BYTES = 80 * 2**20
 
 
+def is_connected() -> bool:
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
 def start_ray(task_cores: int = 0) -> ModuleType:
     """The `ray` module, connected. An embedded Ray can run `task_cores` tasks at once."""
     return _connect(os.environ.get("RAY_ADDRESS"), num_cpus=task_cores)
