@@ -146,10 +146,11 @@ def test_a_small_dev_shm_is_enough_and_idle_units_sleep(tiny, tmp_path):
     with running([*confined, *command], tmp_path / "server.log", user_environment()) as server:
         assert complete(server, [1] * 1500, max_tokens=2).usage.completion_tokens == 2
         units = units_of(server.process.pid)
-        shared = shutil.disk_usage(f"/proc/{units[0].pid}/root/dev/shm")
-        assert shared.total == 64 * 2**20
+        query = f"nsenter --mount --target {units[0].pid} df -B1 --output=size,used /dev/shm"
+        size, taken = map(int, subprocess.check_output(query.split()).split()[-2:])
+        assert size == 64 * 2**20
         before = [sum(unit.cpu_times()[:2]) for unit in units]
         time.sleep(IDLE_SECONDS)
         used = np.subtract([sum(unit.cpu_times()[:2]) for unit in units], before) / IDLE_SECONDS
-        print(f"{shared.used} bytes of /dev/shm are used, and idle units take {used} of a core")
+        print(f"{taken} bytes of /dev/shm are used, and idle units take {used} of a core")
         assert used.max() < 0.01
