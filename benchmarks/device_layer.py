@@ -13,7 +13,9 @@ from contextlib import contextmanager, suppress
 from statistics import median
 
 import torch
+from torch.autograd import DeviceType
 from torch.nn.functional import grouped_mm, silu
+from torch.profiler import ProfilerActivity, profile
 
 from vllm_hybrid_moe.bench.device import find_device, split_layer
 from vllm_hybrid_moe.bench.synthetic import MODELS, synthetic_layer, synthetic_mxfp4_layer
@@ -37,14 +39,42 @@ def seconds(device, steps, captured=True, turns=5):
             step()
 
     run_all()
-    replay, times = device.capture(run_all) if captured else run_all, []
-    for _ in range(turns):
-        device.mark().synchronize()
-        start = time.perf_counter()
+    replay = device.capture(run_all) if captured else run_all
+    clock = gpu_seconds if device.place.type == "cuda" else wall_seconds
+    return median(clock(replay) for _ in range(turns)) / len(steps)
+
+
+def wall_seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def gpu_seconds(work):
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()  # so that the GPU is busy while the host queues the timed run
+    torch.cuda.current_stream().record_event(start)
+    work()
+    torch.cuda.current_stream().record_event(end)
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def kernel_microseconds(device, steps):
+    """Each launch of a step, in order."""
+    if device.place.type != "cuda":
+        return []
+    replay = device.capture(lambda: [step() for step in steps])
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         replay()
-        device.mark().synchronize()
-        times.append(time.perf_counter() - start)
-    return median(times) / len(steps)
+        torch.cuda.synchronize()
+    events = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    count = len(events) // len(steps)
+    return [
+        (events[n].name, round(median(event.device_time for event in events[n::count]), 1))
+        for n in range(count)
+    ]
 
 
 class Batch:
@@ -150,7 +180,7 @@ def compare(batches, weights):
     times = {
         "split": seconds(device, [batch.split for batch in batches]),
         "base_kernels": seconds(device, [batch.base_kernels for batch in batches]),
-        "all_cpu_4_bit": seconds(device, [batch.all_cpu for batch in batches], False, turns=3),
+        "all_cpu_4_bit": seconds(HostDevice(), [batch.all_cpu for batch in batches], turns=3),
     }
     # On some GPUs torch's grouped product reads its offsets on the host, so it has no graph.
     times["torch_bf16"] = seconds(
@@ -174,6 +204,9 @@ def measure(model, mxfp4, long_tokens, threads):
     probe = torch.ones(PROBE_BYTES // 4, device=place)
     bandwidth = PROBE_BYTES / seconds(device, [probe.sum] * 4)
 
+    with split_layer(engine, packed, model.top_k, RULE, 0, threads) as layer:
+        streamed = seconds(device, [Batch(layer, long_tokens).split], False)
+        yield {"streamed_prefill_us": streamed * 1e6, "costs": layer.workspace.costs._asdict()}
     with split_layer(engine, packed, model.top_k, RULE, 1, threads) as layer:
         work = layer.workspace
         yield {"hand_off": work.handoff.kind, "hand_off_round_us": hand_off_seconds(work) * 1e6}
@@ -182,13 +215,11 @@ def measure(model, mxfp4, long_tokens, threads):
         decode = compare(steps, weights)
         speed = model.top_k * int(layer.layout.base_bytes[0]) / decode["base_kernels_us"] * 1e6
         yield {"decode": decode, "read_gb_s": bandwidth / 1e9, "of_bandwidth": speed / bandwidth}
-        yield {
-            "prefill_tokens": long_tokens,
-            "prefill": compare([Batch(layer, long_tokens)], weights),
-        }
-    with split_layer(engine, packed, model.top_k, RULE, 0, threads) as layer:
-        streamed = seconds(device, [Batch(layer, long_tokens).split], False)
-        yield {"streamed_prefill_us": streamed * 1e6, "costs": layer.workspace.costs._asdict()}
+        long = Batch(layer, long_tokens)
+        yield {"prefill_tokens": long_tokens, "prefill": compare([long], weights)}
+        # Last, since the profiler slows every later launch.
+        yield {"decode_kernels_us": kernel_microseconds(device, [step.split for step in steps])}
+        yield {"prefill_kernels_us": kernel_microseconds(device, [long.split])}
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Everything that needs a GPU, in one command: build, self-test, layer benchmark and `gpu` tests.
 
-It runs from a checkout with torch, Triton, numpy and a C++20 compiler, and installs nothing. The
-tests also need pytest, here or in build/pytest (`pip install --target build/pytest pytest`).
+It runs from a checkout with torch, Triton, a C++20 compiler, pytest and pytest-xdist, and installs
+nothing.
 """
 
 import argparse
@@ -12,36 +12,46 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465
 # Of the time that is left. A stage that hangs must leave some for the rest.
 STAGE_SHARE = 0.4
-TEST_FOLDERS = ("gpu_kernels", "device")
 SELF_TEST = """
 import json
 from vllm_hybrid_moe.bench.device import find_device, self_test
 print(json.dumps(figures := self_test(find_device(), threads=2)))
 raise SystemExit(not figures["passed"])
 """
-GPT_OSS = "--shape", "gpt-oss", "--experts", "32", "--mxfp4"
-PYTEST = "-m", "pytest", "-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider"
-NO_TESTS_COLLECTED = 5
+LAYERS = {
+    "layer": ("--shape", "deepseek-v3"),
+    "small_layer": ("--shape", "qwen3-30b", "--experts", "128"),
+    "mxfp4_layer": ("--shape", "gpt-oss", "--experts", "32", "--mxfp4"),
+}
+# Side by side, since most of their time goes to compiling.
+PYTEST = (
+    *("-m", "pytest", "tests/gpu_kernels", "tests/device", "-m", "gpu and not slow"),
+    *("-p", "xdist", "-n", "logical", "--dist", "worksteal", "-p", "no:cacheprovider"),
+    *("-q", "--tb=short", "--durations=5"),
+)
+# For an interrupted stage to report what it has.
+GRACE_SECONDS = 15
+KEPT_CHARACTERS = 100_000
 
 
 class Runner:
     def __init__(self, folder):
         # The checkout itself stays off the path, where its triton_kernels would hide torch's.
         Path(folder, "vllm_hybrid_moe").symlink_to(ROOT / "vllm_hybrid_moe")
-        paths = folder, str(ROOT / "build" / "pytest"), os.environ.get("PYTHONPATH")
+        paths = folder, os.environ.get("PYTHONPATH")
         self.environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
         self.environment.pop("TRITON_INTERPRET", None)
         self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         self.deadline = time.monotonic() + SECONDS
 
-    def python(self, *arguments, share=STAGE_SHARE, good=(0,), **variables):
+    def python(self, *arguments, share=STAGE_SHARE, **variables):
         start = time.monotonic()
         process = subprocess.Popen(
             [sys.executable, "-P", *map(str, arguments)],
@@ -55,15 +65,19 @@ class Runner:
         try:
             output, errors = process.communicate(timeout=max(0, self.deadline - start) * share)
         except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(process.pid, signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=GRACE_SECONDS)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             output, errors = process.communicate()
             errors += "\nStopped: out of time."
-        result = {"ok": process.returncode in good, "seconds": round(time.monotonic() - start)}
+        result = {"ok": process.returncode == 0, "seconds": round(time.monotonic() - start)}
         try:
             result["figures"] = json.loads(output)
         except ValueError:
-            result["output"] = output[-4000:]
-        return result if result["ok"] else result | {"errors": errors[-4000:]}
+            result["output"] = output[-KEPT_CHARACTERS:]
+        return result if result["ok"] else result | {"errors": errors[-KEPT_CHARACTERS:]}
 
 
 def stages(runner, benchmark_arguments):
@@ -72,20 +86,9 @@ def stages(runner, benchmark_arguments):
         return
     yield "self_test", runner.python("-c", SELF_TEST)
     yield "self_test_host_function", runner.python("-c", SELF_TEST, HYBRID_MOE_HANDOFF="function")
-    yield "layer", runner.python("benchmarks/device_layer.py", *benchmark_arguments)
-    yield "mxfp4_layer", runner.python("benchmarks/device_layer.py", *GPT_OSS, *benchmark_arguments)
-
-    # Side by side, since most of their time goes to compiling.
-    def test(path):
-        return runner.python(
-            *PYTEST, path, share=1, good=(0, NO_TESTS_COLLECTED), OMP_NUM_THREADS="1"
-        )
-
-    paths = sorted(path for name in TEST_FOLDERS for path in ROOT.glob(f"tests/{name}/test_*.py"))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        yield from zip(
-            (str(p.relative_to(ROOT)) for p in paths), threads.map(test, paths), strict=True
-        )
+    for name, shape in LAYERS.items():
+        yield name, runner.python("benchmarks/device_layer.py", *shape, *benchmark_arguments)
+    yield "tests", runner.python(*PYTEST, share=1, OMP_NUM_THREADS="1")
 
 
 if __name__ == "__main__":
