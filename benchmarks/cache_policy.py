@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from vllm_hybrid_moe.bench.report import table
+from vllm_hybrid_moe.capacity.trace import Trace
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.planning.trace import Trace
 from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
 
 SHARES = (0.05, 0.1, 0.25, 0.5)

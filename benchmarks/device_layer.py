@@ -21,10 +21,10 @@ from vllm_hybrid_moe.bench.device import find_device, split_layer
 from vllm_hybrid_moe.bench.synthetic import MODELS, synthetic_layer, synthetic_mxfp4_layer
 from vllm_hybrid_moe.layout import TokenFlag, Work
 from vllm_hybrid_moe.machine import cpu_name, usable_cores
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import select_experts
-from vllm_hybrid_moe.runtime.device.host import HostDevice
-from vllm_hybrid_moe.runtime.device.workspace import Engine
 from vllm_hybrid_moe.triton_kernels.operands import Routes
 
 RULE = Rule(count=2)
@@ -120,7 +120,7 @@ class TracedHandoff:
 
     def __init__(self, work):
         self.real, self.device, self.channel = work.handoff, work.device, work.pool.channel
-        self.observer, self.watcher = HostDevice().connect(self.channel), ThreadPoolExecutor(1)
+        self.observer, self.watcher = EmulatedDevice().connect(self.channel), ThreadPoolExecutor(1)
         self.start, self.events = time.perf_counter(), []
 
     def note(self, event):
@@ -130,12 +130,12 @@ class TracedHandoff:
 
     def post(self, layer, tokens):
         self.real.post(layer, tokens)
-        self.device.mark().synchronize()
+        self.device.record_event().synchronize()
         self.note("partials sent; non-critical experts start")
         self.answer = self.watcher.submit(lambda: (self.observer.wait(), self.note("pool is done")))
 
     def wait(self):
-        self.device.mark().synchronize()
+        self.device.record_event().synchronize()
         self.note("non-critical experts are done")
         self.real.wait()
         self.answer.result()
@@ -163,14 +163,14 @@ def trace(batch):
     for _ in range(3):
         traced.start, traced.events = time.perf_counter(), []
         batch.split()
-        traced.device.mark().synchronize()
+        traced.device.record_event().synchronize()
         traced.note("summed")
     batch.work.handoff = traced.real
     return traced.events
 
 
 def hand_off_seconds(work):
-    work.device.mark().synchronize()
+    work.device.record_event().synchronize()
     work.pool.channel.work[:] = Work.SKIP
     return seconds(work.device, [lambda: (work.handoff.post(0, 1), work.handoff.wait())] * 200)
 
@@ -180,7 +180,7 @@ def compare(batches, weights):
     times = {
         "split": seconds(device, [batch.split for batch in batches]),
         "base_kernels": seconds(device, [batch.base_kernels for batch in batches]),
-        "all_cpu_4_bit": seconds(HostDevice(), [batch.all_cpu for batch in batches], turns=3),
+        "all_cpu_4_bit": seconds(EmulatedDevice(), [batch.all_cpu for batch in batches], turns=3),
     }
     # On some GPUs torch's grouped product reads its offsets on the host, so it has no graph.
     times["torch_bf16"] = seconds(
@@ -197,7 +197,7 @@ def measure(model, mxfp4, long_tokens, threads):
     """Yields figures as they come, so that a later fault does not lose them."""
     device = find_device()
     packed = synthetic_mxfp4_layer(model) if mxfp4 else synthetic_layer(model, ((2, 2),))
-    engine, place = Engine(device, long_tokens, torch.bfloat16), device.place
+    engine, place = DeviceSpec(device, long_tokens, torch.bfloat16), device.place
     yield {"device": device.name, "cpu": cpu_name(), "threads": threads, **model._asdict()}
     sizes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
     weights = [torch.randn(model.experts, *s, dtype=torch.bfloat16, device=place) for s in sizes]

@@ -16,8 +16,8 @@ from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.source import load_expert, neurons, unquantised
 from vllm_hybrid_moe.calibrate.statistics import Routed, arrange
 from vllm_hybrid_moe.calibrate.text import read_windows
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.layout import TokenFlag
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 
 CPU = torch.device("cpu")
 ORDERS = ("checkpoint", "random", "activation", "activation x down norm", "prepare")
@@ -32,17 +32,21 @@ VARIANTS = [
 
 def order_layer(source, ordered, layer, x, chosen, gates, _flags):
     """Runs the calibration text through a layer, and leaves its experts in every order."""
-    y, sample, mathematics = torch.zeros_like(x), x[1 :: len(x) // 256 | 1], source.mathematics
+    y, sample, activation_spec = (
+        torch.zeros_like(x),
+        x[1 :: len(x) // 256 | 1],
+        source.activation_spec,
+    )
     for index in range(source.experts):
         expert = load_expert(source, layer, index, CPU)
         tokens, slots = (chosen == index).nonzero(as_tuple=True)
         routed = Routed(x[tokens], gates[tokens, slots], x[:0])
-        y.index_add_(0, tokens, expert.run(routed.x, routed.gates, mathematics))
-        size = neurons(expert, routed.x, mathematics).abs().sum(0)
+        y.index_add_(0, tokens, expert.run(routed.x, routed.gates, activation_spec))
+        size = neurons(expert, routed.x, activation_spec).abs().sum(0)
         scores = torch.zeros_like(size), torch.rand_like(size), size, size * expert.down.norm(dim=0)
         for name, score in zip(ORDERS, scores, strict=False):
             ordered[name, index] = expert.reordered(score.argsort(descending=True, stable=True))
-        ordered["prepare", index] = arrange(expert, routed, sample, mathematics).expert
+        ordered["prepare", index] = arrange(expert, routed, sample, activation_spec).expert
     return y
 
 
@@ -55,7 +59,7 @@ def run_narrowed(source, ordered, variant, _layer, x, chosen, gates, flags):
         pairs = (chosen == index).nonzero(as_tuple=True)
         expert, tokens = ordered[name, index], pairs[0]
         y.index_add_(
-            0, tokens, expert.run(x[tokens], gates[pairs], source.mathematics, widths[pairs])
+            0, tokens, expert.run(x[tokens], gates[pairs], source.activation_spec, widths[pairs])
         )
     return y
 

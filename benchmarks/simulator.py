@@ -16,16 +16,16 @@ from vllm_hybrid_moe.bench.layers import COLD_BYTES, Sample, copies_of, take_tur
 from vllm_hybrid_moe.bench.limits import Limits
 from vllm_hybrid_moe.bench.report import table
 from vllm_hybrid_moe.bench.synthetic import MODELS, Model, random_routing, synthetic_layer
+from vllm_hybrid_moe.capacity.hardware import Hardware, Rates, Split
+from vllm_hybrid_moe.capacity.layer_time import Device, layer_seconds
 from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.planning.hardware import Hardware, Rates, Split
-from vllm_hybrid_moe.planning.layer_time import Device, layer_seconds
+from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.placement import Demand
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router
-from vllm_hybrid_moe.runtime.device.host import HostDevice
-from vllm_hybrid_moe.runtime.device.workspace import Engine
-from vllm_hybrid_moe.runtime.host_layer import HostLayer
 
 SHAPE_HELP = f"any of {list(MODELS)}, or hidden,intermediate,experts,top_k"
 RECIPE, BATCHES, STEPS = ((3, 2),), (1, 8, 64, 512), 32
@@ -83,13 +83,13 @@ def without_device(model, rule, turns, limits):
         return layer_seconds(Demand(shape, *plan), np.zeros(shape.experts, bool), costs, None)
 
     with LocalPool(packed, model.top_k, cores) as pool:
-        layers = [HostLayer(pool, index, rule, Router(model.top_k)) for index in packed]
+        layers = [CpuMoELayer(pool, index, rule, Router(model.top_k)) for index in packed]
         yield from compare(layers, model, rule, turns, limits, simulate)
 
 
 def with_device(model, rule, turns, limits):
     packed, cores = synthetic_layer(model, RECIPE), usable_cores()
-    engine = Engine(HostDevice(), max(BATCHES) + 1, torch.float32)
+    engine = DeviceSpec(EmulatedDevice(), max(BATCHES) + 1, torch.float32)
 
     def simulate(plan, peak):
         def share(threads):

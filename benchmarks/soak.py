@@ -32,7 +32,7 @@ FLAGS = (
 )
 CONCURRENCIES = (1, 8, 32, 2, 16, 4)
 LONG_TOKENS = 16384
-MOST_CHANGE = 0.02
+MAX_CHANGE = 0.02
 CITIES = ("Paris", "Tokyo", "Rome", "Madrid", "Berlin", "Cairo", "Oslo", "Lima")
 TOOL = {
     "type": "function",
@@ -156,7 +156,7 @@ def main() -> None:
     for name, number in sorted(soak.done.items()):
         print(f"{name}: {number}")
     print(f"memory: {min(sizes) / 1e9:.3f} to {max(sizes) / 1e9:.3f} GB ({change:.2%})")
-    raise SystemExit(bool(soak.done["failed"] or change > MOST_CHANGE or not is_healthy))
+    raise SystemExit(bool(soak.done["failed"] or change > MAX_CHANGE or not is_healthy))
 
 
 if __name__ == "__main__":

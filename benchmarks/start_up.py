@@ -11,12 +11,12 @@ from statistics import median
 
 import psutil
 
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.machine import cpu_name
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import open_pack
-from vllm_hybrid_moe.runtime.experts import open_experts
 
 
 def seconds_of(job):

@@ -12,7 +12,7 @@ from vllm_hybrid_moe.machine import cpu_name, usable_cores
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import write_pack
-from vllm_hybrid_moe.pool.base import FOR_GPU, FOR_HOST
+from vllm_hybrid_moe.pool.base import FOR_CPU, FOR_GPU
 from vllm_hybrid_moe.pool.ray_pool import RayPool
 
 THREADS = max(2, usable_cores())
@@ -61,7 +61,7 @@ def two_against_one(model, turns):
 
 
 def idle(seconds):
-    model, waitings = SHAPES["granite"], {"with no GPU": FOR_HOST, "with a GPU": FOR_GPU}
+    model, waitings = SHAPES["granite"], {"with no GPU": FOR_CPU, "with a GPU": FOR_GPU}
     with tempfile.TemporaryDirectory() as folder:
         pack = write(folder, model, 1)
         pools = {

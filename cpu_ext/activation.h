@@ -1,4 +1,4 @@
-// From one block's gate and up products to its neurons. pack/expert.py says the same plainly.
+// From one block's gate and up products to its neurons. formats/expert.py says the same plainly.
 #pragma once
 
 #include <algorithm>
@@ -18,27 +18,27 @@ void scaled_silu(const Kernels& kernels, float* values, Slope slope) {
 }
 
 // Leaves two runs of kGroup values whose products are the neurons. A NaN stays a NaN.
-inline void activate_block(const Kernels& kernels, const Mathematics mathematics, float gate,
+inline void activate_block(const Kernels& kernels, const ActivationSpec activation_spec, float gate,
                            const float* biases, float* values) {
   float* const factors = values + kGroup;
-  const int count = mathematics.input_matrices() * kGroup;
-  if (mathematics.gate_on_input)
+  const int count = activation_spec.input_matrices() * kGroup;
+  if (activation_spec.gate_on_input)
     for (int i = 0; i < count; ++i) values[i] *= gate;
   if (biases)
     for (int i = 0; i < count; ++i) values[i] += biases[i];
-  if (const float limit = mathematics.limit; limit < INFINITY) {
+  if (const float limit = activation_spec.limit; limit < INFINITY) {
     for (int i = 0; i < count; ++i) values[i] = values[i] > limit ? limit : values[i];
     for (int i = kGroup; i < count; ++i) values[i] = values[i] < -limit ? -limit : values[i];
   }
-  if (!mathematics.gated)
+  if (!activation_spec.gated)
     std::fill_n(factors, kGroup, 1.f);
-  else if (mathematics.beta != 0)
-    for (int i = 0; i < kGroup; ++i) factors[i] += mathematics.beta;
+  else if (activation_spec.beta != 0)
+    for (int i = 0; i < kGroup; ++i) factors[i] += activation_spec.beta;
 
-  switch (mathematics.activation) {
+  switch (activation_spec.activation) {
     case Activation::kSilu:
-      if (mathematics.alpha == 1) return kernels.silu(values);
-      return scaled_silu(kernels, values, [&](float) { return mathematics.alpha; });
+      if (activation_spec.alpha == 1) return kernels.silu(values);
+      return scaled_silu(kernels, values, [&](float) { return activation_spec.alpha; });
     case Activation::kGeluTanh:
       return scaled_silu(kernels, values,
                          [](float v) { return 1.5957691216f * (1 + 0.044715f * v * v); });

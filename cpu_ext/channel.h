@@ -73,13 +73,13 @@ class Unit;
 // One process's view of a channel.
 struct Channel {
   Mailbox* mailboxes;
-  Round round;  // y is [unit][most_tokens]
-  int32_t units, most_tokens, top_k, groups;
+  Round round;  // y is [unit][max_num_tokens]
+  int32_t units, max_num_tokens, top_k, groups;
   // A unit with no thread of its own: `post` does its work.
   Unit* inline_unit;
 
   size_t row_floats() const { return size_t(groups) * kGroup; }
-  float* y_of(int unit) const { return round.y + size_t(unit) * most_tokens * row_floats(); }
+  float* y_of(int unit) const { return round.y + size_t(unit) * max_num_tokens * row_floats(); }
 
   void post(int layer, int tokens) const;
   // Waits for every unit, and sums their results into the first one's.

@@ -26,7 +26,7 @@ class DevicePass {
         if (view.possible(round.work[pair]) != Work::kFinish) continue;
         for (int block = 0; block < round.blocks[pair]; ++block)
           multiply_block(view, round.experts[pair], block,
-                         round.partial + (pair * shape_.most_blocks + block) * 2 * kGroup);
+                         round.partial + (pair * shape_.max_blocks + block) * 2 * kGroup);
       }
     }
   }

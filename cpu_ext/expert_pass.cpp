@@ -19,10 +19,10 @@ constexpr int kGroupsForEachTask = 128;
 // A thread's workspace holds gate/up results first, and sums of the down projection after.
 size_t workspace_floats(const PassShape& shape) {
   return std::max<size_t>(kBatchesForEachThread * kGateUpFloats,
-                          size_t(shape.most_tokens) * (kGroup + kRowPadding));
+                          size_t(shape.max_num_tokens) * (kGroup + kRowPadding));
 }
 
-size_t most_pairs(const PassShape& shape) { return size_t(shape.most_tokens) * shape.top_k; }
+size_t max_pairs(const PassShape& shape) { return size_t(shape.max_num_tokens) * shape.top_k; }
 
 int ceiling(int size, int step) { return (size + step - 1) / step; }
 
@@ -38,14 +38,14 @@ ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shap
     : kernels_(kernels),
       team_(team),
       shape_(shape),
-      pairs_(allocate<uint64_t>(most_pairs(shape))),
-      batches_(allocate<Batch>(most_pairs(shape) * shape.most_blocks)),
-      input_offsets_(allocate<int32_t>(most_pairs(shape))),
+      pairs_(allocate<uint64_t>(max_pairs(shape))),
+      batches_(allocate<Batch>(max_pairs(shape) * shape.max_blocks)),
+      input_offsets_(allocate<int32_t>(max_pairs(shape))),
       counting_(allocate<int32_t>(kBatchTokens)),
       gate_up_offsets_(allocate<int32_t>(kBatchTokens)),
-      sum_offsets_(allocate<int32_t>(most_pairs(shape))),
-      inputs_(allocate<ActivationChunks>(size_t(shape.most_tokens) * shape.groups)),
-      neurons_(allocate<ActivationChunks>(most_pairs(shape) * shape.most_blocks)),
+      sum_offsets_(allocate<int32_t>(max_pairs(shape))),
+      inputs_(allocate<ActivationChunks>(size_t(shape.max_num_tokens) * shape.groups)),
+      neurons_(allocate<ActivationChunks>(max_pairs(shape) * shape.max_blocks)),
       workspace_(allocate<float>(workspace_floats(shape) * team.size() + kRowPadding)),
       parts_left_(allocate<std::atomic<int>>(kBatchesForEachThread * team.size())) {
   for (int i = 0; i < kBatchTokens; ++i) counting_[i] = i, gate_up_offsets_[i] = i * kGateUpStride;
@@ -54,7 +54,7 @@ ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shap
 bool ExpertPass::run(const Layer& layer, const Round& round, int tokens) {
   layer_ = layer, round_ = round;
   view_ = LayerView(kernels_, layer_, shape_.groups);
-  if (tokens < 0 || tokens > shape_.most_tokens || !sort_pairs(tokens)) return false;
+  if (tokens < 0 || tokens > shape_.max_num_tokens || !sort_pairs(tokens)) return false;
   make_batches();
   if (batch_count_ == 0) {
     std::fill_n(round_.y, size_t(tokens) * shape_.groups * kGroup, 0.f);
@@ -138,7 +138,7 @@ void ExpertPass::multiply_gate_up(const Batch& batch, int row_tile, float* gate_
   float* out = gate_up + row_tile * kTileRows;
   for (int i = 0; i < batch.count; ++i) {
     const size_t block =
-        size_t(uint32_t(pairs_[batch.first + i])) * shape_.most_blocks + batch.block;
+        size_t(uint32_t(pairs_[batch.first + i])) * shape_.max_blocks + batch.block;
     if (batch.work == Work::kFinish)
       std::copy_n(round_.partial + block * 2 * kGroup + row_tile * kTileRows, kTileRows,
                   out + i * kGateUpStride);
@@ -152,12 +152,12 @@ void ExpertPass::multiply_gate_up(const Batch& batch, int row_tile, float* gate_
 
 // The pair's gate goes into the neurons' scale, so the down product is already weighted.
 void ExpertPass::activate(const Batch& batch, float* gate_up) {
-  const Mathematics& mathematics = layer_.mathematics;
+  const ActivationSpec& activation_spec = layer_.activation_spec;
   const float* biases = view_.gate_up_biases(batch.expert, batch.block);
   for (int i = 0; i < batch.count; ++i, gate_up += kGateUpStride) {
     const float gate = round_.gates[uint32_t(pairs_[batch.first + i])];
-    activate_block(kernels_, mathematics, gate, biases, gate_up);
-    view_.quantise(gate_up, gate_up + kGroup, mathematics.gate_on_input ? 1.f : gate,
+    activate_block(kernels_, activation_spec, gate, biases, gate_up);
+    view_.quantise(gate_up, gate_up + kGroup, activation_spec.gate_on_input ? 1.f : gate,
                    neurons_.get(), size_t(batch.block) * pair_count_ + batch.first + i);
   }
 }
@@ -192,7 +192,7 @@ void ExpertPass::run_gate_up() {
 void ExpertPass::add_down_biases(const Batch& batch, int first, int count, float* sums) const {
   const float* biases = view_.down_biases(batch.expert) + first;
   for (int i = batch.first; i < batch.first + batch.count; ++i) {
-    const float gate = layer_.mathematics.gate_on_input ? 1.f : round_.gates[uint32_t(pairs_[i])];
+    const float gate = layer_.activation_spec.gate_on_input ? 1.f : round_.gates[uint32_t(pairs_[i])];
     for (int column = 0; column < count; ++column)
       sums[sum_offsets_[i] + column] += gate * biases[column];
   }

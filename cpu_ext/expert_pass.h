@@ -10,10 +10,10 @@
 namespace hm {
 
 struct PassShape {
-  int32_t most_tokens;
+  int32_t max_num_tokens;
   int32_t top_k;
   int32_t groups;  // of the hidden size
-  int32_t most_blocks;
+  int32_t max_blocks;
   // Block b of expert e is this unit's if (e + b) % shards == shard.
   int32_t shard;
   int32_t shards;

@@ -81,7 +81,7 @@ struct Code {
 
 enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kRelu2 };
 
-struct Mathematics {
+struct ActivationSpec {
   Activation activation = Activation::kSilu;
   int32_t gated = true;
   float limit = __builtin_inff(), alpha = 1, beta = 0;
@@ -138,7 +138,7 @@ struct Layer {
   int32_t blocks;
   // [expert][block], for a unit that keeps its blocks apart. If null, they lie as in the pack.
   const BlockPlanes* places = nullptr;
-  Mathematics mathematics{};
+  ActivationSpec activation_spec{};
   Code code{};
   // Null, or for each expert: [block][gate, up][kGroup], then down's [groups * kGroup].
   const float* biases = nullptr;
@@ -156,7 +156,7 @@ struct Round {
   float* gates;
   int32_t* blocks;
   Work* work;
-  float* partial;  // [token][top_k][most_blocks][gate, up][kGroup], for Work::kFinish
+  float* partial;  // [token][top_k][max_blocks][gate, up][kGroup], for Work::kFinish
   float* y;        // [token]
 };
 

@@ -11,7 +11,7 @@ class LayerView {
       : kernels_(&kernels), layer_(&layer), groups_(groups) {}
 
   int gate_up_row_tiles() const {
-    return layer_->mathematics.input_matrices() * kGroup / kTileRows;
+    return layer_->activation_spec.input_matrices() * kGroup / kTileRows;
   }
 
   // What MXFP4's last bit adds depends on the other three, so its residual is of no use alone.

@@ -15,8 +15,8 @@ from vllm_hybrid_moe.bench.synthetic import (
     synthetic_layer,
 )
 from vllm_hybrid_moe.cli import main
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pool.local import LocalPool
-from vllm_hybrid_moe.runtime.reference import reference
 
 MODEL = Model(hidden=256, intermediate=256, experts=16, top_k=4)
 

@@ -15,8 +15,8 @@ import torch
 
 from support.layers import random_input, random_layer, random_plan, relative_error
 from vllm_hybrid_moe import __version__
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pool.local import LocalPool
-from vllm_hybrid_moe.runtime.reference import reference
 
 ROOT = Path(__file__).parents[1]
 

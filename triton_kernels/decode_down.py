@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.mathematics import weighted_outputs
+from vllm_hybrid_moe.triton_kernels.activation import weighted_outputs
 from vllm_hybrid_moe.triton_kernels.planes import BASE, CHUNKS, DOWN, GROUP
 from vllm_hybrid_moe.triton_kernels.vector_product import base_times_vector
 

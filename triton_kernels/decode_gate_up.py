@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.mathematics import activation, gated, neuron_inputs
+from vllm_hybrid_moe.triton_kernels.activation import activation, gated, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.planes import CHUNKS, FINISH, GATE_UP, GROUP, whole_block
 from vllm_hybrid_moe.triton_kernels.vector_product import base_times_vector
 

@@ -44,17 +44,17 @@ class ExpertPass:
 
     def __init__(
         self,
-        most_tokens: int,
+        max_num_tokens: int,
         top_k: int,
         experts: int,
         hidden: int,
-        most_blocks: int,
+        max_blocks: int,
         dtype: torch.dtype,
         device: torch.device | str,
         settings: LaunchSettings | None = None,
     ) -> None:
-        self.most_tokens, self.top_k, self.experts = most_tokens, top_k, experts
-        self.hidden, self.most_blocks = hidden, most_blocks
+        self.max_num_tokens, self.top_k, self.experts = max_num_tokens, top_k, experts
+        self.hidden, self.max_blocks = hidden, max_blocks
         self.settings = settings or settings_for(device)
         self.nbytes = 0
 
@@ -67,29 +67,29 @@ class ExpertPass:
                 allocate(count, torch.int16), allocate(count // CHUNK * 2, torch.float32)
             )
 
-        pairs, padded = most_tokens * top_k, groups_in(hidden) * GROUP
-        self.inputs = allocate_rotated(most_tokens * padded)
+        pairs, padded = max_num_tokens * top_k, groups_in(hidden) * GROUP
+        self.inputs = allocate_rotated(max_num_tokens * padded)
         # A neuron may be far outside float16's range when the layer's output is not.
         wide = torch.float32 if dtype == torch.float16 else dtype
-        self.neurons = allocate(pairs * most_blocks * GROUP, wide)
-        self.rotated_neurons = allocate_rotated(pairs * most_blocks * GROUP)
+        self.neurons = allocate(pairs * max_blocks * GROUP, wide)
+        self.rotated_neurons = allocate_rotated(pairs * max_blocks * GROUP)
         self.pair_outputs = allocate(pairs * padded, dtype)
         self.order = allocate(KINDS_OF_WORK * pairs, torch.int32)
-        most_tiles = pairs // min(TILE_TOKENS) + experts
-        self.tiles = allocate(KINDS_OF_WORK * most_tiles * 3, torch.int32)
+        max_tiles = pairs // min(TILE_TOKENS) + experts
+        self.tiles = allocate(KINDS_OF_WORK * max_tiles * 3, torch.int32)
         self.byte_shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=device)
 
     @classmethod
     def bytes_needed(
         cls,
-        most_tokens: int,
+        max_num_tokens: int,
         top_k: int,
         experts: int,
         hidden: int,
-        most_blocks: int,
+        max_blocks: int,
         dtype: torch.dtype,
     ) -> int:
-        sizes = (most_tokens, top_k, experts, hidden, most_blocks)
+        sizes = (max_num_tokens, top_k, experts, hidden, max_blocks)
         return cls(*sizes, dtype, "meta", LaunchSettings()).nbytes
 
     def begin(
@@ -106,7 +106,7 @@ class ExpertPass:
         """
         tokens = len(x)
         asked = (tokens, len(layer.bits), layer.blocks)
-        most = (self.most_tokens, self.experts, self.most_blocks)
+        most = (self.max_num_tokens, self.experts, self.max_blocks)
         if layer.hidden != self.hidden or any(a > b for a, b in zip(asked, most, strict=True)):
             raise HybridMoEError(
                 f"(tokens, experts, blocks) = {asked} at hidden size {layer.hidden} do not fit "
@@ -189,7 +189,7 @@ class Step(ABC):
 
     def _neurons(self, tiling: Tiling) -> int:
         """In one program of gate/up."""
-        return min(tiling.rows // self.layer.mathematics.input_matrices, GROUP)
+        return min(tiling.rows // self.layer.activation_spec.input_matrices, GROUP)
 
     def _run(self, work: Work, bases: Store, residuals: Store | None) -> None:
         neurons, columns = self.scratch.neurons, self.layer.blocks * GROUP

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.mathematics import weighted_outputs
+from vllm_hybrid_moe.triton_kernels.activation import weighted_outputs
 from vllm_hybrid_moe.triton_kernels.planes import DOWN, GROUP
 from vllm_hybrid_moe.triton_kernels.tile_product import expert_times_tile, open_tile
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.mathematics import activation, gated, neuron_inputs
+from vllm_hybrid_moe.triton_kernels.activation import activation, gated, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.planes import FINISH, GATE_UP, GROUP, whole_block
 from vllm_hybrid_moe.triton_kernels.tile_product import expert_times_tile, open_tile
 

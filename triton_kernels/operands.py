@@ -18,8 +18,8 @@ from vllm_hybrid_moe.layout import (
     RESIDUAL_BITS,
     SWIGLU,
     TILE_ROWS,
+    ActivationSpec,
     Code,
-    Mathematics,
     groups_in,
 )
 
@@ -95,7 +95,7 @@ class Tables(NamedTuple):
 
 
 class Format(NamedTuple):
-    """All that a kernel is compiled for, in plain numbers: layout.Code, and layout.Mathematics."""
+    """All that a kernel is compiled for, in plain numbers."""
 
     groups: int  # in the hidden size
     blocks: int  # in a slot
@@ -130,7 +130,7 @@ class LayerFormat:
     recipes: tuple[tuple[tuple[int, int], ...], ...]
     # (number, shards) under tensor parallelism, where `blocks` is the most that a shard has.
     shard: tuple[int, int]
-    mathematics: Mathematics
+    activation_spec: ActivationSpec
     code: Code
     # As in pack.PackedLayer: every shard has all of both.
     biases: Tensor | None
@@ -142,7 +142,7 @@ class LayerFormat:
         shape = layer.shape
         return cls.on(
             *(device, shape.hidden, -(-shape.blocks // shard[1]), shape.bits, layer.input_scale),
-            *(shard, shape.mathematics, shape.code, layer.biases, layer.codebook),
+            *(shard, shape.activation_spec, shape.code, layer.biases, layer.codebook),
         )
 
     @classmethod
@@ -154,7 +154,7 @@ class LayerFormat:
         bits: np.ndarray,
         input_scale: Tensor,
         shard: tuple[int, int] = (0, 1),
-        mathematics: Mathematics = SWIGLU,
+        activation_spec: ActivationSpec = SWIGLU,
         code: Code = NESTED,
         biases: Tensor | None = None,
         codebook: Tensor | None = None,
@@ -175,7 +175,16 @@ class LayerFormat:
             None if table is None else table.to(device).contiguous() for table in (biases, codebook)
         )
         return cls(
-            hidden, blocks, scale, on_device, recipes, shard, mathematics, code, biases, codebook
+            hidden,
+            blocks,
+            scale,
+            on_device,
+            recipes,
+            shard,
+            activation_spec,
+            code,
+            biases,
+            codebook,
         )
 
     @property
@@ -184,8 +193,8 @@ class LayerFormat:
 
     @cached_property
     def constants(self) -> Format:
-        code, mathematics = self.code, self.mathematics
-        spans, matrices = GROUP // code.span, mathematics.input_matrices
+        code, activation_spec = self.code, self.activation_spec
+        spans, matrices = GROUP // code.span, activation_spec.input_matrices
         return Format(
             groups=self.groups,
             blocks=self.blocks,
@@ -201,11 +210,11 @@ class LayerFormat:
             scales_in_slot=self.blocks * (matrices + 1) * GROUP * self.groups * code.scale_bytes,
             matrices=matrices,
             bias_floats=0 if self.biases is None else self.biases.shape[1],
-            activation=int(mathematics.activation),
-            limit=float(mathematics.limit),
-            alpha=float(mathematics.alpha),
-            beta=float(mathematics.beta),
-            gate_on_input=mathematics.gate_on_input,
+            activation=int(activation_spec.activation),
+            limit=float(activation_spec.limit),
+            alpha=float(activation_spec.alpha),
+            beta=float(activation_spec.beta),
+            gate_on_input=activation_spec.gate_on_input,
         )
 
     def base_bits(self, projection: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Device functions that find weights in an expert's planes. pack/tiles.py defines the order.
+"""Device functions that find weights in an expert's planes. formats/tiles.py defines the order.
 
 FORMAT is an operands.Format throughout.
 """

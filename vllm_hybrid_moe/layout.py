@@ -49,7 +49,7 @@ class Activation(IntEnum):
     RELU2 = 3
 
 
-class Mathematics(NamedTuple):
+class ActivationSpec(NamedTuple):
     """What a layer's experts compute. The defaults are plain SwiGLU.
 
     g = min(gate(x), limit), u = clamp(up(x), -limit, limit), y = down(activation(g) * (u + beta)).
@@ -113,7 +113,7 @@ class Code(NamedTuple):
         return self.kind != CodeKind.MXFP4
 
 
-SWIGLU = Mathematics()
+SWIGLU = ActivationSpec()
 NESTED = Code()
 MXFP4 = Code(CodeKind.MXFP4, 32, ScaleType.E8M0)
 GGML = Code(CodeKind.GGML)

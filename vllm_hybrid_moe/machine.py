@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 CGROUPS = Path("/sys/fs/cgroup")
 SYSTEM = Path("/sys/devices/system")
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+NVIDIA = "0x10de"
+DISPLAY_CLASS = "0x03"
 
 
 class Core(NamedTuple):
@@ -87,3 +90,13 @@ def cpu_name() -> str:
     if "model name" not in facts:
         return os.uname().machine
     return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+
+
+def nvidia_gpus() -> list[str]:
+    """The PCI addresses of NVIDIA GPUs, with or without a driver."""
+    return sorted(
+        device.name
+        for device in PCI_DEVICES.glob("*")
+        if (device / "vendor").read_text().strip() == NVIDIA
+        and (device / "class").read_text().startswith(DISPLAY_CLASS)
+    )

@@ -8,10 +8,10 @@ from support.layers import generator, random_input
 from vllm_hybrid_moe.calibrate.ablation import Ablation, ablate
 from vllm_hybrid_moe.calibrate.modulators import block_factors
 from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.moe.experts import open_experts
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Plan
-from vllm_hybrid_moe.runtime.experts import open_experts
-from vllm_hybrid_moe.runtime.reference import reference
 
 
 def test_losses_are_those_of_masking_one_pair_in_the_reference(prepared):

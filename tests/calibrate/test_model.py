@@ -12,8 +12,8 @@ from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.record import last_stream, record_gradients, record_inputs
 from vllm_hybrid_moe.calibrate.source import unquantised
 from vllm_hybrid_moe.calibrate.work import WorkFolder
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.layout import TokenFlag
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 
 CPU = torch.device("cpu")
 TOKENS = torch.randint(3, 259, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -44,7 +44,7 @@ def test_stage_by_stage_and_split_follow_transformers(family, tmp_path):
 def test_the_adapter_flags_padding_first_tokens_and_decoding(tiny):
     model, seen = from_pretrained(tiny.folder, threads=1), []
     experts = model.model.layers[0].mlp.experts
-    experts.register_forward_hook(lambda module, *_: seen.append(module.seam.flags.tolist()))
+    experts.register_forward_hook(lambda module, *_: seen.append(module.hook.flags.tolist()))
     mask = torch.tensor([[1, 1, 1], [0, 1, 1]])
     model.generate(TOKENS[:, :3], attention_mask=mask, max_new_tokens=2, do_sample=False)
     first, decode, padding = TokenFlag

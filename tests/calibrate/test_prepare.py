@@ -10,7 +10,7 @@ from support.models import tiny_model
 from support.text import byte_tokenizer
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.calibrate.quantiser import LayerJob
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
 
 EIGHT_WINDOWS = "--windows", "8"

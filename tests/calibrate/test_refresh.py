@@ -15,13 +15,13 @@ from vllm_hybrid_moe.calibrate.sample import Sample
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.experts import open_experts
+from vllm_hybrid_moe.moe.monitor import RoutingMonitor
+from vllm_hybrid_moe.moe.rules import follows_profile
 from vllm_hybrid_moe.routing.count_file import KIND, read_counts
 from vllm_hybrid_moe.routing.plan import make_plan
 from vllm_hybrid_moe.routing.profile import Profile
 from vllm_hybrid_moe.routing.usage import Usage
-from vllm_hybrid_moe.runtime.experts import open_experts
-from vllm_hybrid_moe.runtime.monitor import RoutingMonitor
-from vllm_hybrid_moe.runtime.rules import follows_profile
 
 TOKENS = 2048
 # Its couples are (7, 0) and (6, 1).

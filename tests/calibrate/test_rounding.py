@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from support.layers import MATHEMATICS, random_experts
+from support.layers import ACTIVATION_SPECS, random_experts
 from vllm_hybrid_moe.calibrate import rounding
 from vllm_hybrid_moe.calibrate.allocation import ERRORS, MeanRecipe, allocate
 from vllm_hybrid_moe.calibrate.rounding import BAND, factor, round_matrix
 from vllm_hybrid_moe.calibrate.source import neurons
 from vllm_hybrid_moe.calibrate.statistics import Routed, arrange, second_moment
+from vllm_hybrid_moe.formats.tiles import scale_values
 from vllm_hybrid_moe.native.rounding import round_groups
 from vllm_hybrid_moe.pack.layer import Expert
-from vllm_hybrid_moe.pack.tiles import scale_values
 
 
 def skewed_moment(size):
@@ -84,15 +84,15 @@ def test_arranging_keeps_the_function_however_few_tokens_came(tokens):
     assert (first_half - exact).norm() < 0.15 * exact.norm()
 
 
-@pytest.mark.parametrize("mathematics", MATHEMATICS.values(), ids=MATHEMATICS)
-def test_arranging_keeps_any_mathematics(mathematics):
+@pytest.mark.parametrize("activation_spec", ACTIVATION_SPECS.values(), ids=ACTIVATION_SPECS)
+def test_arranging_keeps_any_mathematics(activation_spec):
     torch.manual_seed(2)
-    (expert,) = random_experts(1, 64, 200, mathematics=mathematics)
+    (expert,) = random_experts(1, 64, 200, activation_spec=activation_spec)
     x, gates = torch.randn(50, 64), torch.rand(50)
-    arranged = arrange(expert, Routed(x, gates, x[:0]), x, mathematics).expert
+    arranged = arrange(expert, Routed(x, gates, x[:0]), x, activation_spec).expert
     assert not torch.equal(arranged.up, expert.up)
-    exact = expert.run(x, gates, mathematics)
-    assert (arranged.run(x, gates, mathematics) - exact).norm() < 1e-5 * exact.norm()
+    exact = expert.run(x, gates, activation_spec)
+    assert (arranged.run(x, gates, activation_spec) - exact).norm() < 1e-5 * exact.norm()
 
 
 @pytest.mark.parametrize("recipe", ["2+0", "2+2", "2.3+2.2", "3+2", "4+3"])

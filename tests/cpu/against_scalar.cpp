@@ -12,7 +12,7 @@ using namespace hm;
 
 namespace {
 
-constexpr int kTiles = 3, kMostTokens = 21, kRow = kTiles * kTileRows;
+constexpr int kTiles = 3, kMaxTokens = 21, kRow = kTiles * kTileRows;
 const Kernels &tested = *KERNELS(), &scalar = *scalar_kernels();
 std::mt19937 random_bits;
 int cases = 0;
@@ -133,7 +133,7 @@ void check_activations() {
 int main() {
   for (int high = 1; high <= 4; ++high)
     for (int low = 0; low <= (high == 1 ? 0 : 3); ++low)
-      for (int tokens = 1; tokens <= kMostTokens; ++tokens)
+      for (int tokens = 1; tokens <= kMaxTokens; ++tokens)
         for (bool along_groups : {false, true}) check_product(high, low, tokens, along_groups);
   for (int tokens : {1, 2, 3, 4, 5, 6, 7, 11, 16})
     for (bool along_groups : {false, true}) check_codes(tokens, along_groups);

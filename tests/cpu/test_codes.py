@@ -9,24 +9,24 @@ import torch
 from support.emulation import ROOT
 from support.layers import (
     ACTIVATION_ROUNDING,
+    ACTIVATION_SPECS,
     CODES,
-    MATHEMATICS,
     random_coded_layer,
     random_input,
     random_plan,
     relative_error,
 )
+from vllm_hybrid_moe.formats.paper import codebook
 from vllm_hybrid_moe.layout import GGML_BYTES, GGML_TYPES, GROUP, MXFP4, SWIGLU, Work
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.library import instruction_sets
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.layer import Plane
-from vllm_hybrid_moe.pack.paper import codebook
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan
-from vllm_hybrid_moe.runtime.reference import reference
 
 UNROTATED = [name for name in CODES if name != "nested"]
-GPT_OSS = MATHEMATICS["gpt-oss"]
+GPT_OSS = ACTIVATION_SPECS["gpt-oss"]
 
 
 def results(monkeypatch, layer, x, plan, threads=2, **options):
@@ -43,9 +43,9 @@ def worst_error(monkeypatch, layer, x, plan):
 
 
 @pytest.mark.parametrize("code", ["nested", "mxfp4", "int4-64-fp32-zeros", "paper"])
-@pytest.mark.parametrize("name", MATHEMATICS)
+@pytest.mark.parametrize("name", ACTIVATION_SPECS)
 def test_mathematics(monkeypatch, code, name):
-    layer = random_coded_layer(CODES[code], 3, 300, 200, mathematics=MATHEMATICS[name])
+    layer = random_coded_layer(CODES[code], 3, 300, 200, activation_spec=ACTIVATION_SPECS[name])
     for tokens in (1, 25):
         plan = random_plan(layer, tokens)
         assert (
@@ -56,8 +56,8 @@ def test_mathematics(monkeypatch, code, name):
 @pytest.mark.parametrize("name", ["gelu", "gelu-tanh", "gpt-oss"])
 def test_an_activation_is_right_far_below_the_rounding(monkeypatch, name):
     """The two GELUs differ by less than int8's rounding, which x = 0 and a lone neuron escape."""
-    mathematics = MATHEMATICS[name]._replace(biased=True)
-    layer = random_coded_layer(MXFP4, 16, 128, 128, mathematics=mathematics)
+    activation_spec = ACTIVATION_SPECS[name]._replace(biased=True)
+    layer = random_coded_layer(MXFP4, 16, 128, 128, activation_spec=activation_spec)
     layer.biases.zero_()
     layer.biases[:, 0] = torch.linspace(-3.5, 3.5, 16)
     layer.biases[:, GROUP] = 0.5
@@ -103,7 +103,7 @@ def test_an_outlier_coarsens_only_its_own_chunk(monkeypatch):
 @pytest.mark.parametrize("code", ["nested", "mxfp4", "int4-32-bf16", "paper"])
 @pytest.mark.parametrize("name", ["gpt-oss", "ungated"])
 def test_a_nan_reaches_its_own_token_and_no_other(monkeypatch, code, name):
-    layer = random_coded_layer(CODES[code], 2, 128, 128, mathematics=MATHEMATICS[name])
+    layer = random_coded_layer(CODES[code], 2, 128, 128, activation_spec=ACTIVATION_SPECS[name])
     x = random_input(3, 128)
     x[1, 5] = torch.nan
     for y in results(monkeypatch, layer, x, random_plan(layer, 3)):
@@ -112,7 +112,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(monkeypatch, code, name):
 
 @pytest.mark.parametrize("code", ["nested", "mxfp4", "paper"])
 def test_the_down_bias_is_added_once_across_shards_and_for_any_width_but_none(monkeypatch, code):
-    layer = random_coded_layer(CODES[code], 4, 128, 384, mathematics=GPT_OSS)
+    layer = random_coded_layer(CODES[code], 4, 128, 384, activation_spec=GPT_OSS)
     layer.biases[:, -128:] *= 20
     plan, x = random_plan(layer, 9), random_input(9, 128)
     plan.blocks[0, 0], plan.blocks[1] = 0, 1
@@ -123,11 +123,11 @@ def test_the_down_bias_is_added_once_across_shards_and_for_any_width_but_none(mo
 
 @pytest.mark.parametrize("code", CODES)
 @pytest.mark.parametrize(
-    "mathematics",
-    [SWIGLU, GPT_OSS, MATHEMATICS["ungated-biased"], MATHEMATICS["gate-on-input-biased"]],
+    "activation_spec",
+    [SWIGLU, GPT_OSS, ACTIVATION_SPECS["ungated-biased"], ACTIVATION_SPECS["gate-on-input-biased"]],
 )
-def test_finishing_a_devices_partial_gate_up(code, mathematics):
-    layer = random_coded_layer(CODES[code], 2, 200, 256, mathematics=mathematics)
+def test_finishing_a_devices_partial_gate_up(code, activation_spec):
+    layer = random_coded_layer(CODES[code], 2, 200, 256, activation_spec=activation_spec)
     plan, x = random_plan(layer, 7), random_input(7, 200)
     plan = Plan(plan.experts, plan.gates, torch.ones_like(plan.critical), plan.blocks)
     bases = [layer.dequantise(expert, precise=False) for expert in range(2)]

@@ -14,15 +14,15 @@ from support.layers import (
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.expert import Expert
+from vllm_hybrid_moe.formats.rotation import rotate
 from vllm_hybrid_moe.layout import BASE_BITS, GATE_UP, GROUP, RESIDUAL_BITS, Work
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.library import instruction_set, instruction_sets
 from vllm_hybrid_moe.native.unit import Shard
-from vllm_hybrid_moe.pack.expert import Expert
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
-from vllm_hybrid_moe.pack.rotation import rotate
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan
-from vllm_hybrid_moe.runtime.reference import reference
 
 
 @pytest.fixture(params=list(instruction_sets()))

@@ -17,9 +17,9 @@ from support.devices import (
 )
 from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.moe.gpu.slots import Gatherer
 from vllm_hybrid_moe.routing import admission
 from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
-from vllm_hybrid_moe.runtime.device.slots import Gatherer
 
 MIXED = [random_layer(8, 128, 128, seed=seed) for seed in range(2)]
 UNIFORM = [random_layer(8, 256, 256, (2, 2), seed) for seed in range(2)]
@@ -73,7 +73,7 @@ def test_cache_follows_prefill_and_then_a_change_of_topic(device, prompt_gatheri
         run(200, (4, 7))
         for _ in range(6):
             work.before_step()
-            work.device.mark().synchronize()
+            work.device.record_event().synchronize()
             time.sleep(0.01)
         assert held() == [[4, 7]] * 2
         for _ in range(40):
@@ -96,12 +96,12 @@ def test_no_step_sees_a_slot_being_replaced(packed, eagerness, monkeypatch, prom
                 step = random_step(layer, 3, seed)
                 results.append((layer, step, layer(*step)))
             # As in vLLM, the host is up to two steps ahead.
-            marks.append(device.mark())
+            marks.append(device.record_event())
             for mark in marks[-3:-2]:
                 mark.synchronize()
             if seed % 5 == 0:
-                with device.side_lane():
-                    device.mark().synchronize()
+                with device.copy_stream():
+                    device.record_event().synchronize()
         marks[-1].synchronize()
         assert work.cache.copies > 5
         assert_as_the_pool_alone(results)

@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from support.devices import GPUS, ROUTER, RULE, expected, make_device, random_step, split_model
 from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
+from vllm_hybrid_moe.moe.gpu.cuda import MemoryHandoff
+from vllm_hybrid_moe.moe.gpu.interface import triton_kernels
+from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
 from vllm_hybrid_moe.plugin.step import allocate_flags, fill_flags
-from vllm_hybrid_moe.pool.base import FOR_HOST
+from vllm_hybrid_moe.pool.base import FOR_CPU
 from vllm_hybrid_moe.pool.local import LocalPool
-from vllm_hybrid_moe.runtime.device.cuda import MemoryHandoff
-from vllm_hybrid_moe.runtime.device.interface import triton_kernels
-from vllm_hybrid_moe.runtime.device.layer import SplitLayer
-from vllm_hybrid_moe.runtime.device.workspace import Engine, Workspace
 from vllm_hybrid_moe.triton_kernels.launch import Launch, recording
 
 PACKED = random_layer(8, 128, 256, (2, 2))
@@ -50,7 +50,7 @@ class Operations(TorchDispatchMode):
 def on_fake_gpu():
     """A device that can neither copy nor mark, so any attempt to wait fails."""
     with (
-        LocalPool({0: PACKED}, 2, 1, waiting=FOR_HOST) as pool,
+        LocalPool({0: PACKED}, 2, 1, waiting=FOR_CPU) as pool,
         FakeTensorMode(allow_non_fake_inputs=True),
         recording() as launches,
     ):
@@ -60,8 +60,8 @@ def on_fake_gpu():
             connect=lambda _: listed_hand_off(launches),
             host_buffer=lambda shape, dtype: torch.zeros(shape, dtype=dtype),
         )
-        work = Workspace(Engine(device, 64, torch.bfloat16), pool, "never")
-        layer = SplitLayer(work, 0, RULE, ROUTER)
+        work = Workspace(DeviceSpec(device, 64, torch.bfloat16), pool, "never")
+        layer = HybridMoELayer(work, 0, RULE, ROUTER)
         warm_up = launches.copy()
         launches.clear()
         yield layer, warm_up, launches

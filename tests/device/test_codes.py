@@ -7,8 +7,8 @@ import pytest
 from support.devices import FAST_DEVICES, RULE, expected, make_device, random_step, split_model
 from support.layers import (
     ACTIVATION_ROUNDING,
+    ACTIVATION_SPECS,
     CODES,
-    MATHEMATICS,
     random_coded_layer,
     relative_error,
 )
@@ -25,13 +25,15 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("code", "mathematics"), CASES)
+@pytest.mark.parametrize(("code", "activation_spec"), CASES)
 @pytest.mark.parametrize(("shards", "stream_from"), [(1, "never"), (2, "never"), (2, 1)])
 @pytest.mark.parametrize("device", FAST_DEVICES)
-def test_place_and_shards_change_only_rounding(device, shards, stream_from, code, mathematics):
+def test_place_and_shards_change_only_rounding(device, shards, stream_from, code, activation_spec):
     if code == "paper":
         pytest.importorskip("gguf")
-    packed = random_coded_layer(CODES[code], 4, 200, 300, mathematics=MATHEMATICS[mathematics])
+    packed = random_coded_layer(
+        CODES[code], 4, 200, 300, activation_spec=ACTIVATION_SPECS[activation_spec]
+    )
     total = 0
     for number in range(shards):
         options = stream_from, Shard(number, shards), NARROWING

@@ -19,15 +19,15 @@ from support.devices import (
 from support.layers import ACTIVATION_ROUNDING, relative_error
 from vllm_hybrid_moe.bench.device import split_layer
 from vllm_hybrid_moe.bench.synthetic import Model, synthetic_layer
+from vllm_hybrid_moe.moe.gpu import costs
+from vllm_hybrid_moe.moe.gpu.emulated_kernels import EmulatedStep
+from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import write_pack
 from vllm_hybrid_moe.pool.ray_pool import RayPool
 from vllm_hybrid_moe.routing.placement import Costs
-from vllm_hybrid_moe.runtime.device import costs
-from vllm_hybrid_moe.runtime.device.host_kernels import HostStep
-from vllm_hybrid_moe.runtime.device.layer import SplitLayer
-from vllm_hybrid_moe.runtime.device.workspace import Engine, Workspace
 
 
 @pytest.fixture
@@ -60,17 +60,17 @@ def test_the_pools_costs_are_told_apart(layer, clock, monkeypatch):
 
 
 def test_the_device_runs_every_pair_that_it_is_timed_for(layer, clock, monkeypatch):
-    def run(step, table, pairs, run=HostStep._run):
+    def run(step, table, pairs, run=EmulatedStep._run):
         clock.now += 5 * int((pairs[2] * (pairs[3] > 0)).sum())
         run(step, table, pairs)
 
-    monkeypatch.setattr(HostStep, "_run", run)
+    monkeypatch.setattr(EmulatedStep, "_run", run)
     assert layer.pair_seconds() == 5 * layer.layout.blocks
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_real_kernels_can_be_timed(device):
-    engine = Engine(make_device(device), 2, torch.float32)
+    engine = DeviceSpec(make_device(device), 2, torch.float32)
     with split_layer(engine, mixed_layer(2, 128, 128), 2, RULE, 0, 1) as layer:
         assert layer.pair_seconds() > 0
         step = random_step(layer, 2)
@@ -82,13 +82,16 @@ def test_two_units_are_measured_and_share_a_streamed_step(tmp_path):
     import ray
 
     write_pack(tmp_path / "pack.gguf", Origin("", "", ""), {0: mixed_layer(16, 128, 384)})
-    pack, engine = Pack(tmp_path / "pack.gguf"), Engine(make_device("native"), 128, torch.float32)
+    pack, engine = (
+        Pack(tmp_path / "pack.gguf"),
+        DeviceSpec(make_device("native"), 128, torch.float32),
+    )
     with RayPool(pack, [0], ROUTER.top_k, 2, units=2, waiting=engine.waiting) as pool:
         work = Workspace(engine, pool, stream_from=8)
         assert work.costs.units == 2 and min(work.costs[:3]) > 0
         # So that link and pool each take a part, whatever this machine's speed.
         work.costs = Costs(1e-4, 0, 1, units=2)
-        layer, before = SplitLayer(work, 0, RULE, ROUTER), work.streamer.sent_bytes
+        layer, before = HybridMoELayer(work, 0, RULE, ROUTER), work.streamer.sent_bytes
         step = random_step(layer, 100)
         assert_as_the_pool_alone([(layer, step, layer(*step))])
         assert 0 < work.streamer.sent_bytes - before < 0.8 * pack.nbytes

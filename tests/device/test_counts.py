@@ -33,7 +33,7 @@ def test_replays_and_long_steps_count_each_token_once(device, link_byte):
         before = layer.workspace.streamer.sent_bytes
         layer(*long)
         assert (layer.workspace.streamer.sent_bytes > before) == (link_byte == 0)
-        device.mark().synchronize()
+        device.record_event().synchronize()
         with ThreadPoolExecutor(1) as monitor:
             counts = monitor.submit(lambda: layer.counts).result()
         assert counts.tolist() == counts_of(layer, short, short, short, long)
@@ -43,10 +43,10 @@ def test_reading_neither_waits_for_the_device_nor_queues_work():
     with split_model(device := LateDevice((0.0, 0.0), seed=0), [PACKED], 0.5) as (layer,):
         first, second = random_step(layer, 4), random_step(layer, 7, seed=1)
         layer(*first)
-        device.mark().synchronize()
+        device.record_event().synchronize()
         layer(*second)
         queued, earlier = len(device.lane), layer.counts
         assert len(device.lane) == queued > 0
-        device.mark().synchronize()
+        device.record_event().synchronize()
         assert earlier.tolist() == counts_of(layer, first)
         assert layer.counts.tolist() == counts_of(layer, first, second)

@@ -12,7 +12,7 @@ from support.engines import engine, generate, mean_error
 from support.families import PRECISE, as_packed, build
 from support.models import tiny_model
 from support.servers import user_environment
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 pytestmark = pytest.mark.slow
 

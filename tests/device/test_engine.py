@@ -12,8 +12,8 @@ import torch
 from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.native.channel import Status
-from vllm_hybrid_moe.runtime.device.self_test import require_sound
 
 pytestmark = pytest.mark.slow
 
@@ -77,11 +77,11 @@ def log_probabilities(output):
 
 def from_reference(model, prompt, output, **settings):
     from vllm_hybrid_moe.adapters.skeleton import load_skeleton
+    from vllm_hybrid_moe.checkpoint.reader import Checkpoint
     from vllm_hybrid_moe.config import Settings
-    from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+    from vllm_hybrid_moe.moe.experts import open_experts
+    from vllm_hybrid_moe.moe.reference import reference
     from vllm_hybrid_moe.routing.plan import make_plan
-    from vllm_hybrid_moe.runtime.experts import open_experts
-    from vllm_hybrid_moe.runtime.reference import reference
 
     experts = open_experts(model, Settings.parse({"threads": 1, **settings}))
 
@@ -216,7 +216,7 @@ def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkey
     from vllm.model_executor.model_loader import get_model
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr("vllm_hybrid_moe.plugin.host.platform.refuse", lambda _: None)
+    monkeypatch.setattr("vllm_hybrid_moe.cpu_engine.platform.refuse", lambda _: None)
     is_mtp, speculation = method == "mtp", {"method": method, "num_speculative_tokens": 1}
     target = with_prediction_layer(tmp_path) if is_mtp else model
     if not is_mtp:

@@ -22,8 +22,8 @@ from support.layers import (
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.moe.gpu.cuda import connect
 from vllm_hybrid_moe.native.cuda import Driver
-from vllm_hybrid_moe.runtime.device.cuda import connect
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "cpu_ext"
@@ -126,7 +126,7 @@ def test_thread_sanitizer_finds_no_race_in_many_rounds(tmp_path):
 def test_many_rounds_between_processes(tmp_path):
     from support.models import tiny_model
     from vllm_hybrid_moe.config import Settings
-    from vllm_hybrid_moe.runtime.experts import open_experts
+    from vllm_hybrid_moe.moe.experts import open_experts
 
     tiny_model(tmp_path)
     experts = open_experts(tmp_path, Settings.parse({"pool": "ray", "units": 2, "threads": 2}))

@@ -21,13 +21,13 @@ from support.devices import (
 from support.layers import ACTIVATION_ROUNDING, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Work
+from vllm_hybrid_moe.moe.gpu.emulated_kernels import EmulatedStep
+from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
+from vllm_hybrid_moe.moe.gpu.self_test import require_sound
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.channel import Status
 from vllm_hybrid_moe.native.unit import Shard, Unit
 from vllm_hybrid_moe.routing.router import select_experts
-from vllm_hybrid_moe.runtime.device.host_kernels import HostStep
-from vllm_hybrid_moe.runtime.device.layer import SplitLayer
-from vllm_hybrid_moe.runtime.device.self_test import require_sound
-from vllm_hybrid_moe.runtime.reference import reference
 
 SMALL = mixed_layer(experts=4, hidden=128, intermediate=128)
 ODD = mixed_layer(experts=6, hidden=200, intermediate=300, seed=1)
@@ -51,7 +51,7 @@ def test_odd_sizes_widths_and_several_rounds(device, tokens):
         x, logits, flags = step = random_step(layer, tokens)
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
         chosen = [part.to(x.device) for part in select_experts(logits.cpu(), ROUTER)]
-        unrouted = SplitLayer(layer.workspace, 1, NARROWING, None)
+        unrouted = HybridMoELayer(layer.workspace, 1, NARROWING, None)
         y = unrouted.routed(x, *chosen, flags)
         assert relative_error(y, expected(layer, *step)) < ACTIVATION_ROUNDING
 
@@ -72,7 +72,7 @@ def test_tensor_parallel_shards_add_up(device, shards, stream_from):
 def test_device_runs_its_experts_while_the_pool_holds_the_request(monkeypatch):
     """The unit starts only once the device has run its pairs, so any other order would stall."""
     device_is_done, seen = threading.Event(), []
-    serve, run_base = Unit.serve, HostStep.run_base
+    serve, run_base = Unit.serve, EmulatedStep.run_base
 
     def run_and_look(step, bases):
         run_base(step, bases)
@@ -80,7 +80,7 @@ def test_device_runs_its_experts_while_the_pool_holds_the_request(monkeypatch):
         device_is_done.set()
 
     monkeypatch.setattr(Unit, "serve", lambda *args: device_is_done.wait() and serve(*args))
-    monkeypatch.setattr(HostStep, "run_base", run_and_look)
+    monkeypatch.setattr(EmulatedStep, "run_base", run_and_look)
     with split_model(make_device("native"), [ODD], 1) as (layer,):
         channel = layer.workspace.pool.channel
         x, logits, flags = step = random_step(layer, 5)
@@ -107,7 +107,7 @@ def test_watchdog_frees_the_device_and_the_step_is_refused(device, why, monkeypa
             work.pool.channel.end(why)
         for layer in layers:
             layer(*random_step(layer, 2))
-        work.device.mark().synchronize()
+        work.device.record_event().synchronize()
         assert work.pool.channel.status() == why
         for refusing in (work.check, work.before_step):
             with pytest.raises(HybridMoEError, match="was dropped"):

@@ -20,12 +20,12 @@ from support.devices import (
 )
 from support.layers import ACTIVATION_ROUNDING, relative_error
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.gpu.slots import SlotLayout
+from vllm_hybrid_moe.moe.gpu.streaming import GpuStreamer
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.placement import Costs
 from vllm_hybrid_moe.routing.plan import Rule
-from vllm_hybrid_moe.runtime.device.slots import SlotLayout
-from vllm_hybrid_moe.runtime.device.streaming import Streamer
 
 PACKED = [mixed_layer(16, 128, 256, seed=seed) for seed in range(2)]
 FREE_LINK = Costs(link_byte=0, pool_byte=1, pool_pair=1)
@@ -85,12 +85,12 @@ def test_only_what_the_plan_needs_is_sent_and_only_once(device, monkeypatch):
 @pytest.mark.parametrize("shard", [WHOLE, Shard(1, 2)])
 @pytest.mark.parametrize("device", DEVICES)
 def test_experts_go_widest_first_and_only_as_far_as_any_pair_runs(device, shard, monkeypatch):
-    packed, waves, send = mixed_layer(6, 128, 512), [], Streamer.send
+    packed, waves, send = mixed_layer(6, 128, 512), [], GpuStreamer.send
     rule = Rule(decode_threshold=0.7, width_thresholds=(0, 0.3, 0.6, 0.85))
     with split_model(make_device(device), [packed], 0, 2, shard, rule) as (layer,):
         work = layer.workspace
         work.costs, before = FREE_LINK, work.streamer.sent_bytes
-        monkeypatch.setattr(Streamer, "send", lambda *args: waves.append(args[2]) or send(*args))
+        monkeypatch.setattr(GpuStreamer, "send", lambda *args: waves.append(args[2]) or send(*args))
         x, logits, flags = random_step(layer, 5)
         flags.fill_(TokenFlag.DECODE.value)
         y, plan = layer(x, logits, flags), plan_of(layer, logits, flags)
@@ -118,7 +118,7 @@ def test_no_buffer_is_refilled_while_in_use(eagerness):
             layer.workspace.costs = costs
             step = random_step(layer, tokens, seed)
             results.append((layer, step, layer(*step)))
-        device.mark().synchronize()
+        device.record_event().synchronize()
         assert_as_the_pool_alone(results)
 
 

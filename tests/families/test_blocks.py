@@ -12,7 +12,7 @@ from support.families import PRECISE, lacking_one_feature
 from support.layers import relative_error
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.runtime.experts import open_experts
+from vllm_hybrid_moe.moe.experts import open_experts
 
 pytestmark = [
     pytest.mark.slow,
@@ -59,7 +59,7 @@ def configured(folder, **overrides):
     from vllm.model_executor.layers.fused_moe import config as layer_config
     from vllm.plugins import load_general_plugins
 
-    from vllm_hybrid_moe.plugin.host.routing import supply_routing
+    from vllm_hybrid_moe.cpu_engine.routing import supply_routing
     from vllm_hybrid_moe.plugin.loading import install
 
     load_general_plugins()

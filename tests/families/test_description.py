@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from support.families import CONFIGS, expert_modules, weights_of
+from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import Activation, Mathematics
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.families import Family
+from vllm_hybrid_moe.layout import Activation, ActivationSpec
 
 SMALL = {"hidden_size": 6, "intermediate_size": 4, "num_experts": 2, "num_experts_per_tok": 1}
 SMALL["num_hidden_layers"] = 4
@@ -41,14 +41,14 @@ def test_which_layers_have_experts(config, layers):
 
 def test_the_mathematics_that_published_configurations_leave_to_the_code():
     def of(**config):
-        return Family(config).mathematics
+        return Family(config).activation_spec
 
-    shifted = Mathematics(limit=7, alpha=1.702, beta=1)
+    shifted = ActivationSpec(limit=7, alpha=1.702, beta=1)
     assert of(model_type="gpt_oss", hidden_act="silu") == shifted._replace(biased=True)
     assert of(model_type="minimax_m3_vl", text_config={"hidden_act": "swigluoai"}) == shifted
-    assert of(model_type="kimi_k25", text_config={"model_type": "kimi_k2"}) == Mathematics()
+    assert of(model_type="kimi_k25", text_config={"model_type": "kimi_k2"}) == ActivationSpec()
     omni = of(model_type="other", llm_config={"model_type": "nemotron_h"})
-    assert omni == Mathematics(Activation.RELU2, gated=False)
+    assert omni == ActivationSpec(Activation.RELU2, gated=False)
 
 
 def apart(prefix, gate="gate_proj", up="up_proj", down="down_proj"):

@@ -25,8 +25,8 @@ from vllm_hybrid_moe.calibrate.generation import generate
 from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.calibrate.source import unquantised
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
 
 CPU = torch.device("cpu")

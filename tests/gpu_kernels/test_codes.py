@@ -22,7 +22,7 @@ from support.kernels import (
     residual_store,
     routes_of,
 )
-from support.layers import CODES, MATHEMATICS, generator, random_coded_layer, random_input
+from support.layers import ACTIVATION_SPECS, CODES, generator, random_coded_layer, random_input
 from vllm_hybrid_moe.layout import (
     CODEBOOK_SHAPE,
     DOWN,
@@ -33,9 +33,9 @@ from vllm_hybrid_moe.layout import (
     SWIGLU,
     Work,
 )
+from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Plan, Rule
-from vllm_hybrid_moe.runtime.device.self_test import require_sound
 from vllm_hybrid_moe.triton_kernels.ggml_blocks import iq1_m, q2_k, q4_k
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED, recording
 
@@ -57,8 +57,8 @@ def one_pair(expert, critical, blocks):
 @both_forms
 @pytest.mark.parametrize("name", [name for name in CODES if name != "nested"])
 def test_each_code_at_an_odd_number_of_groups(device, grouped, name):
-    mathematics = MATHEMATICS["gpt-oss"] if name == "mxfp4" else SWIGLU
-    layer = coded_layer(name, 2, 320, 256, mathematics=mathematics)
+    activation_spec = ACTIVATION_SPECS["gpt-oss"] if name == "mxfp4" else SWIGLU
+    layer = coded_layer(name, 2, 320, 256, activation_spec=activation_spec)
     plan = Plan(*map(torch.cat, zip(one_pair(0, False, 1), one_pair(1, grouped, 2), strict=True)))
     check(layer, random_input(2, 320), plan, grouped, device)
 
@@ -67,7 +67,7 @@ def test_each_code_at_an_odd_number_of_groups(device, grouped, name):
 @both_forms
 @pytest.mark.parametrize("name", ["int4-64-fp32-zeros", "paper"])
 def test_ungated_experts_in_other_codes(device, grouped, name):
-    layer = coded_layer(name, 2, 128, 256, mathematics=MATHEMATICS["ungated"])
+    layer = coded_layer(name, 2, 128, 256, activation_spec=ACTIVATION_SPECS["ungated"])
     check(layer, random_input(1, 128), one_pair(1, grouped, 2), grouped, device)
 
 
@@ -104,7 +104,7 @@ def test_the_self_test_passes_with_halved_and_skipped_pairs(device, code, monkey
     """Against the pool, and with a grid of its own, so that it needs no gguf."""
     grid = torch.randint(-1, 2, CODEBOOK_SHAPE, generator=generator(0), dtype=torch.int8)
     monkeypatch.setattr(layers, "codebook", lambda: grid)
-    packed = random_coded_layer(code, 2, 128, 256, mathematics=MATHEMATICS["gpt-oss"])
+    packed = random_coded_layer(code, 2, 128, 256, activation_spec=ACTIVATION_SPECS["gpt-oss"])
     rule = Rule(count=1, tiers=bytes([0, 0, 1, 0, 0, 1, 2, 0]))
     with split_model(make_device(device), [packed], 0.5, 100, rule=rule) as (layer,):
         require_sound(layer)
@@ -127,7 +127,7 @@ def decode_superblocks(data, codebook, out, TYPE: tl.constexpr, CHUNKS: tl.const
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_superblocks_decode_bit_for_bit_as_gguf(device, name):
     gguf = pytest.importorskip("gguf")
-    from vllm_hybrid_moe.pack.paper import codebook
+    from vllm_hybrid_moe.formats.paper import codebook
 
     kind, count = gguf.GGMLQuantizationType[name], 32
     size = gguf.GGML_QUANT_SIZES[kind][1]

@@ -29,9 +29,9 @@ from support.layers import (
 )
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import BASE_BITS, GROUP, LARGEST_SCALE_BYTE, RESIDUAL_BITS, Work
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Expert, LayerShape, Plane
 from vllm_hybrid_moe.routing.plan import Plan
-from vllm_hybrid_moe.runtime.reference import reference
 from vllm_hybrid_moe.triton_kernels.launch import recording
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, routes_of
-from support.layers import MATHEMATICS, random_input, random_layer, random_plan, relative_error
+from support.layers import ACTIVATION_SPECS, random_input, random_layer, random_plan, relative_error
 from vllm_hybrid_moe.layout import GROUP, SWIGLU, Work
 
 UNTOUCHED = 12345.0
@@ -13,17 +13,17 @@ UNTOUCHED = 12345.0
 @pytest.mark.parametrize("device", DEVICES)
 @both_forms
 @pytest.mark.parametrize(
-    ("hidden", "intermediate", "seed", "mathematics"),
+    ("hidden", "intermediate", "seed", "activation_spec"),
     [
-        (128, 128, 0, MATHEMATICS["gate-on-input-biased"]),
-        (128, 256, 0, MATHEMATICS["ungated-biased"]),
+        (128, 128, 0, ACTIVATION_SPECS["gate-on-input-biased"]),
+        (128, 256, 0, ACTIVATION_SPECS["ungated-biased"]),
         (1200, 200, 1, SWIGLU),
     ],
 )
 def test_partials_are_the_bare_base_products(
-    device, grouped, hidden, intermediate, seed, mathematics
+    device, grouped, hidden, intermediate, seed, activation_spec
 ):
-    layer, tokens = random_layer(6, hidden, intermediate, None, seed, mathematics), 5
+    layer, tokens = random_layer(6, hidden, intermediate, None, seed, activation_spec), 5
     x, plan = random_input(tokens, hidden, seed), random_plan(layer, tokens, 3, seed)
     x[0] *= 3000
     step = begin(layer, x.to(device), routes_of(plan, Work.FINISH, device), grouped)
@@ -35,7 +35,7 @@ def test_partials_are_the_bare_base_products(
     for token, rank in plan.critical.nonzero().tolist():
         gate, up, _ = layer.dequantise(plan.experts[token, rank].item(), precise=False)
         width = plan.blocks[token, rank]
-        for half, matrix in enumerate((gate, up) if mathematics.gated else (up,)):
+        for half, matrix in enumerate((gate, up) if activation_spec.gated else (up,)):
             products = torch.nn.functional.pad(matrix @ x[token], (0, -len(up) % GROUP))
             expected[token, rank, :width, half] = products.view(-1, GROUP)[:width]
     assert torch.equal(partial.cpu() == UNTOUCHED, expected == UNTOUCHED)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from support.layers import (
+    ACTIVATION_SPECS,
     CODES,
-    MATHEMATICS,
     assemble_layer,
     random_coded_expert,
     random_coded_layer,
@@ -13,12 +13,12 @@ from support.layers import (
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.exact import encode_exactly, int4_code
+from vllm_hybrid_moe.formats.paper import Importance, codebook, quantise_as_paper
 from vllm_hybrid_moe.layout import GGML, MXFP4
 from vllm_hybrid_moe.native import ggml
 from vllm_hybrid_moe.pack.container import Origin
-from vllm_hybrid_moe.pack.exact import encode_exactly, int4_code
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
-from vllm_hybrid_moe.pack.paper import Importance, codebook, quantise_as_paper
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import relabel, write_pack
 
@@ -53,7 +53,7 @@ def test_a_four_bit_source_is_kept_exactly(code, group, source_bits):
 
 
 def test_gpt_oss_is_within_the_allowance_with_its_padding_and_biases():
-    shape = LayerShape.uniform(128, 2880, 2880, MXFP4, MATHEMATICS["gpt-oss"])
+    shape = LayerShape.uniform(128, 2880, 2880, MXFP4, ACTIVATION_SPECS["gpt-oss"])
     biases = 32 * shape.bias_floats / shape.expert_weights
     assert bits_for_each_weight([shape], *Plane) + biases <= 4.25 + 0.3
 
@@ -87,14 +87,16 @@ def test_a_group_that_cannot_be_kept_is_refused():
 
 
 @pytest.mark.parametrize("code", CODES)
-@pytest.mark.parametrize("mathematics", ["gpt-oss", "ungated-biased", "gelu"])
-def test_code_and_mathematics_survive_the_file(tmp_path, code, mathematics):
-    layer = random_coded_layer(CODES[code], 2, 160, 96, mathematics=MATHEMATICS[mathematics])
+@pytest.mark.parametrize("activation_spec", ["gpt-oss", "ungated-biased", "gelu"])
+def test_code_and_mathematics_survive_the_file(tmp_path, code, activation_spec):
+    layer = random_coded_layer(
+        CODES[code], 2, 160, 96, activation_spec=ACTIVATION_SPECS[activation_spec]
+    )
     write_pack(path := tmp_path / "experts.gguf", Origin("model", "0000", code), {4: layer})
     relabel(path, "1234")
     (pack := Pack(path)).verify()
     shape = pack.layers[4].shape
-    assert (shape.code, shape.mathematics) == (CODES[code], MATHEMATICS[mathematics])
+    assert (shape.code, shape.activation_spec) == (CODES[code], ACTIVATION_SPECS[activation_spec])
     assert pack.origin == ("model", "1234", code)
     read, written = (each.dequantise(1, precise=True) for each in (pack.layers[4], layer))
     assert all(map(torch.equal, (*read, *(read.biases or ())), (*written, *(written.biases or ()))))
@@ -102,8 +104,8 @@ def test_code_and_mathematics_survive_the_file(tmp_path, code, mathematics):
 
 @pytest.mark.parametrize("name", ["gpt-oss", "ungated-biased"])
 def test_biases_are_stored_as_they_came(name):
-    layer = random_coded_layer(CODES["nested"], 2, 160, 300, mathematics=MATHEMATICS[name])
-    source = random_experts(2, 160, 300, mathematics=MATHEMATICS[name])[1]
+    layer = random_coded_layer(CODES["nested"], 2, 160, 300, activation_spec=ACTIVATION_SPECS[name])
+    source = random_experts(2, 160, 300, activation_spec=ACTIVATION_SPECS[name])[1]
     assert all(map(torch.equal, layer.dequantise(1, precise=False).biases, source.biases))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.models import tiny_model
 from support.sources import FORMATS, save_quantised
-from vllm_hybrid_moe.pack import checkpoint
+from vllm_hybrid_moe.checkpoint import reader as checkpoint
 from vllm_hybrid_moe.pack.convert import resolve_recipe
 
 

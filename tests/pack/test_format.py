@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from support.layers import (
+    ACTIVATION_SPECS,
     CODES,
-    MATHEMATICS,
     generator,
     quantise_layer,
     random_coded_layer,
@@ -19,16 +19,16 @@ from support.layers import (
     random_layer,
     relative_error,
 )
+from vllm_hybrid_moe.checkpoint.files import Files
+from vllm_hybrid_moe.checkpoint.gguf_header import read_header
 from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.tiles import pack_codes, unpack_codes
 from vllm_hybrid_moe.layout import GGML, MXFP4, SWIGLU
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.sources.files import Files
-from vllm_hybrid_moe.pack.sources.gguf_header import read_header
-from vllm_hybrid_moe.pack.tiles import pack_codes, unpack_codes
 from vllm_hybrid_moe.pack.writer import write_pack
 
 ORIGIN = Origin("some/model", "0123", "mixed")
@@ -120,7 +120,7 @@ def test_truncation_anywhere(path, length):
 def biased(tmp_path):
     kinds = {0: (MXFP4, "gpt-oss"), 1: (GGML, "gelu"), 2: (CODES["int4-32-bf16"], "ungated")}
     layers = {
-        index: random_coded_layer(code, 2, 100, 100, mathematics=MATHEMATICS[name])
+        index: random_coded_layer(code, 2, 100, 100, activation_spec=ACTIVATION_SPECS[name])
         for index, (code, name) in kinds.items()
     }
     layers[3] = random_layer(2, 100, 100)
@@ -170,7 +170,7 @@ def test_an_entry_of_a_newer_release_asks_for_an_upgrade(biased, known, new):
 
 
 def test_an_activation_of_a_newer_release_asks_for_an_upgrade(tmp_path):
-    layer = random_layer(1, 128, 128, mathematics=SWIGLU._replace(activation=9))
+    layer = random_layer(1, 128, 128, activation_spec=SWIGLU._replace(activation=9))
     write_pack(tmp_path / "new.gguf", ORIGIN, {0: layer})
     with pytest.raises(HybridMoEError, match=r"blk\.0\.mathematics.*Upgrade"):
         Pack(tmp_path / "new.gguf")

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from support.layers import ACTIVATION_ROUNDING, relative_error
-from vllm_hybrid_moe.pack.paper import codebook
+from vllm_hybrid_moe.formats.paper import codebook
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan
 from vllm_hybrid_moe.routing.profile import Profile
-from vllm_hybrid_moe.runtime.reference import reference
 
 FOLDER = Path(__file__).with_name("format_1")
 # IQ1_M's grid is ggml's, and is left blank in the file that is kept here.

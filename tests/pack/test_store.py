@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 from support.layers import relative_error
 from support.models import tiny_model
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack import store
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 CONVERTER = """
 import os, sys, time
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.pack.store import open_pack
 
 class Watched(Checkpoint):

@@ -26,7 +26,7 @@ from vllm_hybrid_moe.pool import actor, local_actor, ray_pool
 from vllm_hybrid_moe.pool.cluster import start_ray
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.pool.ray_pool import RayPool
-from vllm_hybrid_moe.pool.supervisor import MOST_RESTARTS
+from vllm_hybrid_moe.pool.supervisor import MAX_RESTARTS
 from vllm_hybrid_moe.pool.topology import Site
 
 CHECKOUT = Path(__file__).parents[2]
@@ -119,7 +119,7 @@ def test_a_unit_that_cannot_come_back_fails_the_round_with_the_cause(pack, caplo
         wait_until(lambda: not victim.is_running())
         with pytest.raises(HybridMoEError, match="could not be restarted"):
             run(pool, pack)
-        assert pool.channel.totals()[0].restarts == MOST_RESTARTS
+        assert pool.channel.totals()[0].restarts == MAX_RESTARTS
         assert re.search("lost unit 0 for good.*deleted or replaced", caplog.text)
 
 
@@ -128,7 +128,7 @@ class Deaf:
 
     name = "a deaf unit"
 
-    def start(self, duty):
+    def start(self, spec):
         self.is_fenced = False
 
     def is_alive(self):

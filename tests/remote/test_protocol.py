@@ -15,6 +15,7 @@ from support.layers import random_input, random_plan, relative_error
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Work
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.unit import WHOLE
 from vllm_hybrid_moe.native.weights import shard_runs
 from vllm_hybrid_moe.pack.reader import Pack
@@ -24,7 +25,6 @@ from vllm_hybrid_moe.pool.remote.client import Client
 from vllm_hybrid_moe.pool.remote.member import pack_reader, shard_pieces
 from vllm_hybrid_moe.pool.remote.server import RemoteJob, UnitServer
 from vllm_hybrid_moe.pool.remote.wire import Kind, Message
-from vllm_hybrid_moe.runtime.reference import reference
 
 TOKENS = 3
 

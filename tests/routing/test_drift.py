@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vllm_hybrid_moe.routing.drift import HALF_LIFE, LEAST_TOKENS, Drift
+from vllm_hybrid_moe.routing.drift import HALF_LIFE, MIN_TOKENS, Drift
 
 USUAL, OTHER = np.array([[0.5, 0.5, 0, 0]] * 2), np.array([[0, 0.5, 0.5, 0]] * 2)
 
@@ -13,8 +13,8 @@ def feed(drift, frequencies, *tokens):
 
 def test_a_step_that_is_half_done_is_no_drift():
     drift = Drift(USUAL)
-    assert feed(drift, USUAL, 9 * LEAST_TOKENS, 0) is None
-    assert feed(drift, USUAL, 0, 9 * LEAST_TOKENS) == 0
+    assert feed(drift, USUAL, 9 * MIN_TOKENS, 0) is None
+    assert feed(drift, USUAL, 0, 9 * MIN_TOKENS) == 0
 
 
 @pytest.mark.parametrize("steps", [1, 64])

@@ -9,7 +9,7 @@ from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 from vllm_hybrid_moe.routing.placement import (
     CORE,
-    LEAST_STREAMED_TOKENS,
+    MIN_STREAMED_TOKENS,
     Costs,
     Demand,
     Loads,
@@ -114,4 +114,4 @@ def test_break_even_is_where_the_link_takes_a_third():
     demand = Demand(shape, experts, experts >= 0, np.full_like(experts, shape.blocks))
     moved = place(demand, np.zeros(256, bool), costs, tokens)
     assert moved.mean() == pytest.approx(1 / 3, abs=0.02)
-    assert break_even(costs._replace(pool_pair=1), 256, 8, 28e6) == LEAST_STREAMED_TOKENS
+    assert break_even(costs._replace(pool_pair=1), 256, 8, 28e6) == MIN_STREAMED_TOKENS

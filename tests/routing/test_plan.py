@@ -4,11 +4,11 @@ import torch
 from support.layers import generator, random_input, random_layer, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.counts import Counts, add_plan, counts_size, expert_uses
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
-from vllm_hybrid_moe.runtime.host_layer import HostLayer
 
 PREFILL, FIRST, DECODE, PADDING = 0, TokenFlag.FIRST, TokenFlag.DECODE, TokenFlag.PADDING
 BIAS = torch.randn(16, generator=generator(0)) * 0.2
@@ -59,7 +59,7 @@ def test_tiers_cut_each_couple_of_a_strong_and_a_weak_expert():
 )
 def test_tables_of_another_size_are_refused(rule):
     with LocalPool({0: random_layer()}, 2, 1) as pool, pytest.raises(HybridMoEError, match="4 ex"):
-        HostLayer(pool, 0, rule, Router(2))
+        CpuMoELayer(pool, 0, rule, Router(2))
 
 
 def test_counts_by_hand():
@@ -101,15 +101,15 @@ def test_the_native_router_makes_the_same_plan_and_counts(router, rule):
     plan, x = make_plan(*select_experts(logits, router), flags, rule, 3), random_input(tokens, 128)
     add_plan(counts := torch.zeros(counts_size(16), dtype=torch.int64), plan, flags)
     with LocalPool({5: layer}, router.top_k, 1) as pool:
-        host_layer = HostLayer(pool, 5, rule, router)
-        y = host_layer(x, logits, flags)
+        cpu_layer = CpuMoELayer(pool, 5, rule, router)
+        y = cpu_layer(x, logits, flags)
         assert pool.channel.blocks[:tokens].tolist() == plan.blocks.tolist()
         assert pool.channel.experts[:tokens].tolist() == plan.experts.tolist()
         assert pool.channel.work[:tokens].tolist() == plan.pool_work().tolist()
         assert relative_error(y, pool.run(5, x, plan)) < 1e-5
-        assert relative_error(y, host_layer.routed(x, plan.experts, plan.gates, flags)) < 1e-5
-    assert host_layer.counts.tolist() == (2 * counts).tolist()
-    seen = Counts.of(host_layer.counts)
+        assert relative_error(y, cpu_layer.routed(x, plan.experts, plan.gates, flags)) < 1e-5
+    assert cpu_layer.counts.tolist() == (2 * counts).tolist()
+    seen = Counts.of(cpu_layer.counts)
     assert expert_uses(seen.couples).tolist() == seen.uses.tolist()
 
 
@@ -118,7 +118,7 @@ def test_ids_that_are_no_experts_and_gates_that_are_no_numbers_do_no_harm():
     experts = torch.tensor([[3, -1], [99, 5], [1, 2]])
     gates = torch.tensor([[0.7, 0.3], [0.7, 0.3], [torch.nan] * 2])
     with LocalPool({0: random_layer(16, 128, 256)}, 2, 1) as pool:
-        layer = HostLayer(pool, 0, rule, Router(2))
+        layer = CpuMoELayer(pool, 0, rule, Router(2))
         y = layer.routed(random_input(3, 128), experts, gates, torch.zeros(3, dtype=torch.uint8))
         assert pool.channel.blocks[:2].tolist() == [[2, 0], [0, 2]] and y[:2].isfinite().all()
     assert Counts.of(layer.counts).uses.nonzero()[0].tolist() == [1, 2, 3, 5]
@@ -128,5 +128,5 @@ def test_a_batch_longer_than_a_round():
     layer, x, logits = random_layer(), random_input(23, 256), random_input(23, 4, seed=1)
     flags = torch.tensor([FIRST, *[PREFILL] * 21, FIRST], dtype=torch.uint8)
     pools = (LocalPool({0: layer}, 2, 2, round_tokens=size) for size in (5, 64))
-    short, whole = (HostLayer(pool, 0, Rule(), Router(2))(x, logits, flags) for pool in pools)
+    short, whole = (CpuMoELayer(pool, 0, Rule(), Router(2))(x, logits, flags) for pool in pools)
     assert torch.equal(short, whole)

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import torch
 
 from support.layers import random_experts, random_input, random_plan, relative_error
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.runtime.reference import reference
 
 
 def test_unquantised_it_is_xformers_swiglu():

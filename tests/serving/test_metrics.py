@@ -9,7 +9,7 @@ import pytest
 from support.models import GRANITE, tiny_model
 from support.servers import client_of, metric, serve, user_environment
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.runtime.trace import clear_trace
+from vllm_hybrid_moe.moe.trace import clear_trace
 
 PROMPT, NEW = 40, 9
 

@@ -135,6 +135,6 @@ load_general_plugins()
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 assert not hasattr(RoutedExperts._get_quant_method, "__wrapped__")
 assert "vllm_hybrid_moe.plugin" in sys.modules
-assert "vllm_hybrid_moe.runtime.experts" not in sys.modules
+assert "vllm_hybrid_moe.moe.experts" not in sys.modules
 """
     subprocess.run([sys.executable, "-P", "-c", program], check=True)

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from support.layers import CODES, MATHEMATICS
+from support.layers import ACTIVATION_SPECS, CODES
 from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, GGML, GROUP, SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.counts import counts_size
@@ -31,10 +31,10 @@ from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\d\s+)?([^;]+);")
 # Between them they have every activation.
 OTHER_CODES = {
-    "mxfp4": (2880, 2880, MATHEMATICS["gpt-oss"]),
-    "int4-32-bf16": (7168, 2048, MATHEMATICS["gelu-tanh"]._replace(gate_on_input=True)),
-    "int4-64-fp32-zeros": (2688, 1856, MATHEMATICS["ungated"]),
-    "int4-128-fp16-zeros": (4096, 1536, MATHEMATICS["gelu"]),
+    "mxfp4": (2880, 2880, ACTIVATION_SPECS["gpt-oss"]),
+    "int4-32-bf16": (7168, 2048, ACTIVATION_SPECS["gelu-tanh"]._replace(gate_on_input=True)),
+    "int4-64-fp32-zeros": (2688, 1856, ACTIVATION_SPECS["ungated"]),
+    "int4-128-fp16-zeros": (4096, 1536, ACTIVATION_SPECS["gelu"]),
     "paper": (7168, 2048, SWIGLU),
 }
 
@@ -71,7 +71,7 @@ def nested(hidden, intermediate, recipes):
 
 def layer_launches(tokens, settings, shape, grouped, dtype=torch.bfloat16):
     top_k, experts, hidden, blocks = 8, shape.experts, shape.hidden, shape.blocks
-    biases = empty(experts, shape.bias_floats) if shape.mathematics.biased else None
+    biases = empty(experts, shape.bias_floats) if shape.activation_spec.biased else None
     codebook = empty(*CODEBOOK_SHAPE, dtype=torch.int8) if shape.code == GGML else None
     layer = LayerFormat.of("meta", PackedLayer(shape, empty(hidden), (), biases, codebook))
     scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings)
@@ -137,8 +137,8 @@ def nested_launches(tokens, settings):
 
 
 def coded_launches(tokens, settings, name):
-    hidden, intermediate, mathematics = OTHER_CODES[name]
-    shape = LayerShape.uniform(1, hidden, intermediate, CODES[name], mathematics)
+    hidden, intermediate, activation_spec = OTHER_CODES[name]
+    shape = LayerShape.uniform(1, hidden, intermediate, CODES[name], activation_spec)
     return [n for form in (False, True) for n in layer_launches(tokens, settings, shape, form)]
 
 

@@ -17,26 +17,26 @@ from support.layers import (
     relative_error,
 )
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
+from vllm_hybrid_moe.moe.gpu.emulated_kernels import NATIVE_KERNELS, EmulatedPass, EmulatedRouter
+from vllm_hybrid_moe.moe.gpu.interface import Kernels, triton_kernels
+from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 from vllm_hybrid_moe.native.unit import WHOLE
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
-from vllm_hybrid_moe.runtime.device.cuda import CudaDevice
-from vllm_hybrid_moe.runtime.device.host import HostDevice
-from vllm_hybrid_moe.runtime.device.host_kernels import NATIVE_KERNELS, HostPass, HostRouter
-from vllm_hybrid_moe.runtime.device.interface import Kernels, triton_kernels
-from vllm_hybrid_moe.runtime.device.layer import SplitLayer
-from vllm_hybrid_moe.runtime.device.workspace import Engine, Workspace
-from vllm_hybrid_moe.runtime.reference import reference
 
 ROUTER = Router(top_k=2)
 RULE = Rule(prefill_threshold=0.55, decode_threshold=0.7)
 
 _MAKERS = {
-    "native": lambda: HostDevice(NATIVE_KERNELS),
-    "interpreted": lambda: HostDevice(triton_kernels()),
+    "native": lambda: EmulatedDevice(NATIVE_KERNELS),
+    "interpreted": lambda: EmulatedDevice(triton_kernels()),
     "cuda": CudaDevice,
     "cuda-host-function": lambda: CudaDevice("function"),
 }
@@ -60,15 +60,15 @@ def make_device(name):
 
 @contextmanager
 def split_model(device, packed, share, stream_from="never", shard=WHOLE, rule=RULE, **pool_options):
-    """A SplitLayer for each of the `packed` layers, with `share` of the bases on the device."""
-    engine = Engine(device, 256, torch.float32)
+    """A HybridMoELayer for each of the `packed` layers, with `share` of the bases on the device."""
+    engine = DeviceSpec(device, 256, torch.float32)
     layers = dict(enumerate(packed))
     with LocalPool(
         layers, ROUTER.top_k, 1, shard=shard, waiting=engine.waiting, **pool_options
     ) as pool:
         work = Workspace(engine, pool, stream_from, shard)
         work.cache.reserve(round(share * work.cache.whole_bytes))
-        yield [SplitLayer(work, index, rule, ROUTER) for index in layers]
+        yield [HybridMoELayer(work, index, rule, ROUTER) for index in layers]
 
 
 def random_step(layer, tokens, seed=0, favoured=()):
@@ -98,9 +98,9 @@ def assert_as_the_pool_alone(results):
         assert relative_error(y, alone) < ACTIVATION_ROUNDING / 5
 
 
-class _Mark:
+class _Event:
     def __init__(self, device):
-        self.device, self.lane, self.passed = device, device.lane, False
+        self.device, self.stream, self.passed = device, device.stream, False
         device.enqueue(setattr, self, "passed", True)
 
     def query(self):
@@ -109,11 +109,11 @@ class _Mark:
 
     def synchronize(self):
         while not self.passed:
-            self.device.advance(self.lane)
+            self.device.advance(self.stream)
 
 
 class _Queued:
-    """Stands for an object whose methods run when the lane reaches them."""
+    """Stands for an object whose methods run when the stream reaches them."""
 
     def __init__(self, device, real=None):
         self.device, self.real = device, real
@@ -131,34 +131,38 @@ class _Queued:
         return call
 
 
-class LateDevice(HostDevice):
-    """Simulates a GPU's streams: work runs in its lane's order, but only when it is waited for, or
-    by chance. `eagerness` is that chance, for the main lane and the side lane."""
+class LateDevice(EmulatedDevice):
+    """Simulates a GPU's streams: work runs in order, but only when it is waited for, or
+    by chance. `eagerness` is that chance, for the main stream and the copy stream."""
 
     def __init__(self, eagerness, seed):
         def queued(kind):
             return lambda *args: _Queued(self, kind(*args))
 
-        super().__init__(Kernels("late", queued(HostRouter), queued(HostPass)))
-        self.lanes, self.eagerness, self.random = (deque(), deque()), eagerness, random.Random(seed)
-        self.lane = self.lanes[0]
+        super().__init__(Kernels("late", queued(EmulatedRouter), queued(EmulatedPass)))
+        self.streams, self.eagerness, self.random = (
+            (deque(), deque()),
+            eagerness,
+            random.Random(seed),
+        )
+        self.stream = self.streams[0]
 
     def enqueue(self, function, *args):
-        self.lane.append((function, args))
+        self.stream.append((function, args))
         self.drift()
 
-    def advance(self, lane):
-        function, args = lane.popleft()
+    def advance(self, stream):
+        function, args = stream.popleft()
         function(*args)
 
     def drift(self):
-        for lane, chance in zip(self.lanes, self.eagerness, strict=True):
-            while lane and self.random.random() < chance and not self._is_held(lane):
-                self.advance(lane)
+        for stream, chance in zip(self.streams, self.eagerness, strict=True):
+            while stream and self.random.random() < chance and not self._is_held(stream):
+                self.advance(stream)
 
-    def _is_held(self, lane):
-        function, args = lane[0]
-        return function is _Mark.synchronize and not args[0].passed
+    def _is_held(self, stream):
+        function, args = stream[0]
+        return function is _Event.synchronize and not args[0].passed
 
     def connect(self, channel):
         return FunctionHandoff(channel, self.enqueue)
@@ -166,17 +170,17 @@ class LateDevice(HostDevice):
     def copy(self, target, source):
         self.enqueue(target.copy_, source)
 
-    def mark(self):
-        return _Mark(self)
+    def record_event(self):
+        return _Event(self)
 
-    def follow(self, mark):
-        self.enqueue(_Mark.synchronize, mark)
+    def wait_event(self, event):
+        self.enqueue(_Event.synchronize, event)
 
     @contextmanager
-    def side_lane(self):
-        self.lane = self.lanes[1]
+    def copy_stream(self):
+        self.stream = self.streams[1]
         yield
-        self.lane = self.lanes[0]
+        self.stream = self.streams[0]
 
 
 LATENESS = [(0.0, 1.0), (1.0, 0.0), (0.3, 0.9), (0.9, 0.2), (0.5, 0.5)]

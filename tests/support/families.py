@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from support.models import COMMON, FAMILIES
 from support.text import byte_tokenizer
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.store import open_pack
 
 PRECISE = {"dense": "source", "recipe": "3+2", "critical": "all", "pool": "local"}

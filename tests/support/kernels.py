@@ -5,8 +5,8 @@ import torch
 
 from support.layers import random_plan, relative_error
 from vllm_hybrid_moe.layout import Work
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Plane
-from vllm_hybrid_moe.runtime.reference import reference
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
 from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store

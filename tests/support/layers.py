@@ -4,6 +4,12 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from vllm_hybrid_moe.formats.blocks import encode_biases, join_parts
+from vllm_hybrid_moe.formats.exact import CodedExpert, CodedMatrix, encode_exactly, int4_code
+from vllm_hybrid_moe.formats.expert import Biases, Expert
+from vllm_hybrid_moe.formats.nested import quantise_expert
+from vllm_hybrid_moe.formats.paper import codebook
+from vllm_hybrid_moe.formats.rotation import random_signs
 from vllm_hybrid_moe.layout import (
     BASE_BITS,
     DOWN,
@@ -17,30 +23,24 @@ from vllm_hybrid_moe.layout import (
     RESIDUAL_BITS,
     SWIGLU,
     Activation,
-    Mathematics,
+    ActivationSpec,
 )
-from vllm_hybrid_moe.pack.blocks import encode_biases, join_parts
-from vllm_hybrid_moe.pack.exact import CodedExpert, CodedMatrix, encode_exactly, int4_code
-from vllm_hybrid_moe.pack.expert import Biases, Expert
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
-from vllm_hybrid_moe.pack.paper import codebook
-from vllm_hybrid_moe.pack.quantise import quantise_expert
-from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.routing.plan import Plan
 
 # Two roundings to int8 (the input, and the neurons) cost about 0.7 % each, and gate and up
 # both carry the first. Any fault in the layout or the plan costs 10 % or more.
 ACTIVATION_ROUNDING = 0.02
 # The limits are low, so that they bite on inputs of unit size.
-MATHEMATICS = {
-    "gpt-oss": Mathematics(limit=1.0, alpha=1.702, beta=1.0, biased=True),
-    "clamped": Mathematics(limit=0.75),
-    "gelu": Mathematics(Activation.GELU),
-    "gelu-tanh": Mathematics(Activation.GELU_TANH),
-    "ungated": Mathematics(Activation.RELU2, gated=False),
-    "ungated-biased": Mathematics(Activation.RELU2, gated=False, biased=True),
-    "gate-on-input": Mathematics(gate_on_input=True),
-    "gate-on-input-biased": Mathematics(gate_on_input=True, biased=True),
+ACTIVATION_SPECS = {
+    "gpt-oss": ActivationSpec(limit=1.0, alpha=1.702, beta=1.0, biased=True),
+    "clamped": ActivationSpec(limit=0.75),
+    "gelu": ActivationSpec(Activation.GELU),
+    "gelu-tanh": ActivationSpec(Activation.GELU_TANH),
+    "ungated": ActivationSpec(Activation.RELU2, gated=False),
+    "ungated-biased": ActivationSpec(Activation.RELU2, gated=False, biased=True),
+    "gate-on-input": ActivationSpec(gate_on_input=True),
+    "gate-on-input-biased": ActivationSpec(gate_on_input=True, biased=True),
 }
 CODES = {
     "nested": NESTED,
@@ -66,7 +66,7 @@ def quantise_layer(experts, shape, input_scale=None):
 def assemble_layer(shape, input_scale, experts, biases, grid=None):
     planes = tuple(map(torch.cat, zip(*experts, strict=True)))
     rows = [encode_biases(row) for row in biases if row is not None]
-    if len(rows) != shape.experts * shape.mathematics.biased:
+    if len(rows) != shape.experts * shape.activation_spec.biased:
         raise ValueError("the experts' biases do not match the layer's mathematics")
     return PackedLayer(shape, input_scale, planes, torch.stack(rows) if rows else None, grid)
 
@@ -75,7 +75,7 @@ def generator(seed):
     return torch.Generator().manual_seed(seed)
 
 
-def random_experts(count, hidden, intermediate, seed=0, mathematics=SWIGLU):
+def random_experts(count, hidden, intermediate, seed=0, activation_spec=SWIGLU):
     random = generator(seed)
 
     def matrix(rows, columns):
@@ -84,30 +84,32 @@ def random_experts(count, hidden, intermediate, seed=0, mathematics=SWIGLU):
     def biases():
         return Biases(*(torch.randn(rows, generator=random) / 2 for rows, _ in sizes))
 
-    gate_rows = intermediate * mathematics.gated
+    gate_rows = intermediate * activation_spec.gated
     sizes = (gate_rows, hidden), (intermediate, hidden), (hidden, intermediate)
     return [
-        Expert(*(matrix(*size) for size in sizes), biases() if mathematics.biased else None)
+        Expert(*(matrix(*size) for size in sizes), biases() if activation_spec.biased else None)
         for _ in range(count)
     ]
 
 
-def random_layer(experts=4, hidden=256, intermediate=256, bits=None, seed=0, mathematics=SWIGLU):
+def random_layer(
+    experts=4, hidden=256, intermediate=256, bits=None, seed=0, activation_spec=SWIGLU
+):
     """With no `bits`, every expert and projection draws its own."""
-    shape = LayerShape.uniform(experts, hidden, intermediate, bits or (0, 0), mathematics)
+    shape = LayerShape.uniform(experts, hidden, intermediate, bits or (0, 0), activation_spec)
     if bits is None:
         random = np.random.default_rng(seed)
         shape.bits[..., 0] = random.choice(BASE_BITS, (experts, 2))
         shape.bits[..., 1] = random.choice(RESIDUAL_BITS, (experts, 2))
     input_scale = torch.randn(hidden, generator=generator(seed))
     input_scale = input_scale.sign() * (0.7 + 0.3 * input_scale.abs())
-    weights = random_experts(experts, hidden, intermediate, seed, mathematics)
+    weights = random_experts(experts, hidden, intermediate, seed, activation_spec)
     return quantise_layer(weights, shape, input_scale)
 
 
-def random_coded_expert(code, hidden, intermediate, seed=0, mathematics=SWIGLU, group=None):
+def random_coded_expert(code, hidden, intermediate, seed=0, activation_spec=SWIGLU, group=None):
     """Bell-shaped weights rounded as a 4-bit source would, and the floats that they stand for."""
-    (expert,) = random_experts(1, hidden, intermediate, seed, mathematics)
+    (expert,) = random_experts(1, hidden, intermediate, seed, activation_spec)
     random, group = generator(seed + 3000), group or code.span
 
     def rounded(matrix):
@@ -133,7 +135,7 @@ def random_coded_expert(code, hidden, intermediate, seed=0, mathematics=SWIGLU, 
         return coded, values.flatten(1)[:, :columns]
 
     (gate, up, down), values = zip(*map(rounded, expert), strict=True)
-    coded = CodedExpert(gate if mathematics.gated else None, up, down, expert.biases)
+    coded = CodedExpert(gate if activation_spec.gated else None, up, down, expert.biases)
     return coded, Expert(*values, expert.biases)
 
 
@@ -154,7 +156,7 @@ def _random_superblocks(shape, seed):
             pair = torch.stack([scale, scale * middle], 1) / step
             data[:, start : start + 4] = pair.half().view(torch.uint8)
         if projection == GATE_UP:
-            pairs = data.view(shape.blocks, shape.mathematics.input_matrices, GROUP // 2, -1)
+            pairs = data.view(shape.blocks, shape.activation_spec.input_matrices, GROUP // 2, -1)
             pairs[-1, :, (shape.intermediate - 1) % GROUP // 2 + 1 :] = 0  # the padding
         return data.flatten()
 
@@ -162,17 +164,19 @@ def _random_superblocks(shape, seed):
     return join_parts(*((part(0, n), part(1, n), empty) for n in (GATE_UP, DOWN)), shape.blocks)
 
 
-def random_coded_layer(code, experts=4, hidden=256, intermediate=256, seed=0, mathematics=SWIGLU):
+def random_coded_layer(
+    code, experts=4, hidden=256, intermediate=256, seed=0, activation_spec=SWIGLU
+):
     if code == NESTED:
-        return random_layer(experts, hidden, intermediate, None, seed, mathematics)
-    shape = LayerShape.uniform(experts, hidden, intermediate, code, mathematics)
+        return random_layer(experts, hidden, intermediate, None, seed, activation_spec)
+    shape = LayerShape.uniform(experts, hidden, intermediate, code, activation_spec)
     seeds = range(seed * experts, (seed + 1) * experts)
     if code == GGML:
         planes = [_random_superblocks(shape, n) for n in seeds]
-        weights = random_experts(experts, hidden, intermediate, seed, mathematics)
+        weights = random_experts(experts, hidden, intermediate, seed, activation_spec)
     else:
         weights = [
-            random_coded_expert(code, hidden, intermediate, n, mathematics)[0] for n in seeds
+            random_coded_expert(code, hidden, intermediate, n, activation_spec)[0] for n in seeds
         ]
         planes = [encode_exactly(expert, code) for expert in weights]
     biases, grid = [expert.biases for expert in weights], codebook() if code == GGML else None

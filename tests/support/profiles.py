@@ -11,11 +11,11 @@ import psutil
 import torch
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.moe.rules import with_tiers
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import make_plan
 from vllm_hybrid_moe.routing.profile import Profile
-from vllm_hybrid_moe.routing.profile_reader import MOST_BYTES, MOST_VALUES
-from vllm_hybrid_moe.runtime.rules import with_tiers
+from vllm_hybrid_moe.routing.profile_reader import MAX_BYTES, MAX_VALUES
 
 # Frozen: every later release must read this as it is.
 FORMAT_1 = {
@@ -66,9 +66,9 @@ def _damaged(chance):
 
 def _largest():
     """Each is just within the reader's limits."""
-    yield b"[" + b"{}," * (MOST_VALUES // 2 - 2) + b"0]"
-    yield b'{"format": 1, "theta": ' + b"9" * (MOST_BYTES - 99) + b"}"
-    yield json.dumps(FORMAT_1 | {"beta": dict.fromkeys(range(MOST_VALUES - 99), 1)}).encode()
+    yield b"[" + b"{}," * (MAX_VALUES // 2 - 2) + b"0]"
+    yield b'{"format": 1, "theta": ' + b"9" * (MAX_BYTES - 99) + b"}"
+    yield json.dumps(FORMAT_1 | {"beta": dict.fromkeys(range(MAX_VALUES - 99), 1)}).encode()
     yield json.dumps(FORMAT_1 | {"tiers": {"1": ["W" * 8000] * 8000, "3": ["H"]}}).encode()
 
 

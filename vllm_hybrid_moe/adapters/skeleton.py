@@ -19,11 +19,11 @@ from transformers import (
 )
 from transformers.integrations.moe import ExpertsInterface
 
+from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.expert import activate
 from vllm_hybrid_moe.layout import TokenFlag
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.expert import activate
-from vllm_hybrid_moe.pack.families import Family
 
 IMPLEMENTATION = "hybrid"
 
@@ -32,7 +32,7 @@ RunExperts = Callable[[int, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass
-class Seam:
+class ExpertsHook:
     """What a model's experts modules share."""
 
     run: RunExperts
@@ -66,12 +66,12 @@ class Seam:
 
 
 def _experts_forward(module: Any, x: Tensor, experts: Tensor, gates: Tensor) -> Tensor:
-    if not hasattr(module, "seam"):
+    if not hasattr(module, "hook"):
         raise HybridMoEError(
             f'experts_implementation="{IMPLEMENTATION}" needs a pack. Load the model with '
             "vllm_hybrid_moe.adapters.transformers.from_pretrained."
         )
-    return module.seam.run(module.layer, x, experts, gates, module.seam.flags).to(x)
+    return module.hook.run(module.layer, x, experts, gates, module.hook.flags).to(x)
 
 
 ExpertsInterface.register(IMPLEMENTATION, _experts_forward)
@@ -101,19 +101,19 @@ def _drop_expert_weights(_parent: nn.Module, _name: str, module: nn.Module) -> N
 
 def _computes(module: Any, family: Family) -> bool:
     """Whether the module's neurons are the family's, judged on values beyond any likely clamp."""
-    mathematics = family.mathematics
+    activation_spec = family.activation_spec
     gate = torch.linspace(-4, 4, family.intermediate, dtype=torch.float32)[None] ** 3
     up = gate.roll(family.intermediate // 3)
     if not hasattr(module, "has_gate"):
         neurons = module.act_fn(gate) * up
-    elif module.has_gate != mathematics.gated or module.has_post_expert_norm:
+    elif module.has_gate != activation_spec.gated or module.has_post_expert_norm:
         return False
     elif module.has_gate:
         both = torch.stack([gate, up], 1 if module.is_concatenated else 2)
         neurons = module._apply_gate(both.flatten(1))
     else:
         neurons = module.act_fn(up)
-    return torch.allclose(neurons, activate(gate, up, mathematics), rtol=1e-4, atol=1e-3)
+    return torch.allclose(neurons, activate(gate, up, activation_spec), rtol=1e-4, atol=1e-3)
 
 
 def _unsupported(checkpoint: Checkpoint, why: str) -> HybridMoEError:
@@ -142,7 +142,7 @@ def _architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTra
 
 def load_skeleton(
     checkpoint: Checkpoint, run: RunExperts, dtype: torch.dtype | str
-) -> tuple[PreTrainedModel, Seam]:
+) -> tuple[PreTrainedModel, ExpertsHook]:
     """With the checkpoint's own dtype ("auto"), unquantised weights stay mapped from its files."""
     folder = checkpoint.folder
     architecture, config = _architecture(checkpoint)
@@ -155,24 +155,24 @@ def load_skeleton(
             experts_implementation=IMPLEMENTATION,
             output_loading_info=True,
         )
-    seam = Seam(run)
-    _join(model, checkpoint, seam)
+    hook = ExpertsHook(run)
+    _join(model, checkpoint, hook)
     if missing := sorted(loading["missing_keys"]):
         raise HybridMoEError(f"{folder} lacks the tensor {missing[0]}. Fetch the model again.")
     if (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    return model.requires_grad_(False), seam
+    return model.requires_grad_(False), hook
 
 
-def _join(model: PreTrainedModel, checkpoint: Checkpoint, seam: Seam) -> None:
+def _join(model: PreTrainedModel, checkpoint: Checkpoint, hook: ExpertsHook) -> None:
     modules = {name: module for name, module in model.named_modules() if _holds_experts(module)}
     if not modules:
         raise _unsupported(checkpoint, "its experts take no other implementation")
     for name, module in modules.items():
         if not _computes(module, checkpoint.family):
             raise _unsupported(checkpoint, f"{type(module).__name__} has mathematics of its own")
-        module.seam, module.layer = seam, checkpoint.layer_index(name)
+        module.hook, module.layer = hook, checkpoint.layer_index(name)
         if not hasattr(module, "has_gate"):
             block = model.get_submodule(name.rpartition(".")[0])
             block.forward = partial(_llama4_forward, block)
-    model.base_model.register_forward_pre_hook(seam.before_step, with_kwargs=True)
+    model.base_model.register_forward_pre_hook(hook.before_step, with_kwargs=True)

@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from vllm_hybrid_moe.adapters.skeleton import RunExperts, load_skeleton
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.moe.experts import Experts, open_experts
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.usage import Usage
-from vllm_hybrid_moe.runtime.experts import Experts, open_experts
 
 
 def split_layers(

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from vllm_hybrid_moe.bench.synthetic import Model, synthetic_layer, synthetic_mxfp4_layer
+from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
+from vllm_hybrid_moe.moe.gpu.interface import Device
+from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
+from vllm_hybrid_moe.moe.gpu.self_test import TOLERANCE, try_paths
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
-from vllm_hybrid_moe.runtime.device.cuda import CudaDevice
-from vllm_hybrid_moe.runtime.device.host import HostDevice
-from vllm_hybrid_moe.runtime.device.interface import Device
-from vllm_hybrid_moe.runtime.device.layer import SplitLayer
-from vllm_hybrid_moe.runtime.device.self_test import TOLERANCE, try_paths
-from vllm_hybrid_moe.runtime.device.workspace import Engine, Workspace
-from vllm_hybrid_moe.runtime.reference import reference
 
 SELF_TEST_MODEL = Model(hidden=512, intermediate=256, experts=8, top_k=4)
 SELF_TEST_RECIPES = ((2, 2), (3, 2))
@@ -27,23 +27,23 @@ SELF_TEST_TOKENS = 64
 
 
 def find_device() -> Device:
-    return CudaDevice() if torch.cuda.is_available() else HostDevice()
+    return CudaDevice() if torch.cuda.is_available() else EmulatedDevice()
 
 
 @contextmanager
 def split_layer(
-    engine: Engine, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
-) -> Iterator[SplitLayer]:
+    engine: DeviceSpec, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
+) -> Iterator[HybridMoELayer]:
     """With `share` of the bases on the device. Only the engine's largest step is streamed."""
     with LocalPool({0: packed}, top_k, threads, waiting=engine.waiting) as pool:
-        work = Workspace(engine, pool, stream_from=engine.most_tokens)
+        work = Workspace(engine, pool, stream_from=engine.max_num_tokens)
         work.cache.reserve(round(share * work.cache.whole_bytes))
-        yield SplitLayer(work, 0, rule, Router(top_k))
+        yield HybridMoELayer(work, 0, rule, Router(top_k))
 
 
 def self_test(device: Device, threads: int) -> dict[str, Any]:
     """The kernels, the hand-offs, a captured graph and streaming, against the reference."""
-    engine, model = Engine(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
+    engine, model = DeviceSpec(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
     tiers = np.random.default_rng(0).integers(3, size=2 * model.experts**2, dtype=np.uint8)
     rule = Rule(model.top_k // 2, tiers=tiers.tobytes())
     errors: dict[str, float] = {}

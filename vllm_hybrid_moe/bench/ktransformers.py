@@ -12,7 +12,7 @@ from vllm_hybrid_moe.bench.peer import Runner, random_matrices
 from vllm_hybrid_moe.bench.synthetic import Model
 from vllm_hybrid_moe.errors import HybridMoEError
 
-_MOST_TOKENS = 512
+_MAX_TOKENS = 512
 
 
 class KtKernel:
@@ -51,7 +51,7 @@ class KtLayer:
         sizes = model.experts, model.top_k, model.hidden, model.intermediate
         config = extension.moe.MOEConfig(*sizes, self._on_gpu.ctypes.data)
         config.pool, config.m_block, config.group_min_len = self._workers.backend_, 32, 10
-        config.max_len = config.group_max_len = _MOST_TOKENS
+        config.max_len = config.group_max_len = _MAX_TOKENS
         types = extension.kvcache.ggml_type
         config.gate_type = config.up_type = config.down_type = types.Q4_K
         config.hidden_type = types.BF16
@@ -63,8 +63,8 @@ class KtLayer:
             self._workers.sync()
 
     def runner(self, x: np.ndarray) -> Runner:
-        if len(x) > _MOST_TOKENS:
-            raise HybridMoEError(f"With kt-kernel, time batches of at most {_MOST_TOKENS} tokens.")
+        if len(x) > _MAX_TOKENS:
+            raise HybridMoEError(f"With kt-kernel, time batches of at most {_MAX_TOKENS} tokens.")
         tokens, top_k = torch.tensor([len(x)], dtype=torch.int32), self._model.top_k
         experts = torch.zeros(len(x), top_k, dtype=torch.int64)
         inputs = torch.from_numpy(x).bfloat16()

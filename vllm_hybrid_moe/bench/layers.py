@@ -106,8 +106,8 @@ def on_pool(pool: Pool, model: Model, tokens: int, read_bits: float | None) -> C
 
     def run(step: int) -> Sample:
         (fields, size), start = steps[step % len(steps)], time.perf_counter()
-        for first in range(0, tokens, channel.shape.most_tokens):
-            rows = min(tokens - first, channel.shape.most_tokens)
+        for first in range(0, tokens, channel.shape.max_num_tokens):
+            rows = min(tokens - first, channel.shape.max_num_tokens)
             for buffer, values in zip(buffers, fields, strict=True):
                 buffer[:rows] = values[first : first + rows]
             channel.post(step % len(pool.layers), rows)

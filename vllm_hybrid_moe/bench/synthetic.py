@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_hybrid_moe.layout import MXFP4, Mathematics
+from vllm_hybrid_moe.formats.rotation import random_signs
+from vllm_hybrid_moe.layout import MXFP4, ActivationSpec
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
-from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.routing.plan import Plan
 
 
@@ -35,7 +35,7 @@ CALIBRATED_MIX = ((2, 2), (3, 2), (2, 2), (2, 3), (3, 2), (2, 2), (3, 2), (2, 2)
 _PATTERN_BYTES = 2**22
 _TYPICAL_SCALE_BYTES = (140, 156)
 _TYPICAL_E8M0_BYTES = (119, 123)
-_GPT_OSS = Mathematics(limit=7.0, alpha=1.702, beta=1.0, biased=True)
+_GPT_OSS = ActivationSpec(limit=7.0, alpha=1.702, beta=1.0, biased=True)
 
 
 def fill(target: np.ndarray, pattern: np.ndarray) -> np.ndarray:

@@ -10,10 +10,10 @@ from tqdm import tqdm
 from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.experts import Experts
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Plan, couples
 from vllm_hybrid_moe.routing.usage import block_costs
-from vllm_hybrid_moe.runtime.experts import Experts
 
 # A few tokens have outputs far above the rest, and would otherwise speak for their experts.
 LARGEST_QUANTILE = 0.995

@@ -19,7 +19,7 @@ ERRORS = {
 }
 # An expert's own sensitivity is believed in full by no amount of text, since other text would give
 # another, and by half of that with this many traced tokens.
-MOST_TRUST, HALF_TRUST_TOKENS = 0.8, 100
+MAX_TRUST, HALF_TRUST_TOKENS = 0.8, 100
 _PROJECTION_SIZES = np.array([2, 1]) / 3
 _BISECTIONS = 24
 
@@ -56,7 +56,7 @@ def expert_sensitivities(surveys: Sequence[Tensor]) -> np.ndarray:
     sums = np.stack([survey.double().sum(0).numpy() for survey in surveys])
     layer_mean = sums.sum(0) / counts.sum() + 1e-30
     own = np.clip(sums / np.maximum(counts, 1) / layer_mean, 1e-2, 1e2)
-    return layer_mean * own ** (MOST_TRUST * counts / (counts + HALF_TRUST_TOKENS))
+    return layer_mean * own ** (MAX_TRUST * counts / (counts + HALF_TRUST_TOKENS))
 
 
 def depth_factors(layers: int) -> np.ndarray:

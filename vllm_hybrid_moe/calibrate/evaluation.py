@@ -14,13 +14,13 @@ from vllm_hybrid_moe.adapters.transformers import split_layers
 from vllm_hybrid_moe.calibrate.model import StagedModel, batches
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.work import WorkFolder
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.moe.experts import Experts
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.store import cache_folder
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import Usage
-from vllm_hybrid_moe.runtime.experts import Experts
 
 
 class Comparison(NamedTuple):

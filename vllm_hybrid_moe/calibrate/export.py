@@ -11,11 +11,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from vllm_hybrid_moe.calibrate.work import writing_in
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE
+from vllm_hybrid_moe.checkpoint.files import LICENCE_FILES, SMALL_FILES, read_json
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.checkpoint.safetensors_header import INDEX
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE
-from vllm_hybrid_moe.pack.sources.files import LICENCE_FILES, SMALL_FILES, read_json
-from vllm_hybrid_moe.pack.sources.safetensors_header import INDEX
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 
 SHARD_BYTES = 2**30

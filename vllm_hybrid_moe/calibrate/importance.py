@@ -8,16 +8,16 @@ import torch
 
 from vllm_hybrid_moe.calibrate.statistics import LayerRecord
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.layout import Mathematics
-from vllm_hybrid_moe.pack.expert import Expert, activate
-from vllm_hybrid_moe.pack.paper import Importance
+from vllm_hybrid_moe.formats.expert import Expert, activate
+from vllm_hybrid_moe.formats.paper import Importance
+from vllm_hybrid_moe.layout import ActivationSpec
 
 # Of an expert that calibration did not reach, what this many tokens of the others would do in it.
 STAND_IN_TOKENS = 256
 
 
 def importance_from(
-    work: WorkFolder, tokens: int, mathematics: Mathematics
+    work: WorkFolder, tokens: int, activation_spec: ActivationSpec
 ) -> Callable[[int, int, Expert], Importance | None]:
     """What `convert` takes, from the first `tokens` of the record."""
     record_of, loading = lru_cache(1)(partial(LayerRecord, work, tokens=tokens)), Lock()
@@ -31,8 +31,8 @@ def importance_from(
         x, gates, _ = record.routed_to(index)
         if not len(x):
             x, gates = record.x[:STAND_IN_TOKENS], torch.ones(1)
-        x = x.float() * gates[:, None] if mathematics.gate_on_input else x.float()
-        neurons = activate(*expert.project(x), mathematics)
+        x = x.float() * gates[:, None] if activation_spec.gate_on_input else x.float()
+        neurons = activate(*expert.project(x), activation_spec)
         return Importance(x.square().mean(0), neurons.square().mean(0))
 
     return importance

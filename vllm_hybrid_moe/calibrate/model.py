@@ -11,8 +11,8 @@ from torch.nn.utils import parametrize
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from vllm_hybrid_moe.adapters.skeleton import RunExperts, load_skeleton
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 
 BATCH_TOKENS = 4096
 LOGIT_ROWS = 256
@@ -56,8 +56,8 @@ class StagedModel:
     def __init__(self, checkpoint: Checkpoint, experts: RunExperts, device: torch.device) -> None:
         self.device = device
         self.tokenizer = load_tokenizer(checkpoint)
-        self.model, self.seam = load_skeleton(checkpoint, experts, "auto")
-        name = next(name for name, module in self.model.named_modules() if hasattr(module, "seam"))
+        self.model, self.hook = load_skeleton(checkpoint, experts, "auto")
+        name = next(name for name, module in self.model.named_modules() if hasattr(module, "hook"))
         self.layers = self.model.get_submodule(name.partition("layers.")[0] + "layers")
         # How many values a layer returns after the stream. `_obstacle` finds out.
         self._extras = 0
@@ -103,11 +103,11 @@ class StagedModel:
 
     @contextmanager
     def using(self, experts: RunExperts) -> Iterator[None]:
-        usual, self.seam.run = self.seam.run, experts
+        usual, self.hook.run = self.hook.run, experts
         try:
             yield
         finally:
-            self.seam.run = usual
+            self.hook.run = usual
 
     def embed(self, windows: Tensor) -> Tensor:
         """The stream that enters layer 0."""

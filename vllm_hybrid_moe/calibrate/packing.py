@@ -22,13 +22,13 @@ from vllm_hybrid_moe.calibrate.quantiser import LayerJob
 from vllm_hybrid_moe.calibrate.record import recorded_layers
 from vllm_hybrid_moe.calibrate.statistics import LayerRecord
 from vllm_hybrid_moe.calibrate.work import WorkFolder
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.formats.nested import quantise_expert
+from vllm_hybrid_moe.formats.rotation import random_signs
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.pack.quantise import quantise_expert
-from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.pack.writer import PackWriter
 from vllm_hybrid_moe.pool.tasks import map_tasks
 
@@ -70,7 +70,9 @@ class Packer:
         sensitivity = np.stack([self.sensitivity(layer) for layer in layers])
         bits = allocate(sensitivity * depth_factors(len(sensitivity)), recipe)
         return shapes | {
-            layer: LayerShape(source.hidden, source.intermediate, layer_bits, source.mathematics)
+            layer: LayerShape(
+                source.hidden, source.intermediate, layer_bits, source.activation_spec
+            )
             for layer, layer_bits in zip(recorded, bits, strict=True)
         }
 

@@ -20,24 +20,24 @@ from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, tune
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
+from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
 from vllm_hybrid_moe.native.ggml import ggml
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import convert, uniform_shape
-from vllm_hybrid_moe.pack.fetching import FetchedCheckpoint, is_on_this_machine
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
 from vllm_hybrid_moe.pack.writer import relabel
 from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 
 FULL_RECIPE, QUICK_RECIPE = MeanRecipe(2.4, 2.1), MeanRecipe(3, 2)
-FULL_WINDOWS, QUICK_WINDOWS, LEAST_WINDOWS = 40, 8, 2 * HELD_OUT
+FULL_WINDOWS, QUICK_WINDOWS, MIN_WINDOWS = 40, 8, 2 * HELD_OUT
 TRACED_WINDOWS = 8
 WORK_FOLDER, FETCHED_FOLDER = ".work", ".fetched"
 
@@ -154,8 +154,8 @@ def prepare(
     """Returns the figures of the default profile. The same call picks up a run that was killed."""
     if quick and isinstance(recipe, MeanRecipe):
         _whole_bits(recipe, "--quick")
-    if windows and windows < LEAST_WINDOWS:
-        raise HybridMoEError(f"Calibration needs {LEAST_WINDOWS} windows. Raise --windows.")
+    if windows and windows < MIN_WINDOWS:
+        raise HybridMoEError(f"Calibration needs {MIN_WINDOWS} windows. Raise --windows.")
     _check_output(folder)
     source = Checkpoint(_locate(model), config=config)
     _check_source(source)
@@ -163,7 +163,7 @@ def prepare(
     count = windows or (QUICK_WINDOWS if quick or chosen == "source" else FULL_WINDOWS)
     tokenizer, given = load_tokenizer(source), None
     if calibration:
-        given = calibration_windows(calibration, tokenizer, WINDOW, count, LEAST_WINDOWS)
+        given = calibration_windows(calibration, tokenizer, WINDOW, count, MIN_WINDOWS)
     text = count if given is None else hashlib.sha256(given.numpy().tobytes()).hexdigest()
 
     with alone_in(folder):
@@ -202,7 +202,7 @@ def _pack(
     if isinstance(recipe, str):
         if not path.exists():
             convert(
-                source, path, recipe, importance_from(work, fitted * WINDOW, source.mathematics)
+                source, path, recipe, importance_from(work, fitted * WINDOW, source.activation_spec)
             )
         # The neurons stay in their own order, so no block is worth more than another.
         energy = torch.ones(len(layers), groups_in(source.intermediate))

@@ -23,16 +23,16 @@ from vllm_hybrid_moe.calibrate.statistics import (
     tempered,
     with_prior,
 )
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import GROUP
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.expert import Biases, activate
-from vllm_hybrid_moe.pack.quantise import (
+from vllm_hybrid_moe.formats.expert import Biases, activate
+from vllm_hybrid_moe.formats.nested import (
     ExpertPlanes,
     encode_expert,
     quantise_expert,
     rotate_expert,
 )
+from vllm_hybrid_moe.layout import GROUP
 
 LAYER_SAMPLE_TOKENS = 256
 # A few thousand gradients pin down the Fisher matrix's diagonal, and the rest only roughly.
@@ -91,11 +91,11 @@ class LayerJob:
                 "NaN or infinite. Fetch the model again."
             )
         routed = Routed(*(part.to(device).float() for part in routed))
-        mathematics = self.source.mathematics
-        if mathematics.gate_on_input:
+        activation_spec = self.source.activation_spec
+        if activation_spec.gate_on_input:
             x, gates, gradients = routed
             routed = Routed(x * gates[:, None], torch.ones_like(gates), gradients)
-        return arrange(expert, routed, self.layer_sample.to(device), mathematics), routed
+        return arrange(expert, routed, self.layer_sample.to(device), activation_spec), routed
 
     def survey(self, task: tuple[int, Routed]) -> Tensor:
         """[traced tokens, projection]: the KL that noise as large as the weights would cost."""
@@ -103,7 +103,7 @@ class LayerJob:
         (expert, *_), (x, gates, gradients) = self._arrange(index, routed)
         scale = self.input_scale.to(x.device)
         gate, up = (values.requires_grad_() for values in expert.project(x))
-        activations = activate(gate, up, self.source.mathematics)
+        activations = activate(gate, up, self.source.activation_spec)
         gradients = gradients * gates[:, None]
         slopes = torch.autograd.grad(
             activations, (gate, up), gradients @ expert.down, materialize_grads=True

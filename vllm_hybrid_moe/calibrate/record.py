@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from vllm_hybrid_moe.calibrate.model import StagedModel, batches
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 
 def recorded_layers(source: Checkpoint) -> list[int]:
@@ -24,7 +24,7 @@ def record_inputs(model: StagedModel, windows: Tensor, traced: int, work: WorkFo
     depth = len(model.layers)
     done = max((index for index in range(depth + 1) if work.has(f"stream-{index}")), default=0)
     stream = work.load(f"stream-{done}")["stream"] if done else model.embed(windows).cpu()
-    run = model.seam.run
+    run = model.hook.run
     seen: list[tuple[Tensor, ...]] = []
 
     def watched(layer: int, x: Tensor, experts: Tensor, gates: Tensor, flags: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def record_gradients(model: StagedModel, traced: int, work: WorkFolder) -> None:
         slope = work.load(f"slope-{done}")["slope"]
     else:
         slope = _last_gradient(model, last_stream(model, work)[:traced])
-    run = model.seam.run
+    run = model.hook.run
     seen: list[Tensor] = []
 
     def watched(layer: int, x: Tensor, experts: Tensor, gates: Tensor, flags: Tensor) -> Tensor:

@@ -17,13 +17,13 @@ from vllm_hybrid_moe.calibrate.source import unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, refresh, tune
 from vllm_hybrid_moe.calibrate.work import WorkFolder, alone_in, writing_in
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.moe.rules import profile_for
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.count_file import read_counts, write_counts
 from vllm_hybrid_moe.routing.counts import expert_uses
-from vllm_hybrid_moe.routing.drift import LEAST_TOKENS
-from vllm_hybrid_moe.runtime.rules import profile_for
+from vllm_hybrid_moe.routing.drift import MIN_TOKENS
 
 NEW_WINDOWS = 2 * HELD_OUT
 # The last counts that were given. They speak for the workload until there is new text.
@@ -33,9 +33,9 @@ KEPT_COUNTS = Path(FOLDER, "routing")
 def _served_counts(path: Path, pack: Pack, top_k: int) -> dict[int, np.ndarray]:
     counts = read_counts(path, pack)
     tokens = int(min(map(np.sum, map(expert_uses, counts.values())), default=0)) // top_k
-    if tokens < LEAST_TOKENS:
+    if tokens < MIN_TOKENS:
         raise HybridMoEError(
-            f"{path} has counted {tokens:,} tokens, and at least {LEAST_TOKENS:,} are needed. "
+            f"{path} has counted {tokens:,} tokens, and at least {MIN_TOKENS:,} are needed. "
             "Let the server run longer."
         )
     return counts

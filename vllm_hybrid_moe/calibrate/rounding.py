@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_hybrid_moe.formats.nested import Codes
 from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.native.feedback import round_with_feedback
-from vllm_hybrid_moe.pack.quantise import Codes
 
 # Of the mean diagonal. The base may stray only as far as the precise reading can bear, so it is
 # asked to correct only the directions that matter most.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from vllm_hybrid_moe.layout import SWIGLU, Mathematics
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.expert import Expert, activate
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.formats.expert import Expert, activate
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 
 
 def best_device() -> torch.device:
@@ -20,15 +20,15 @@ def load_expert(source: Checkpoint, layer: int, expert: int, device: torch.devic
     return source.expert(layer, expert).to(device)
 
 
-def neurons(expert: Expert, x: Tensor, mathematics: Mathematics = SWIGLU) -> Tensor:
-    return activate(*expert.project(x), mathematics)
+def neurons(expert: Expert, x: Tensor, activation_spec: ActivationSpec = SWIGLU) -> Tensor:
+    return activate(*expert.project(x), activation_spec)
 
 
 def unquantised(source: Checkpoint) -> Callable[..., Tensor]:
     """A RunExperts. A backward pass reads each expert again, so that none is kept."""
 
     def weighted_output(layer: int, index: int, x: Tensor, gates: Tensor) -> Tensor:
-        return load_expert(source, layer, index, x.device).run(x, gates, source.mathematics)
+        return load_expert(source, layer, index, x.device).run(x, gates, source.activation_spec)
 
     def run(layer: int, x: Tensor, experts: Tensor, gates: Tensor, _flags: Tensor) -> Tensor:
         output = weighted_output

@@ -13,19 +13,19 @@ from torch import Tensor
 
 from vllm_hybrid_moe.calibrate.source import load_expert, neurons
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.layout import SWIGLU, Mathematics, TokenFlag
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.pack.expert import Expert
-from vllm_hybrid_moe.pack.rotation import random_signs, rotate
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.formats.expert import Expert
+from vllm_hybrid_moe.formats.rotation import random_signs, rotate
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec, TokenFlag
 
 # Columns are scaled by this power of (activation energy / weight energy). 1/4 is best for plain
 # rounding on the calibration text itself.
 SCALE_POWER = 0.22
 # An attention sink's activations are thousands of times the median: it counts as this many times.
 LARGEST_NORM = 10
-# The prior counts for this many tokens of an expert's own, and never for less than LEAST_PRIOR.
+# The prior counts for this many tokens of an expert's own, and never for less than MIN_PRIOR.
 PRIOR_TOKENS = 512
-LEAST_PRIOR = 0.2
+MIN_PRIOR = 0.2
 POOLED_TOKENS = 8192
 SAMPLED_EXPERTS = 8
 TINY = 1e-20
@@ -91,7 +91,7 @@ def tempered(rows: Tensor, gates: Tensor | None = None) -> Tensor:
 
 def with_prior(own: Tensor, prior: Tensor, tokens: int) -> Tensor:
     """An expert that calibration never reached gets the prior alone."""
-    weight = max(LEAST_PRIOR, PRIOR_TOKENS / (PRIOR_TOKENS + tokens))
+    weight = max(MIN_PRIOR, PRIOR_TOKENS / (PRIOR_TOKENS + tokens))
     return torch.lerp(own, prior, weight)
 
 
@@ -121,28 +121,28 @@ class Arranged(NamedTuple):
     energy: Tensor
 
 
-def _is_linear_in_up(mathematics: Mathematics) -> bool:
-    is_shifted = mathematics.beta or mathematics.biased
-    return mathematics.gated and mathematics.limit == inf and not is_shifted
+def _is_linear_in_up(activation_spec: ActivationSpec) -> bool:
+    is_shifted = activation_spec.beta or activation_spec.biased
+    return activation_spec.gated and activation_spec.limit == inf and not is_shifted
 
 
 def arrange(
-    expert: Expert, routed: Routed, layer_sample: Tensor, mathematics: Mathematics = SWIGLU
+    expert: Expert, routed: Routed, layer_sample: Tensor, activation_spec: ActivationSpec = SWIGLU
 ) -> Arranged:
     """Sort the neurons by what they add to the output, and move scale between up and down."""
-    activations = tempered(neurons(expert, routed.x, mathematics), routed.gates)
+    activations = tempered(neurons(expert, routed.x, activation_spec), routed.gates)
 
     def energy_of(rows: Tensor) -> Tensor:
         energy = rows.square().sum(0)
         return energy / energy.mean().clamp(min=TINY)
 
     # The prior: half that all neurons are alike, half what other experts' tokens would do here.
-    prior = (1 + energy_of(tempered(neurons(expert, layer_sample, mathematics)))) / 2
+    prior = (1 + energy_of(tempered(neurons(expert, layer_sample, activation_spec)))) / 2
     energy = with_prior(energy_of(activations), prior, len(activations))
     down_energy = expert.down.square().sum(0)
     order = (energy * down_energy).argsort(descending=True, stable=True)
     scale = column_scale(energy[order], down_energy[order])
-    if not _is_linear_in_up(mathematics):
+    if not _is_linear_in_up(activation_spec):
         scale = torch.ones_like(scale)
     expert = expert.reordered(order)
     arranged = replace(expert, up=expert.up * scale[:, None], down=expert.down / scale)

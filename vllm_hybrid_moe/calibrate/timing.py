@@ -6,8 +6,8 @@ from statistics import median
 
 import torch
 
+from vllm_hybrid_moe.moe.experts import Experts
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
-from vllm_hybrid_moe.runtime.experts import Experts
 
 PREFILL_TOKENS, PREFILL_ROUNDS = 256, 7
 DECODE_ROUNDS = 101

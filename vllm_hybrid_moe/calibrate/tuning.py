@@ -31,15 +31,15 @@ from vllm_hybrid_moe.calibrate.search import (
 from vllm_hybrid_moe.calibrate.timing import phase_times
 from vllm_hybrid_moe.calibrate.work import WorkFolder, writing_in
 from vllm_hybrid_moe.calibrate.workload import couples_in, for_workload
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.moe.experts import open_experts
+from vllm_hybrid_moe.moe.rules import with_tiers
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
-from vllm_hybrid_moe.runtime.experts import open_experts
-from vllm_hybrid_moe.runtime.rules import with_tiers
 
 # With no target, KL may be this many times that with every expert critical.
 DEFAULT_KL_RATIO = 1.5
@@ -50,7 +50,7 @@ LADDER = (0.1, 0.4, 0.7)
 # Other text routes a little differently, and should still keep to the bits that were asked for.
 READ_MARGIN = 0.99
 BETA_TOKENS = 192
-MOST_REFINEMENTS = 4
+MAX_REFINEMENTS = 4
 # Points nearer than this are the same point, as far as a few windows can tell.
 CLOSE_BITS = 0.03
 
@@ -181,7 +181,7 @@ class Tuner:
             return min((p for p in self.points if p.kl <= limit), key=lambda p: p.read_bits)
 
         omega = self.for_read_bits(cheapest().prefill.read_bits).profile.omega
-        for _ in range(MOST_REFINEMENTS):
+        for _ in range(MAX_REFINEMENTS):
             good = cheapest()
             if not (below := [p for p in self.points if p.read_bits < good.read_bits - CLOSE_BITS]):
                 self.at_bits(self.least_bits(omega), omega)

@@ -13,7 +13,7 @@ from vllm_hybrid_moe.routing.profile import Profile
 from vllm_hybrid_moe.routing.tiers import make_tiers
 
 DRIFT_MARGIN = 1.25
-LEAST_DRIFT_LIMIT = 0.05
+MIN_DRIFT_LIMIT = 0.05
 
 
 def couples_in(routing: Routing) -> dict[int, np.ndarray]:
@@ -27,7 +27,7 @@ def drift_limit(routing: Routing) -> float:
     windows = routing.experts.long().split(routing.window, 1)
     uses = np.array([[row.flatten().bincount(minlength=size) for row in part] for part in windows])
     usual = np.median([distance(own, uses.sum(0) - own) for own in uses])
-    return round(float(np.clip(DRIFT_MARGIN * usual, LEAST_DRIFT_LIMIT, 1)), 3)
+    return round(float(np.clip(DRIFT_MARGIN * usual, MIN_DRIFT_LIMIT, 1)), 3)
 
 
 def for_workload(

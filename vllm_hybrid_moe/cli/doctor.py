@@ -8,14 +8,13 @@ import torch
 
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.bench.device import find_device, self_test
+from vllm_hybrid_moe.capacity import findings
+from vllm_hybrid_moe.capacity.findings import Finding
 from vllm_hybrid_moe.cli.options import print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.planning import findings
-from vllm_hybrid_moe.planning.findings import Finding
-from vllm_hybrid_moe.plugin.host import unusable_gpus
+from vllm_hybrid_moe.machine import nvidia_gpus, usable_cores
+from vllm_hybrid_moe.moe.gpu.self_test import TOLERANCE
 from vllm_hybrid_moe.plugin.patching import check_vllm_version
-from vllm_hybrid_moe.runtime.device.self_test import TOLERANCE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +26,7 @@ def _examine() -> Iterator[Finding]:
     yield Finding("vllm_hybrid_moe", __version__)
     for part in (findings.software, findings.processors, findings.memory, findings.cache):
         yield from part()
-    yield from findings.gpus([] if torch.cuda.is_available() else unusable_gpus())
+    yield from findings.gpus([] if torch.cuda.is_available() else nvidia_gpus())
     yield from findings.instructions()
     yield from findings.speed()
     check_vllm_version()

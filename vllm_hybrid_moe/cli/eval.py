@@ -6,11 +6,11 @@ from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.gsm8k import evaluate_problems, read_problems
 from vllm_hybrid_moe.calibrate.model import load_tokenizer
 from vllm_hybrid_moe.calibrate.text import read_windows
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.paths import expanded
-from vllm_hybrid_moe.runtime.experts import open_experts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,12 +5,8 @@ import logging
 import re
 from collections.abc import Callable
 
-from vllm_hybrid_moe.cli.options import count
-from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.machine import numa_nodes, total_memory, usable_cores
-from vllm_hybrid_moe.planning import probing
-from vllm_hybrid_moe.planning.hardware import (
+from vllm_hybrid_moe.capacity import probing
+from vllm_hybrid_moe.capacity.hardware import (
     CORE_MACS,
     DISK_SPEED,
     GPU_PEAK,
@@ -21,6 +17,10 @@ from vllm_hybrid_moe.planning.hardware import (
     Hardware,
     Rates,
 )
+from vllm_hybrid_moe.cli.options import count
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.machine import numa_nodes, total_memory, usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import argparse
 import json
 from typing import Any
 
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import SWIGLU, Mathematics
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
@@ -19,11 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _mathematics(mathematics: Mathematics) -> str:
+def _activation_spec(activation_spec: ActivationSpec) -> str:
     """The activation, and whatever else differs from plain SwiGLU."""
-    fields = zip(Mathematics._fields[1:], mathematics[1:], SWIGLU[1:], strict=True)
+    fields = zip(ActivationSpec._fields[1:], activation_spec[1:], SWIGLU[1:], strict=True)
     changes = [f"{name}={value}" for name, value, plain in fields if value != plain]
-    return " ".join([mathematics.activation.name.lower(), *changes])
+    return " ".join([activation_spec.activation.name.lower(), *changes])
 
 
 def _describe(pack: Pack) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def _describe(pack: Pack) -> dict[str, Any]:
         "hidden": shapes[0].hidden,
         "intermediate": shapes[0].intermediate,
         "code": shapes[0].code.kind.name.lower(),
-        "mathematics": _mathematics(shapes[0].mathematics),
+        "mathematics": _activation_spec(shapes[0].activation_spec),
         "bytes": pack.nbytes,
         "base_bits": bits_for_each_weight(shapes, Plane.BASE, Plane.SCALES),
         "stored_bits": bits_for_each_weight(shapes, *Plane),

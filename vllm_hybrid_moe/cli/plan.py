@@ -8,23 +8,23 @@ from pathlib import Path
 from typing import Any
 
 from vllm_hybrid_moe.calibrate.text import read_lines
+from vllm_hybrid_moe.capacity.advice import advise
+from vllm_hybrid_moe.capacity.forecast import Forecast
+from vllm_hybrid_moe.capacity.hardware import Split
+from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.capacity.probing import free_disk
+from vllm_hybrid_moe.capacity.report import as_text, figures_of
+from vllm_hybrid_moe.capacity.trace import Trace
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, read_config
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import hardware
 from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
 from vllm_hybrid_moe.config import SECTION, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.pack.sources.config import CONFIG_FILE, read_config
-from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
+from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule
 from vllm_hybrid_moe.pack.store import cache_folder, open_pack
 from vllm_hybrid_moe.paths import expanded
-from vllm_hybrid_moe.planning.advice import advise
-from vllm_hybrid_moe.planning.forecast import Forecast
-from vllm_hybrid_moe.planning.hardware import Split
-from vllm_hybrid_moe.planning.model import Model
-from vllm_hybrid_moe.planning.probing import free_disk
-from vllm_hybrid_moe.planning.report import as_text, figures_of
-from vllm_hybrid_moe.planning.trace import Trace
-from vllm_hybrid_moe.runtime.rules import choose_rules, fixed_rule
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

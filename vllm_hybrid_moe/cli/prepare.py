@@ -12,9 +12,9 @@ from vllm_hybrid_moe.calibrate.prepare import (
     prepare,
     prepare_without_calibration,
 )
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.cli.options import count, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.sources.gguf_paths import is_gguf
 from vllm_hybrid_moe.paths import expanded
 
 

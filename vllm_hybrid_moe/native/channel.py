@@ -69,7 +69,7 @@ def raise_unless_open(status: int) -> None:
 
 class ChannelShape(NamedTuple):
     units: int
-    most_tokens: int  # in one round
+    max_num_tokens: int  # in one round
     top_k: int
     groups: int  # of the hidden size
     blocks: int
@@ -116,12 +116,12 @@ class Channel:
 
     def __init__(self, shape: ChannelShape, path: str | None = None) -> None:
         self.shape = shape
-        pairs, row = (shape.most_tokens, shape.top_k), shape.groups * GROUP
+        pairs, row = (shape.max_num_tokens, shape.top_k), shape.groups * GROUP
         layout = np.dtype(
             [
                 ("mailboxes", _MAILBOX, (shape.units,)),
-                ("x", np.float32, (shape.most_tokens, row)),
-                ("y", np.float32, (shape.units, shape.most_tokens, row)),
+                ("x", np.float32, (shape.max_num_tokens, row)),
+                ("y", np.float32, (shape.units, shape.max_num_tokens, row)),
                 ("partial", np.float32, (*pairs, shape.blocks, 2, GROUP)),
                 ("experts", np.int32, pairs),
                 ("gates", np.float32, pairs),

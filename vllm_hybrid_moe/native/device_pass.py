@@ -15,8 +15,8 @@ from vllm_hybrid_moe.native.unit import WHOLE
 class DevicePass:
     """`pairs` is contiguous experts, gates, blocks and work. A table holds true addresses."""
 
-    def __init__(self, most_tokens: int, top_k: int, groups: int, most_blocks: int) -> None:
-        shape = (c_int32 * 6)(most_tokens, top_k, groups, most_blocks, *WHOLE)
+    def __init__(self, max_num_tokens: int, top_k: int, groups: int, max_blocks: int) -> None:
+        shape = (c_int32 * 6)(max_num_tokens, top_k, groups, max_blocks, *WHOLE)
         create = function("hm_device_pass_create", c_void_p, c_void_p, c_void_p)
         self._handle: int = create(kernels(), shape)
         if not self._handle:

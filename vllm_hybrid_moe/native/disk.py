@@ -1,4 +1,4 @@
-"""Reading a pack past the page cache, piece by piece: cpu_ext/stream/."""
+"""Reading a pack past the page cache, piece by piece: cpu_ext/disk/."""
 
 import ctypes
 import errno
@@ -17,7 +17,7 @@ from vllm_hybrid_moe.native.tables import LayerTable
 
 PAGE = mmap.PAGESIZE
 # A plane with smaller blocks is read for a whole expert at once.
-LEAST_PIECE_BYTES = 8192
+MIN_PIECE_BYTES = 8192
 PIECE = np.dtype(
     [
         ("offset", np.int64),
@@ -82,7 +82,7 @@ def cut_into_pieces(table: LayerTable) -> np.ndarray:
     pieces = np.zeros((*starts.shape, blocks), PIECE)
     sizes, block = table.block_bytes.T[..., None], np.arange(blocks)
     pieces["offset"], pieces["block_bytes"] = starts[..., None] + block * sizes, sizes
-    pieces["blocks"] = np.where(sizes < LEAST_PIECE_BYTES, blocks * (block == 0), 1) * (sizes > 0)
+    pieces["blocks"] = np.where(sizes < MIN_PIECE_BYTES, blocks * (block == 0), 1) * (sizes > 0)
     # Pieces of one size have one room, that of the worst placed, so that they can swap slots.
     lengths = sizes * pieces["blocks"]
     for length in np.unique(lengths[lengths > 0]):

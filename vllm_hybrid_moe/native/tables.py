@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_hybrid_moe.layout import NESTED, SWIGLU, Code, Mathematics
+from vllm_hybrid_moe.layout import NESTED, SWIGLU, ActivationSpec, Code
 
 EXPERT_PLANES = np.dtype([("planes", np.int64, 3), ("bits", np.uint8, (2, 2))], align=True)
 
@@ -19,7 +19,7 @@ class LayerTable(NamedTuple):
     blocks: int
     # int64 [plane, expert], for whoever moves blocks about. The pass does not read it.
     block_bytes: np.ndarray = np.empty((3, 0), np.int64)
-    mathematics: Mathematics = SWIGLU
+    activation_spec: ActivationSpec = SWIGLU
     code: Code = NESTED
     biases: np.ndarray | None = None  # as in PackedLayer, and so is the next
     codebook: np.ndarray | None = None
@@ -51,10 +51,10 @@ def native_layer(table: LayerTable, origin: int = 0) -> NativeLayer:
     arrays = experts, table.input_scale, table.biases, table.codebook
     planes, scale, biases, codebook = (None if a is None else a.ctypes.data for a in arrays)
     # The kernels tell from `biases` whether there are any.
-    *mathematics, _ = table.mathematics
+    *activation_spec, _ = table.activation_spec
     sizes = len(experts), table.blocks
     layer = NativeLayer(
-        planes, scale, *sizes, None, *mathematics, tuple(table.code), biases, codebook
+        planes, scale, *sizes, None, *activation_spec, tuple(table.code), biases, codebook
     )
     layer.kept = table, experts
     return layer

@@ -40,8 +40,8 @@ def tensor_name(layer: int, part: str | Plane) -> str:
 def shape_tables(shape: LayerShape) -> dict[str, np.ndarray]:
     """What has its default value is left out."""
     tables = {"bits": shape.bits.view(np.int8)}
-    if shape.mathematics != SWIGLU:
-        tables["mathematics"] = np.array(shape.mathematics, np.float64)
+    if shape.activation_spec != SWIGLU:
+        tables["mathematics"] = np.array(shape.activation_spec, np.float64)
     if shape.code != NESTED:
         tables["code"] = np.array(shape.code, np.int32)
     return tables
@@ -55,7 +55,7 @@ def layer_tensors(shape: LayerShape) -> dict[str | Plane, tuple[tuple[int, ...],
         # One for each expert, then the layer's seal.
         "checksums": ((shape.experts + 1,), np.dtype(np.int32)),
     }
-    if shape.mathematics.biased:
+    if shape.activation_spec.biased:
         tensors["biases"] = (shape.experts, shape.bias_floats), np.dtype(np.float32)
     if shape.code == GGML:
         tensors["codebook"] = CODEBOOK_SHAPE, np.dtype(np.int8)

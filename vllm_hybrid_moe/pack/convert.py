@@ -10,20 +10,20 @@ from typing import Literal
 import torch
 from tqdm import tqdm
 
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.blocks import ExpertPlanes
+from vllm_hybrid_moe.formats.exact import CodedExpert, encode_exactly
+from vllm_hybrid_moe.formats.expert import Expert
+from vllm_hybrid_moe.formats.nested import quantise_expert
+from vllm_hybrid_moe.formats.paper import Importance, codebook, quantise_as_paper
+from vllm_hybrid_moe.formats.rotation import random_signs
 from vllm_hybrid_moe.layout import GGML, NESTED, Code
 from vllm_hybrid_moe.machine import total_memory, usable_cores
 from vllm_hybrid_moe.native.ggml import ggml
-from vllm_hybrid_moe.pack.blocks import ExpertPlanes
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.container import Origin
-from vllm_hybrid_moe.pack.exact import CodedExpert, encode_exactly
-from vllm_hybrid_moe.pack.expert import Expert
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.pack.paper import Importance, codebook, quantise_as_paper
-from vllm_hybrid_moe.pack.quantise import quantise_expert
-from vllm_hybrid_moe.pack.rotation import random_signs
 from vllm_hybrid_moe.pack.writer import PackWriter
 
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
@@ -52,7 +52,7 @@ def _code_for(checkpoint: Checkpoint, recipe: AnyRecipe) -> Recipe | Code:
 
 def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
     sizes = checkpoint.experts, checkpoint.hidden, checkpoint.intermediate
-    return LayerShape.uniform(*sizes, _code_for(checkpoint, recipe), checkpoint.mathematics)
+    return LayerShape.uniform(*sizes, _code_for(checkpoint, recipe), checkpoint.activation_spec)
 
 
 @contextmanager

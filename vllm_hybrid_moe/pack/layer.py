@@ -9,6 +9,11 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
+from vllm_hybrid_moe.formats.exact import exact_values
+from vllm_hybrid_moe.formats.expert import Biases, Expert
+from vllm_hybrid_moe.formats.paper import paper_values
+from vllm_hybrid_moe.formats.rotation import rotate
+from vllm_hybrid_moe.formats.tiles import nested_values
 from vllm_hybrid_moe.layout import (
     DOWN,
     EXACT_BITS,
@@ -20,16 +25,11 @@ from vllm_hybrid_moe.layout import (
     NESTED,
     SUPERBLOCK,
     SWIGLU,
+    ActivationSpec,
     Code,
-    Mathematics,
     groups_in,
 )
 from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
-from vllm_hybrid_moe.pack.exact import exact_values
-from vllm_hybrid_moe.pack.expert import Biases, Expert
-from vllm_hybrid_moe.pack.paper import paper_values
-from vllm_hybrid_moe.pack.rotation import rotate
-from vllm_hybrid_moe.pack.tiles import nested_values
 
 
 class Plane(IntEnum):
@@ -44,7 +44,7 @@ class LayerShape:
     intermediate: int
     # uint8 [expert, GATE_UP or DOWN, Plane.BASE or Plane.RESIDUAL]
     bits: np.ndarray
-    mathematics: Mathematics = SWIGLU
+    activation_spec: ActivationSpec = SWIGLU
     code: Code = NESTED
 
     @classmethod
@@ -54,13 +54,13 @@ class LayerShape:
         hidden: int,
         intermediate: int,
         recipe: tuple[int, int] | Code,
-        mathematics: Mathematics = SWIGLU,
+        activation_spec: ActivationSpec = SWIGLU,
     ) -> Self:
         """`recipe` is the nested code's base and residual bits, or another code."""
         code = recipe if isinstance(recipe, Code) else NESTED
         bits = np.empty((experts, 2, 2), np.uint8)
         bits[:] = {NESTED: recipe, GGML: GGML_BITS}.get(code, EXACT_BITS)
-        return cls(hidden, intermediate, bits, mathematics, code)
+        return cls(hidden, intermediate, bits, activation_spec, code)
 
     @property
     def experts(self) -> int:
@@ -76,12 +76,12 @@ class LayerShape:
 
     @property
     def expert_weights(self) -> int:
-        return (self.mathematics.input_matrices + 1) * self.hidden * self.intermediate
+        return (self.activation_spec.input_matrices + 1) * self.hidden * self.intermediate
 
     @cached_property
     def part_bytes(self) -> np.ndarray:
         """int64 [plane, expert, projection]: a block holds its gate/up part, then its down part."""
-        matrices = np.array([self.mathematics.input_matrices, 1], np.int64)
+        matrices = np.array([self.activation_spec.input_matrices, 1], np.int64)
         return self.group_bytes * matrices * self.padded_hidden
 
     @cached_property
@@ -110,7 +110,7 @@ class LayerShape:
     @property
     def bias_floats(self) -> int:
         """Of one expert: gate's and up's for each block, then down's. All are padded."""
-        return self.blocks * self.mathematics.input_matrices * GROUP + self.padded_hidden
+        return self.blocks * self.activation_spec.input_matrices * GROUP + self.padded_hidden
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -154,7 +154,7 @@ class PackedLayer:
         biases, codebook = (None if t is None else t.numpy() for t in (self.biases, self.codebook))
         sizes = shape.blocks, shape.block_bytes
         return LayerTable(
-            experts, input_scale, *sizes, shape.mathematics, shape.code, biases, codebook
+            experts, input_scale, *sizes, shape.activation_spec, shape.code, biases, codebook
         )
 
     def stored(self, expert: int, projection: int, precise: bool) -> Tensor:
@@ -166,7 +166,7 @@ class PackedLayer:
             blocks = self.expert_bytes(plane, expert).view(shape.blocks, size)
             return blocks.split(shape.part_bytes[plane, expert].tolist(), 1)[projection].flatten()
 
-        size = shape.blocks * shape.mathematics.input_matrices * GROUP, shape.padded_hidden
+        size = shape.blocks * shape.activation_spec.input_matrices * GROUP, shape.padded_hidden
         if projection == DOWN:
             size = shape.blocks * shape.padded_hidden, GROUP
         base, residual, scales = map(part, Plane)
@@ -194,5 +194,5 @@ class PackedLayer:
     def _gate_and_up(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         shape = self.shape
         matrices = rows.unflatten(0, (shape.blocks, -1, GROUP)).transpose(0, 1).flatten(1, 2)
-        gate_rows = shape.intermediate if shape.mathematics.gated else 0
+        gate_rows = shape.intermediate if shape.activation_spec.gated else 0
         return matrices[0, :gate_rows], matrices[-1, : shape.intermediate]

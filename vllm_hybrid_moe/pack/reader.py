@@ -14,7 +14,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from vllm_hybrid_moe.checkpoint.files import Files
+from vllm_hybrid_moe.checkpoint.gguf_header import Header, read_header
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.exact import is_exact_code
 from vllm_hybrid_moe.layout import (
     BASE_BITS,
     EXACT_BITS,
@@ -28,15 +31,12 @@ from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.native.memory import map_file
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION, Origin
-from vllm_hybrid_moe.pack.exact import is_exact_code
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
-from vllm_hybrid_moe.pack.sources.files import Files
-from vllm_hybrid_moe.pack.sources.gguf_header import Header, read_header
 
 # The expert pass sorts pairs by a key with this much room.
-_MOST_EXPERTS, _LARGEST_SIZE = 2**16, 2**18
+_MAX_EXPERTS, _LARGEST_SIZE = 2**16, 2**18
 # Enough reads in flight to keep a disk busy.
-_LEAST_READERS = 4
+_MIN_READERS = 4
 _KEYS = {"format_version", "hidden", "intermediate", "header_checksum", *Origin._fields}
 _PARTS = {*container.TABLES, *map(container.part_name, Plane)}
 _DTYPES = {"I8": np.int8, "I32": np.int32, "F32": np.float32, "F64": np.float64}
@@ -128,11 +128,13 @@ class Pack:
         if not all(isinstance(size, int) and 0 < size <= _LARGEST_SIZE for size in sizes):
             raise ValueError(f"it claims experts of {hidden} by {intermediate}")
         bits = parts["bits"].view(np.uint8)
-        if bits.shape[1:] != (2, 2) or not 0 < len(bits) < _MOST_EXPERTS:
+        if bits.shape[1:] != (2, 2) or not 0 < len(bits) < _MAX_EXPERTS:
             raise ValueError(f"blk.{index}.bits claims the shape {list(bits.shape)}")
-        mathematics, code = described("mathematics", SWIGLU), described("code", NESTED)
-        shape = LayerShape(hidden, intermediate, bits.copy(), mathematics, code)
-        if not (mathematics.limit > 0 and isfinite(mathematics.alpha + mathematics.beta)):
+        activation_spec, code = described("mathematics", SWIGLU), described("code", NESTED)
+        shape = LayerShape(hidden, intermediate, bits.copy(), activation_spec, code)
+        if not (
+            activation_spec.limit > 0 and isfinite(activation_spec.alpha + activation_spec.beta)
+        ):
             raise ValueError(f"blk.{index}.mathematics holds impossible values")
         if not _has_sound_code(shape):
             raise ValueError(f"blk.{index}.bits or blk.{index}.code holds impossible values")
@@ -188,7 +190,7 @@ class Pack:
 
         chosen = self.layers if layers is None else layers
         tasks = [(n, expert) for n in chosen for expert in range(self.layers[n].shape.experts)]
-        with ThreadPoolExecutor(max(_LEAST_READERS, usable_cores())) as readers:
+        with ThreadPoolExecutor(max(_MIN_READERS, usable_cores())) as readers:
             for _ in tqdm(readers.map(check, tasks), "Loading experts", len(tasks), delay=5):
                 pass
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock, Timeout
 
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Recipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
-from vllm_hybrid_moe.pack.checkpoint import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, resolve_recipe, uniform_shape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import expanded
@@ -27,7 +27,7 @@ AUTO_RECIPES = (Recipe(3, 2), Recipe(2, 2))
 # For the engine itself and the rest of the machine.
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
-LEAST_STREAMING_SHARE = 1 / 8
+MIN_STREAMING_SHARE = 1 / 8
 
 
 class HostFit(NamedTuple):
@@ -58,7 +58,7 @@ def fit_host(
     if fitting := [recipe for recipe in candidates if own_bytes(recipe) <= room]:
         return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
     if budget == "auto":
-        room = max(room, round(memory * LEAST_STREAMING_SHARE))
+        room = max(room, round(memory * MIN_STREAMING_SHARE))
     return HostFit(best, min(room, own_bytes(best)), streams=room < own_bytes(best))
 
 

@@ -12,11 +12,11 @@ import numpy as np
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.blocks import ExpertPlanes, encode_biases
+from vllm_hybrid_moe.formats.expert import Biases
 from vllm_hybrid_moe.layout import GGML
 from vllm_hybrid_moe.pack import container
-from vllm_hybrid_moe.pack.blocks import ExpertPlanes, encode_biases
 from vllm_hybrid_moe.pack.container import ALIGNMENT, Origin
-from vllm_hybrid_moe.pack.expert import Biases
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 from vllm_hybrid_moe.pack.reader import Pack
 
@@ -146,7 +146,7 @@ class PackWriter:
     ) -> None:
         """Safe to call from several threads. `biases` may be a row of PackedLayer.biases."""
         shape, arrays = self._shapes[layer], [plane.cpu().numpy() for plane in planes]
-        if (biases is not None) != shape.mathematics.biased:
+        if (biases is not None) != shape.activation_spec.biased:
             raise ValueError(f"the biases of layer {layer} do not match its mathematics")
         for plane, array in zip(Plane, arrays, strict=True):
             start, end = shape.offsets[plane, expert : expert + 2].tolist()

@@ -4,10 +4,10 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from vllm_hybrid_moe.capacity.footprint import largest_batch
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.planning.footprint import largest_batch
-from vllm_hybrid_moe.routing.placement import LEAST_STREAMED_TOKENS
+from vllm_hybrid_moe.routing.placement import MIN_STREAMED_TOKENS
 
 _CAPTURE_LIMITS = (
     "cudagraph_capture_sizes",
@@ -32,6 +32,6 @@ def make_room_for_streaming(args: Any, model_config: Any, is_size_free: bool) ->
     # A graph cannot stream, and a step that the pool takes this long over gains nothing from one.
     owners = args, args.compilation_config
     if all(getattr(owner, name, None) is None for owner in owners for name in _CAPTURE_LIMITS):
-        least = LEAST_STREAMED_TOKENS if stream_from == "auto" else stream_from
-        limit = min(least, LEAST_STREAMED_TOKENS) - 1
+        least = MIN_STREAMED_TOKENS if stream_from == "auto" else stream_from
+        limit = min(least, MIN_STREAMED_TOKENS) - 1
         args.compilation_config.max_prefill_cudagraph_capture_tokens = limit

@@ -6,13 +6,13 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
+from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice, interprets_triton
+from vllm_hybrid_moe.moe.gpu.interface import Device
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
 from vllm_hybrid_moe.plugin.neighbours import own_threads
-from vllm_hybrid_moe.runtime.device.cuda import CudaDevice
-from vllm_hybrid_moe.runtime.device.host import HostDevice, interprets_triton
-from vllm_hybrid_moe.runtime.device.interface import Device
-from vllm_hybrid_moe.runtime.device.workspace import Engine
 
 
 def settings_for(vllm_config: Any) -> Settings:
@@ -27,18 +27,18 @@ def settings_for(vllm_config: Any) -> Settings:
     return settings
 
 
-def engine_for(vllm_config: Any) -> Engine | None:
+def engine_for(vllm_config: Any) -> DeviceSpec | None:
     """None if the pool does everything, as it does with no GPU unless a budget is given."""
     budget = settings_for(vllm_config).device_budget
     device: Device
     if current_platform.is_cuda():
         device = CudaDevice()
     elif budget != "auto" and (budget != Budget() or interprets_triton()):
-        device = HostDevice()
+        device = EmulatedDevice()
     else:
         return None
-    most_tokens = vllm_config.scheduler_config.max_num_batched_tokens
-    return Engine(device, most_tokens, vllm_config.model_config.dtype)
+    max_num_tokens = vllm_config.scheduler_config.max_num_batched_tokens
+    return DeviceSpec(device, max_num_tokens, vllm_config.model_config.dtype)
 
 
 def checkpoint_for(model_config: Any, load_config: Any) -> Checkpoint:

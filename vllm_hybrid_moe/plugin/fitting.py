@@ -3,13 +3,13 @@
 import logging
 from typing import Any
 
+from vllm_hybrid_moe.capacity.attention import UnknownAttentionError
+from vllm_hybrid_moe.capacity.footprint import KV_SLACK, Footprint, dense_ram, require_ram
+from vllm_hybrid_moe.capacity.hardware import Split
+from vllm_hybrid_moe.capacity.model import HALF, Model
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
-from vllm_hybrid_moe.planning.attention import UnknownAttentionError
-from vllm_hybrid_moe.planning.footprint import KV_SLACK, Footprint, dense_ram, require_ram
-from vllm_hybrid_moe.planning.hardware import Split
-from vllm_hybrid_moe.planning.model import HALF, Model
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,10 @@ from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.moe.experts import Experts, open_experts
 from vllm_hybrid_moe.native.unit import Shard
-from vllm_hybrid_moe.pack.checkpoint import Checkpoint
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import (
     checkpoint_for,
@@ -29,7 +30,6 @@ from vllm_hybrid_moe.plugin.neighbours import workers_here
 from vllm_hybrid_moe.plugin.patching import BACKEND, is_hybrid, wrap
 from vllm_hybrid_moe.plugin.step import allocate_flags, fill_flags
 from vllm_hybrid_moe.plugin.worker import Served, patch_worker
-from vllm_hybrid_moe.runtime.experts import Experts, open_experts
 
 logger = logging.getLogger(__name__)
 

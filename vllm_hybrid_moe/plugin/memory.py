@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from vllm_hybrid_moe.planning.footprint import GPU_MARGIN, KV_SLACK
+from vllm_hybrid_moe.capacity.footprint import GPU_MARGIN, KV_SLACK
+from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin.configuration import settings_for
-from vllm_hybrid_moe.runtime.device.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import Activation, Mathematics
+from vllm_hybrid_moe.layout import Activation, ActivationSpec
+from vllm_hybrid_moe.moe.experts import Experts
 from vllm_hybrid_moe.routing.router import Router
-from vllm_hybrid_moe.runtime.experts import Experts
 
 # By vLLM's name, less "_no_mul". Its "relu2" is gated, and has no kernel to give it a meaning.
 _ACTIVATIONS = {
@@ -32,7 +32,7 @@ def _refuse(layer: Any, features: dict[str, Any]) -> None:
         )
 
 
-def _mathematics_of(layer: Any) -> Mathematics:
+def _activation_spec_of(layer: Any) -> ActivationSpec:
     name, config = layer.activation.value, layer.moe_config
     activation = _ACTIVATIONS.get(name.removesuffix("_no_mul"))
     features = {
@@ -45,7 +45,7 @@ def _mathematics_of(layer: Any) -> Mathematics:
     assert activation is not None
     # vLLM's kernel for gpt-oss has these built in.
     limit, alpha, beta = (7.0, 1.702, 1.0) if name == "swigluoai" else (inf, 1.0, 0.0)
-    return Mathematics(
+    return ActivationSpec(
         activation,
         gated=layer.activation.is_gated,
         limit=layer.swiglu_limit or limit,
@@ -58,12 +58,12 @@ def _mathematics_of(layer: Any) -> Mathematics:
 
 def _check_against_pack(layer: Any, experts: Experts, index: int) -> None:
     shape = experts.pack.layers[index].shape
-    built, stored = _mathematics_of(layer), shape.mathematics
+    built, stored = _activation_spec_of(layer), shape.activation_spec
     pairs = {
         "experts": (layer.global_num_experts, shape.experts),
         "hidden size": (layer.hidden_size, shape.hidden),
         "experts a token": (layer.top_k, experts.pool.channel.shape.top_k),
-        **dict(zip(Mathematics._fields, zip(built, stored, strict=True), strict=True)),
+        **dict(zip(ActivationSpec._fields, zip(built, stored, strict=True), strict=True)),
     }
     for name, (wanted, found) in pairs.items():
         # A pack keeps its numbers as float32.
@@ -103,7 +103,7 @@ class HybridMethod(FusedMoEMethodBase):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.moe_config)
-        _mathematics_of(layer)  # refuses before any weight is loaded
+        _activation_spec_of(layer)  # refuses before any weight is loaded
         # The layer's runner, which holds the router, is made next and entered here.
         self._runners = get_current_vllm_config().compilation_config.static_forward_context
         self._router: Router | None = None

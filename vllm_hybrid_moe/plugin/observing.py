@@ -3,11 +3,11 @@
 from functools import cache
 from typing import Any
 
+from vllm_hybrid_moe.moe.monitor import RoutingMonitor
+from vllm_hybrid_moe.moe.rules import follows_profile
+from vllm_hybrid_moe.moe.trace import Tracer
 from vllm_hybrid_moe.plugin.configuration import settings_for
 from vllm_hybrid_moe.plugin.patching import wrap
-from vllm_hybrid_moe.runtime.monitor import RoutingMonitor
-from vllm_hybrid_moe.runtime.rules import follows_profile
-from vllm_hybrid_moe.runtime.trace import Tracer
 
 
 class Observer:

@@ -7,6 +7,8 @@ from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import total_memory
+from vllm_hybrid_moe.moe.rules import choose_rules
+from vllm_hybrid_moe.moe.trace import clear_trace
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
@@ -15,8 +17,6 @@ from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.pool.cluster import is_connected
 from vllm_hybrid_moe.routing.count_file import add_counts
-from vllm_hybrid_moe.runtime.rules import choose_rules
-from vllm_hybrid_moe.runtime.trace import clear_trace
 
 # They would change only what the pack replaces.
 EXPERT_QUANTISATIONS = (

@@ -8,12 +8,12 @@ from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.experts import Experts
+from vllm_hybrid_moe.moe.gpu.self_test import require_sound
+from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin.memory import reserve_spare_memory
 from vllm_hybrid_moe.plugin.neighbours import gpu_node, take_own_cores
 from vllm_hybrid_moe.plugin.patching import is_hybrid, wrap
-from vllm_hybrid_moe.runtime.device.self_test import require_sound
-from vllm_hybrid_moe.runtime.device.workspace import Workspace
-from vllm_hybrid_moe.runtime.experts import Experts
 
 logger = logging.getLogger(__name__)
 

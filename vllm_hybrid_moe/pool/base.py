@@ -19,7 +19,7 @@ ROUND_TOKENS = 1024
 # With no progress on a request, restarts included.
 STALL_SECONDS = 25.0
 # The host rings a bell with each request. A GPU cannot, so its units stay alert through a step.
-FOR_HOST = Waiting(spin=100, nap=1_000_000)
+FOR_CPU = Waiting(spin=100, nap=1_000_000)
 FOR_GPU = Waiting(spin=20_000, nap=5_000)
 
 
@@ -66,7 +66,7 @@ class Pool:
     def run(self, layer: int, x: Tensor, plan: Plan) -> Tensor:
         """float32 y [tokens, hidden], with every pair computed wholly by the pool."""
         y = torch.empty(x.shape, dtype=torch.float32, device="cpu")
-        step = self.channel.shape.most_tokens
+        step = self.channel.shape.max_num_tokens
         for first in range(0, len(x), step):
             rows = slice(first, first + step)
             part = Plan(*(field[rows] for field in plan))

@@ -15,7 +15,7 @@ from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pool.actor import Assignment, UnitActor, node_for
 from vllm_hybrid_moe.pool.cluster import start_ray
-from vllm_hybrid_moe.pool.member import Duty
+from vllm_hybrid_moe.pool.member import UnitSpec
 from vllm_hybrid_moe.pool.topology import Site
 
 logger = logging.getLogger(__name__)
@@ -94,20 +94,20 @@ class LocalUnit(LocalActor):
         self._path = Path(weights.path if isinstance(weights, Disk) else weights)
         self._version = _version(self._path)
 
-    def start(self, duty: Duty) -> None:
+    def start(self, spec: UnitSpec) -> None:
         if _version(self._path) != self._version:
             raise HybridMoEError(f"The pack {self._path} has been changed, deleted or replaced.")
-        origin = duty.pack.data.ctypes.data
+        origin = spec.pack.data.ctypes.data
         private_bytes = self._weights.budget if isinstance(self._weights, Disk) else 0
         job = Assignment(
             weights=self._weights,
-            tables={index: layer.table(origin) for index, layer in duty.layers.items()},
-            channel_path=duty.channel.path,
-            channel_shape=duty.channel.shape,
-            mailbox=duty.mailbox,
-            shard=duty.shard,
+            tables={index: layer.table(origin) for index, layer in spec.layers.items()},
+            channel_path=spec.channel.path,
+            channel_shape=spec.channel.shape,
+            mailbox=spec.mailbox,
+            shard=spec.shard,
             site=self.site,
             memory_node=node_for(self.site, private_bytes),
             instruction_set=instruction_set(),
         )
-        self.launch(UnitActor, job, duty.waiting)
+        self.launch(UnitActor, job, spec.waiting)

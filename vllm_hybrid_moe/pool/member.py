@@ -9,7 +9,7 @@ from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pack.reader import Pack
 
 
-class Duty(NamedTuple):
+class UnitSpec(NamedTuple):
     """To answer one mailbox, with one shard of some layers."""
 
     pack: Pack
@@ -25,7 +25,7 @@ class Member(Protocol):
 
     name: str
 
-    def start(self, duty: Duty) -> None:
+    def start(self, spec: UnitSpec) -> None:
         """Returns once it is serving, a pending request included. Or raises HybridMoEError.
 
         After `fence` it may be called again.

@@ -8,9 +8,9 @@ from vllm_hybrid_moe.machine import numa_nodes, physical_cores
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pool.base import FOR_HOST, ROUND_TOKENS, Pool
+from vllm_hybrid_moe.pool.base import FOR_CPU, ROUND_TOKENS, Pool
 from vllm_hybrid_moe.pool.local_actor import LocalUnit
-from vllm_hybrid_moe.pool.member import Duty, Member
+from vllm_hybrid_moe.pool.member import Member, UnitSpec
 from vllm_hybrid_moe.pool.near_memory import Holder, NearMemory
 from vllm_hybrid_moe.pool.supervisor import HANG_SECONDS, Supervisor
 from vllm_hybrid_moe.pool.topology import choose_sites
@@ -43,15 +43,15 @@ class RayPool(Pool):
         count, threads = len(sites) + len(others), sum(site.threads for site in sites)
         chosen = {index: pack.layers[index] for index in layers}
         super().__init__(chosen, top_k, count, threads, round_tokens)
-        duties = [
-            Duty(pack, chosen, self.channel, n, shard.part(n, count), waiting or FOR_HOST)
+        specs = [
+            UnitSpec(pack, chosen, self.channel, n, shard.part(n, count), waiting or FOR_CPU)
             for n in range(count)
         ]
         self.weights_path = str(pack.path.resolve())
         # A device also reads the blocks of units elsewhere, and RAM need not have room for those.
         needs_file = disk or (others and waiting)
         if not needs_file and numa_nodes() > 1 and all(site.node is not None for site in sites):
-            holders = [Holder(duties[n].shard, site) for n, site in enumerate(sites)]
+            holders = [Holder(specs[n].shard, site) for n, site in enumerate(sites)]
             self._memory = NearMemory(pack, chosen, holders)
             self.layers, self.weights_path = self._memory.layers, self._memory.path
         weights = disk.divided(len(sites)) if disk else self.weights_path
@@ -61,7 +61,7 @@ class RayPool(Pool):
         ]
         try:
             with ThreadPoolExecutor(count) as starters:
-                list(starters.map(lambda member, duty: member.start(duty), self.members, duties))
+                list(starters.map(lambda member, spec: member.start(spec), self.members, specs))
         except BaseException:
             self.close()
             for member in self.members:
@@ -70,5 +70,5 @@ class RayPool(Pool):
         # Before Ray's own exit handler, whose work would look like a fault.
         atexit.register(self.close)
         self.watch()
-        for member, duty in zip(self.members, duties, strict=True):
-            Supervisor(member, duty, hang_seconds).start()
+        for member, spec in zip(self.members, specs, strict=True):
+            Supervisor(member, spec, hang_seconds).start()

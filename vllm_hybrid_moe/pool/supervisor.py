@@ -11,14 +11,14 @@ from threading import Thread
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.channel import Status
-from vllm_hybrid_moe.pool.member import Duty, Member
+from vllm_hybrid_moe.pool.member import Member, UnitSpec
 
 logger = logging.getLogger(__name__)
 
 HANG_SECONDS = 8.0
 LOOK_SECONDS = 0.1
 # Without an answer in between. A round that crashes every unit must not be repeated for ever.
-MOST_RESTARTS = 3
+MAX_RESTARTS = 3
 # An idle unit that has lived this long was started well, though it has answered nothing.
 PROVEN_SECONDS = 10.0
 
@@ -26,10 +26,10 @@ PROVEN_SECONDS = 10.0
 class Supervisor(Thread):
     """Of a member that has started. When the channel ends, it fences the member and returns."""
 
-    def __init__(self, member: Member, duty: Duty, hang_seconds: float = HANG_SECONDS) -> None:
+    def __init__(self, member: Member, spec: UnitSpec, hang_seconds: float = HANG_SECONDS) -> None:
         super().__init__(name=f"supervisor of {member.name}", daemon=True)
-        self._member, self._duty, self._hang_seconds = member, duty, hang_seconds
-        self._channel, self._mailbox = duty.channel, duty.mailbox
+        self._member, self._spec, self._hang_seconds = member, spec, hang_seconds
+        self._channel, self._mailbox = spec.channel, spec.mailbox
 
     def run(self) -> None:
         try:
@@ -53,13 +53,13 @@ class Supervisor(Thread):
 
     def _restart(self, fault: str, restarts: int) -> int:
         """Returns the number of restarts in a row, with those that it made."""
-        while restarts < MOST_RESTARTS and self._is_open():
+        while restarts < MAX_RESTARTS and self._is_open():
             logger.warning("Restarting %s of the CPU pool. %s", self._member.name, fault)
             self._member.fence()
             self._channel.note_restart(self._mailbox)
             restarts += 1
             try:
-                self._member.start(self._duty)
+                self._member.start(self._spec)
                 return restarts
             except HybridMoEError as error:
                 fault = str(error)

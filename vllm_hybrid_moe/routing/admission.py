@@ -5,9 +5,9 @@ import numpy as np
 # In decode steps of one token.
 HALF_LIFE = 24.0
 # A newcomer must promise this many more hits a token than the base that it displaces.
-LEAST_GAIN = 0.07
+MIN_GAIN = 0.07
 # Bounds the host's work between two steps.
-MOST_SWAPS = 32
+MAX_SWAPS = 32
 
 
 def first_residents(sizes: np.ndarray, budget: int) -> np.ndarray:
@@ -44,12 +44,12 @@ class RecentUse:
         pairs = []
         for entries in self._classes:
             absent, present = entries[~held[entries]], entries[held[entries]]
-            count = min(len(absent), len(present), MOST_SWAPS)
+            count = min(len(absent), len(present), MAX_SWAPS)
             pairs.append([_lowest(absent, -chances, count), _lowest(present, chances, count)])
         incoming, outgoing = np.concatenate(pairs, axis=1)
         gains = chances[incoming] - chances[outgoing]
-        best = np.argsort(-gains, kind="stable")[:MOST_SWAPS]
-        best = best[gains[best] > LEAST_GAIN]
+        best = np.argsort(-gains, kind="stable")[:MAX_SWAPS]
+        best = best[gains[best] > MIN_GAIN]
         return incoming[best], outgoing[best]
 
 

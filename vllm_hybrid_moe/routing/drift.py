@@ -3,7 +3,7 @@
 import numpy as np
 
 # In tokens. A few hundred say more about their subject than about the workload.
-LEAST_TOKENS, HALF_LIFE = 2048, 2048
+MIN_TOKENS, HALF_LIFE = 2048, 2048
 
 
 def distance(uses: np.ndarray, expected: np.ndarray) -> float:
@@ -26,5 +26,5 @@ class Drift:
         kept = 0.5 ** (tokens[:, None] / HALF_LIFE)
         self._recent = kept * self._recent + (1 - kept) * uses / tokens[:, None].clip(1)
         self._tokens += tokens
-        if self._tokens.min() >= LEAST_TOKENS:
+        if self._tokens.min() >= MIN_TOKENS:
             self.value = distance(self._recent, self._expected)

@@ -10,10 +10,10 @@ from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 
 # Below this, a step belongs in a CUDA graph, where nothing can be streamed.
-LEAST_STREAMED_TOKENS = 129
+MIN_STREAMED_TOKENS = 129
 # Link and pool draw on the same memory, so streaming must promise a clear gain: it starts where
 # the link takes this share of the pool's work off it.
-LEAST_LINK_SHARE = 1 / 3
+MIN_LINK_SHARE = 1 / 3
 # So many experts around the greedy cut are tried in every combination.
 CORE = 10
 _COMBINATIONS = (np.arange(2**CORE)[:, None] >> np.arange(CORE) & 1).astype(float)
@@ -167,7 +167,7 @@ def place(demand: Demand, resident: np.ndarray, costs: Costs, round_tokens: int)
 
 def break_even(costs: Costs, experts: int, top_k: int, expert_bytes: float) -> int:
     """The fewest tokens in a step for which streaming pays, if they spread evenly."""
-    odds = LEAST_LINK_SHARE / (1 - LEAST_LINK_SHARE)
+    odds = MIN_LINK_SHARE / (1 - MIN_LINK_SHARE)
     token = costs.pool_pair * top_k + costs.pool_token
     tokens = odds * experts * expert_bytes * costs.link_byte / token
-    return max(LEAST_STREAMED_TOKENS, math.ceil(tokens))
+    return max(MIN_STREAMED_TOKENS, math.ceil(tokens))

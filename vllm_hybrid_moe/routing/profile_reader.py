@@ -13,7 +13,7 @@ from vllm_hybrid_moe.routing.tiers import LETTERS
 
 FORMAT_VERSION = 1
 # Enough for 100 layers of 768 experts. Parsing costs about 100 bytes of memory for each value.
-MOST_BYTES, MOST_VALUES = 2**26, 2**19
+MAX_BYTES, MAX_VALUES = 2**26, 2**19
 # The product of four still fits a float32.
 LARGEST_NUMBER = 1e9
 
@@ -110,11 +110,11 @@ _READERS: dict[str, Reader] = _REQUIRED | {
 def _parse(path: Path) -> dict[str, Any]:
     if path.exists() and not path.is_file():
         raise ValueError("it is not a plain file")
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(f"it is larger than {MOST_BYTES >> 20} MiB")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
     data = path.read_bytes()
-    if sum(map(data.count, b",[{")) > MOST_VALUES:
-        raise ValueError(f"it has more than {MOST_VALUES:,} values")
+    if sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise ValueError(f"it has more than {MAX_VALUES:,} values")
     try:
         # Given bytes, this finds the encoding and drops a byte order mark.
         values = json.loads(data, parse_int=float, object_pairs_hook=_once_each)

@@ -14,7 +14,7 @@ from vllm_hybrid_moe.native.memory import guard_of, guarded
 from vllm_hybrid_moe.native.weights import Read, file_reader, shard_runs
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.local_actor import START_SECONDS, LocalActor
-from vllm_hybrid_moe.pool.member import Duty
+from vllm_hybrid_moe.pool.member import UnitSpec
 from vllm_hybrid_moe.pool.remote.client import Client
 from vllm_hybrid_moe.pool.remote.link import Address, new_keys
 from vllm_hybrid_moe.pool.remote.relay import Relay, RelayJob
@@ -63,11 +63,11 @@ class RemoteUnit(LocalActor):
         self.unit: Any = None
         self.address: Address
 
-    def start(self, duty: Duty) -> None:
+    def start(self, spec: UnitSpec) -> None:
         ray = self._ray
         try:
             if not self._is_loaded():
-                self._replace(duty)
+                self._replace(spec)
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), HybridMoEError):
                 raise cause from None
@@ -75,9 +75,9 @@ class RemoteUnit(LocalActor):
                 f"Ray could not start {self.name} on {self._host}: {error}\nThat node must be "
                 "reachable, and have this package."
             ) from None
-        channel = duty.channel
-        job = RelayJob(self.unit, self.address, channel.path, channel.shape, duty.mailbox)
-        self.launch(Relay, job, duty.waiting)
+        channel = spec.channel
+        job = RelayJob(self.unit, self.address, channel.path, channel.shape, spec.mailbox)
+        self.launch(Relay, job, spec.waiting)
 
     def _is_loaded(self) -> bool:
         if self.unit is None:
@@ -109,30 +109,30 @@ class RemoteUnit(LocalActor):
         slot, place = divmod(self._number, len(nodes))
         return nodes[place], slot, len(range(place, self._count, len(nodes)))
 
-    def _replace(self, duty: Duty) -> None:
+    def _replace(self, spec: UnitSpec) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        ray, origin = self._ray, duty.pack.data.ctypes.data
+        ray, origin = self._ray, spec.pack.data.ctypes.data
         node, slot, slots = self._choose_node()
         self._host: str = node["NodeManagerAddress"]
-        tables = {index: layer.table(origin) for index, layer in duty.layers.items()}
+        tables = {index: layer.table(origin) for index, layer in spec.layers.items()}
         job = RemoteJob(
-            __version__, self._host, tables, duty.channel.shape, duty.shard, slot, slots
+            __version__, self._host, tables, spec.channel.shape, spec.shard, slot, slots
         )
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         self.unit = ray.remote(num_cpus=0, scheduling_strategy=there)(UnitServer).remote()
         self.address, warnings = ray.get(self.unit.open.remote(job), timeout=START_SECONDS)
         for warning in warnings:
             logger.warning("In the CPU pool, %s may be slow. %s", self.name, warning)
-        self._send_shard(duty, shard_runs(tables, duty.shard))
+        self._send_shard(spec, shard_runs(tables, spec.shard))
 
-    def _send_shard(self, duty: Duty, runs: np.ndarray) -> None:
-        self._read = self._read or pack_reader(duty.pack)
+    def _send_shard(self, spec: UnitSpec, runs: np.ndarray) -> None:
+        self._read = self._read or pack_reader(spec.pack)
         size, keys, sent = runs[:, 1].sum() / 1e9, new_keys(), 0
         logger.info("Sending %.2f GB to %s at %s", size, self.name, self.address.endpoint)
         self._ray.get(self.unit.admit.remote(keys.public), timeout=START_SECONDS)
-        progress = partial(duty.channel.report_progress, duty.mailbox)
-        with closing(Client(self.address, keys, duty.channel.shape, progress)) as client:
+        progress = partial(spec.channel.report_progress, spec.mailbox)
+        with closing(Client(self.address, keys, spec.channel.shape, progress)) as client:
             for piece in shard_pieces(runs, self._read):
                 client.ask(Message(Kind.WEIGHTS, place=sent), piece)
                 sent += len(piece)

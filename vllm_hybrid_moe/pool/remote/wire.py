@@ -51,7 +51,7 @@ def decode(frame: memoryview) -> Message:
 
 def largest_message(shape: ChannelShape) -> int:
     token_bytes = 4 * shape.groups * GROUP + 13 * shape.top_k
-    return HEADER.size + max(PIECE_BYTES, shape.most_tokens * token_bytes)
+    return HEADER.size + max(PIECE_BYTES, shape.max_num_tokens * token_bytes)
 
 
 def _round_arrays(channel: Channel, tokens: int) -> list[np.ndarray]:
@@ -77,7 +77,7 @@ def load_round(channel: Channel, message: Message, sizes: Mapping[int, tuple[int
     layer, tokens = message.place, message.tokens
     if message.kind != Kind.ROUND:
         raise MalformedError(f"{message.kind.name} came in place of a round")
-    if layer not in sizes or not 0 < tokens <= channel.shape.most_tokens:
+    if layer not in sizes or not 0 < tokens <= channel.shape.max_num_tokens:
         raise MalformedError(f"this unit cannot run {tokens} tokens of layer {layer}")
     arrays = _round_arrays(channel, tokens)
     fill(arrays, message.body)

@@ -1,0 +1,153 @@
+"""`hybrid-moe plan`, against real packs and the models' published sizes."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from support.families import CONFIGS, build
+from support.models import GRANITE
+from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.cli import main
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.pack.store import open_pack
+
+MODELS = Path(__file__).parents[2] / "examples" / "models"
+QWEN, DEEPSEEK = MODELS / "Qwen3-235B-A22B", MODELS / "DeepSeek-V3"
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "folder, billions, active, token_bytes",
+    [(QWEN, 235, 22, 94 * 4 * 256 * 2), (DEEPSEEK, 671, 37, 61 * 576 * 2)],
+)
+def test_sizes_are_the_published_ones(folder, billions, active, token_bytes):
+    model = Model.from_config("model", config_of(folder))
+    family, dense = model.family, sum(model.dense[:3])
+    routed = model.expert_weights * len(family.layers) / model.stored_layers
+    assert round((dense + routed) / 1e9) == billions
+    assert (dense + routed * family.top_k / family.experts) / 1e9 == pytest.approx(active, abs=0.6)
+    assert 2 * model.attention.values(1, 1, on_gpu=True) == token_bytes
+
+
+@pytest.mark.parametrize("family", CONFIGS)
+def test_config_alone_gives_the_sizes_of_the_tensors_and_the_pack(family, tmp_path, plan):
+    (built := build(family)).save_pretrained(tmp_path)
+    checkpoint = Checkpoint(tmp_path)
+    pack = open_pack(checkpoint, Settings())
+    planned = Model.from_config("model", checkpoint.config)
+    served = Model.of("model", checkpoint.config, built.config.to_dict(), checkpoint.shapes)
+    # The checkpoint is in float32, and has the routers' biases too.
+    assert planned.dense.nbytes == pytest.approx(checkpoint.dense_bytes / 2, rel=0.01)
+    assert planned.dense == pytest.approx(served.dense, rel=0.01)
+    for file in tmp_path.glob("*.safetensors"):
+        file.unlink()
+    assert plan(tmp_path / "config.json")["ram"]["experts"] == pack.nbytes
+
+
+def test_granites_pack_is_within_three_percent(plan):
+    size = open_pack(Checkpoint(GRANITE), Settings()).path.stat().st_size
+    assert plan(GRANITE)["pack_bytes"] == pytest.approx(size, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    "section, share",
+    [
+        ({"quant_method": "fp8"}, 0.5),
+        ({"quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.self_attn"]}, 1),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, 0.26),
+        ({"quant_method": "mxfp4"}, 1),
+    ],
+)
+def test_quantised_dense_layers_count_at_their_size(section, share):
+    config = config_of(QWEN) | {"num_hidden_layers": 2, "quantization_config": section}
+    dense = Model.from_config("model", config).dense
+    assert dense.body_bytes / dense.body / 2 == pytest.approx(share, abs=0.01)
+
+
+def test_the_gpu_is_filled_and_the_command_holds_what_was_planned(plan):
+    figures = plan(QWEN, "--set", "critical=2", "--set", "recipe=2+2")
+    assert sum(figures["gpu"].values()) == 24 * 2**30 and not figures["streamed_bytes"]
+    words = shlex.split(figures["command"])
+    flags = dict(zip(words[3::2], words[4::2], strict=True))
+    assert words[:3] == ["vllm", "serve", str(QWEN)] and flags["--moe-backend"] == "hybrid"
+    assert int(flags["--max-model-len"]) == figures["max_model_len"]
+    settings = Settings.from_additional_config(json.loads(flags["--additional-config"]))
+    assert (settings.critical, str(settings.recipe)) == (2, figures["recipe"])
+
+
+def test_each_cure_for_a_small_gpu_works(plan):
+    with pytest.raises(SystemExit, match="does not fit") as refusal:
+        plan(QWEN, "--max-model-len", 40960)
+    length, cards, size = re.search(
+        r"--max-model-len (\d+), .* (\d+) such GPUs .* GPU of (\d+) GiB", str(refusal.value)
+    ).groups()
+    assert plan(QWEN, "--max-model-len", length)["gpu"]["bases"] >= 0
+    assert plan(QWEN, "--max-model-len", 40960, "--split", "pipeline", gpus=cards)
+    assert plan(QWEN, "--max-model-len", 40960, gpu_memory=size)
+    with pytest.raises(SystemExit, match="does not fit"):
+        plan(QWEN, "--max-model-len", int(length) + 1024)
+
+
+def test_the_gpu_that_is_named_has_room_for_its_longer_steps(plan):
+    with pytest.raises(SystemExit, match="does not fit") as refusal:
+        plan(DEEPSEEK, gpu_memory=12)
+    size = re.search(r"GPU of (\d+) GiB", str(refusal.value))[1]
+    assert plan(DEEPSEEK, "--max-model-len", 32768, gpu_memory=size)
+
+
+def test_short_ram_streams_and_says_how_much_would_do(plan):
+    figures = plan(DEEPSEEK, gpu_memory=48)
+    ram = re.search(r"(\d+) GiB would hold", figures["advice"][0])[1]
+    roomy = plan(DEEPSEEK, gpu_memory=48, ram=ram)
+    assert figures["streamed_bytes"] > 0 == roomy["streamed_bytes"]
+    assert roomy["recipe"] == figures["recipe"]
+    assert roomy["simulated"]["decode"]["1"] > 5 * figures["simulated"]["decode"]["1"]
+
+
+@pytest.mark.parametrize("text", ["32", "32GB", "32 GiB", "32g", "32768mb"])
+def test_sizes_as_people_type_them(plan, tmp_path, text):
+    (tmp_path / "config.json").write_text(json.dumps(config_of(QWEN) | {"num_hidden_layers": 1}))
+    figures = plan(tmp_path, gpu_memory=text, ram="1.5 TB", bandwidth="80GB/s")
+    assert (
+        figures["gpu"]
+        == plan(tmp_path, gpu_memory=32)["gpu"]
+        != plan(tmp_path, gpu_memory=8)["gpu"]
+    )
+
+
+@pytest.mark.parametrize(
+    "changes, words, message",
+    [
+        ({"num_experts": 0}, [], "has no experts"),
+        ({"model_type": "unheard_of"}, [], "does not know the architecture"),
+        ({"num_attention_heads": "many"}, [], "cannot build"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
+        ({}, ["--set", "recipe=source"], "has neither"),
+        ({}, ["--set", "critical=9"], "Use 0 to 8"),
+        ({}, ["--set", "device_budget=100%", "--gpu-memory", "7"], "to spare"),
+        ({}, ["--ram", "2", "--gpu-memory", "0"], "every expert on disk"),
+        ({}, ["--max-model-len", "50000"], "40,960 tokens at most"),
+        ({}, ["--gpus", "3", "--split", "tensor"], "cannot share 64 heads"),
+        ({}, ["--gpus", "2", "--gpu-memory", "0"], "no GPU to go by"),
+        ({}, ["--routing", __file__], "Cannot read routing"),
+    ],
+)
+def test_bad_input_is_named(plan, tmp_path, changes, words, message):
+    config = config_of(QWEN) | {"num_hidden_layers": 2} | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SystemExit, match=message):
+        plan(tmp_path, *words)
+
+
+def test_this_machine_is_measured_and_its_speeds_are_called_simulated(plan, capsys, monkeypatch):
+    monkeypatch.setattr("vllm_hybrid_moe.capacity.probing.PROBED_BYTES", 2**25)
+    main(["plan", str(QWEN), "--gpu-memory", "0"])
+    text = capsys.readouterr().out
+    assert "Simulated" in text and "no GPU" in text and "\nvllm serve" in text

@@ -1,0 +1,67 @@
+"""Device functions for what an expert does around its products. formats/expert.py defines it."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from vllm_hybrid_moe.layout import Activation
+from vllm_hybrid_moe.triton_kernels.planes import GROUP, whole_block
+
+SILU, GELU, GELU_TANH, RELU2 = (tl.constexpr(activation.value) for activation in Activation)
+INFINITY = tl.constexpr(math.inf)
+ROOT_HALF = tl.constexpr(math.sqrt(0.5))
+# (1 + tanh(v)) / 2 is sigmoid(2 v).
+TANH_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+
+@triton.jit
+def sigmoid(values):
+    decay = tl.exp(-tl.abs(values))
+    return tl.where(values < 0, decay, 1.0) / (1.0 + decay)
+
+
+@triton.jit
+def activation(values, FORMAT: tl.constexpr):
+    if FORMAT.limit < INFINITY:
+        values = tl.minimum(values, FORMAT.limit)
+    if FORMAT.activation == SILU:
+        factor = sigmoid(values * FORMAT.alpha)
+    elif FORMAT.activation == GELU:
+        factor = 0.5 + 0.5 * tl.erf(values * ROOT_HALF)
+    elif FORMAT.activation == GELU_TANH:
+        factor = sigmoid(values * TANH_SLOPE * (1 + 0.044715 * values * values))
+    else:
+        factor = tl.maximum(values, 0.0)
+    return values * factor
+
+
+@triton.jit
+def gated(gate, up, FORMAT: tl.constexpr):
+    if FORMAT.limit < INFINITY:
+        up = tl.maximum(tl.minimum(up, FORMAT.limit), -FORMAT.limit)
+    if FORMAT.beta != 0:
+        up += FORMAT.beta
+    return activation(gate, FORMAT) * up
+
+
+@triton.jit
+def neuron_inputs(products, gates, biases, expert, block, rows, FORMAT: tl.constexpr):
+    """From the bare products of these rows of a block. `gates` points to the pairs' own."""
+    if FORMAT.gate_on_input:
+        products *= tl.load(gates)
+    if biases is not None:
+        first = whole_block(expert, block, FORMAT) * (FORMAT.matrices * GROUP)
+        products += tl.load(biases + expert * FORMAT.bias_floats + first + rows)
+    return products
+
+
+@triton.jit
+def weighted_outputs(products, gates, biases, expert, rows, FORMAT: tl.constexpr):
+    """From the bare products of these rows of down. The shard with block 0 adds the bias."""
+    if biases is not None:
+        first = (expert + 1) * FORMAT.bias_floats - FORMAT.groups * GROUP
+        products += tl.load(biases + first + rows, whole_block(expert, 0, FORMAT) == 0, 0.0)
+    if not FORMAT.gate_on_input:
+        products *= tl.load(gates)
+    return products

@@ -1,0 +1,164 @@
+"""One model on one machine: what sits where, and the simulator that goes with it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from vllm_hybrid_moe.capacity.footprint import (
+    VLLM_BATCH,
+    Footprint,
+    dense_ram,
+    host_weight_bytes,
+    largest_batch,
+    require_ram,
+)
+from vllm_hybrid_moe.capacity.hardware import Hardware, Split
+from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.capacity.simulator import Simulator
+from vllm_hybrid_moe.capacity.sizes import GIB, shown
+from vllm_hybrid_moe.capacity.trace import Trace
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.convert import AnyRecipe
+from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.store import HostFit, fit_host
+from vllm_hybrid_moe.routing.plan import Rule
+
+# A longer context takes the GPU's memory from the bases, so it has to be asked for.
+USUAL_CONTEXT, SHORT_CONTEXT = 32768, 8192
+# Any but a short one is chosen to leave this much free, since the working memory is a guess.
+CONTEXT_HEADROOM = 3 * GIB // 2
+# Measured with a tiny model and no GPU: the API server with all libraries, and each other process.
+SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
+# Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
+GPU_WORKER_BYTES = 3_000_000_000
+# Measured: one core's time to decode and convert a weight.
+CONVERSION_SECONDS, PAPER_CONVERSION_SECONDS = 15e-9, 400e-9
+
+
+@dataclass(frozen=True)
+class Forecast:
+    model: Model
+    hardware: Hardware
+    settings: Settings
+    split: Split
+    # None for the usual length, or as much of it as fits.
+    wanted_context: int | None = None
+    # That of a prepared folder.
+    pack: Pack | None = None
+
+    @cached_property
+    def gpu(self) -> Footprint | None:
+        if not (memory := self.hardware.gpus.number and self.hardware.gpus.memory):
+            return None
+        streams = self.settings.stream_from != "never"
+        batch = largest_batch(self.model.family, memory) if streams else VLLM_BATCH
+        footprint = Footprint(self.model, memory, self.split, self._asked_context, batch)
+        if self.wanted_context:
+            return footprint
+        roomy = replace(footprint, memory=memory - CONTEXT_HEADROOM).longest_context()
+        tight = min(footprint.longest_context(), SHORT_CONTEXT)
+        return replace(footprint, context=max(roomy, tight) or footprint.context)
+
+    @property
+    def _asked_context(self) -> int:
+        return self.wanted_context or min(USUAL_CONTEXT, self.model.attention.longest_context)
+
+    @property
+    def context(self) -> int:
+        return self.gpu.context if self.gpu else self._asked_context
+
+    def check(self) -> None:
+        """Stops, saying what would fit, unless this does."""
+        if self.context > (longest := self.model.attention.longest_context):
+            raise HybridMoEError(f"{self.model.family.name} reads {longest:,} tokens at most.")
+        require_ram(self.model, self.dense_ram + self.engine_ram, self.hardware.ram)
+        if self.gpu and self.gpu.spare < 0:
+            raise HybridMoEError(self.gpu.shortfall())
+        if self.gpu and self.cached_bytes > self.gpu.spare:
+            raise HybridMoEError(
+                f"`device_budget` asks for {shown(self.cached_bytes)} of a GPU that has "
+                f'{shown(self.gpu.spare)} to spare. Lower it, or leave it at "auto".'
+            )
+
+    @property
+    def dense_ram(self) -> int:
+        return 0 if self.gpu else dense_ram(self.model, self.settings)
+
+    @property
+    def engine_ram(self) -> int:
+        """Several workers each have a process, beside the engine's."""
+        workers = self.split.workers
+        processes = workers + (workers > 1)
+        return SERVER_BYTES + processes * WORKER_BYTES + bool(self.gpu) * workers * GPU_WORKER_BYTES
+
+    @cached_property
+    def host(self) -> HostFit:
+        settings, near = replace(self.settings, remote_units=0), self.hardware.near
+        if settings.recipe == "auto" and self.model.four_bit and not self.pack:
+            settings = replace(settings, recipe="source")
+        memory = near.number * near.memory or self.hardware.ram
+        dense = 0 if self.gpu else self.model.dense.nbytes
+        return fit_host(self.pack_bytes, settings, memory, dense)
+
+    def pack_bytes(self, recipe: AnyRecipe) -> int:
+        return self.pack.nbytes if self.pack else self.model.pack_bytes(recipe)
+
+    @property
+    def recipe(self) -> str:
+        return self.pack.origin.recipe if self.pack else str(self.host.recipe)
+
+    @cached_property
+    def shapes(self) -> list[LayerShape]:
+        """Of the layers that are served, which prediction layers are not."""
+        layers = self.model.family.layers
+        if self.pack:
+            return [self.pack.layers[index].shape for index in layers]
+        return [self.model.shape(self.host.recipe)] * len(layers)
+
+    @property
+    def served_bytes(self) -> int:
+        return sum(shape.nbytes for shape in self.shapes)
+
+    @property
+    def expert_ram(self) -> int:
+        return min(self.host.ram_bytes, self.served_bytes)
+
+    @property
+    def base_bytes(self) -> int:
+        """All of one worker's."""
+        whole = sum(int(shape.read_bytes[0].sum()) * shape.blocks for shape in self.shapes)
+        return whole // self.split.workers
+
+    @property
+    def cached_bytes(self) -> int:
+        if not self.gpu:
+            return 0
+        budget, whole = self.settings.device_budget, self.base_bytes
+        return min(whole, self.gpu.spare if budget == "auto" else budget.of(whole))
+
+    @property
+    def conversion_seconds(self) -> float:
+        """The disk or the cores, whichever is the slower. The download comes on top."""
+        model, hardware = self.model, self.hardware
+        moved = model.source_bytes + self.pack_bytes(self.host.recipe)
+        weight = PAPER_CONVERSION_SECONDS if self.recipe == "paper" else CONVERSION_SECONDS
+        return max(model.expert_weights * weight / hardware.cores, moved / hardware.disk)
+
+    def simulator(self, trace: Trace, rules: list[Rule]) -> Simulator:
+        layers, stream_from = trace.experts.shape[1], self.settings.stream_from
+        return Simulator(
+            *(self.model, self.hardware, self.split, trace, self.shapes[:layers], rules[:layers]),
+            cached_share=self.cached_bytes / self.base_bytes,
+            held_share=self.expert_ram / self.served_bytes,
+            batch=self.gpu.batch if self.gpu else VLLM_BATCH,
+            stream_from=(
+                None
+                if stream_from == "auto"
+                else math.inf
+                if stream_from == "never"
+                else stream_from
+            ),
+            host_weight_bytes=host_weight_bytes(self.settings),
+        )

@@ -1,0 +1,180 @@
+"""A model's sizes, with none of its weights."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from vllm_hybrid_moe.capacity.attention import Attention
+from vllm_hybrid_moe.checkpoint.config import Quantisation, text_config, without_quantisation
+from vllm_hybrid_moe.checkpoint.families import Family, Shapes
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.exact import int4_code
+from vllm_hybrid_moe.layout import GGML, MXFP4, Code
+from vllm_hybrid_moe.pack.convert import AnyRecipe
+from vllm_hybrid_moe.pack.layer import LayerShape
+
+# vLLM serves a checkpoint in float32 at half precision too.
+HALF = 2
+MXFP4_BYTES = 1 / 2 + 1 / MXFP4.span
+_HEAD = re.compile(r"(^|\.)(lm_)?head\.")
+_LEFT_UNQUANTISED = ("modules_to_not_convert", "ignore", "ignored_layers")
+
+
+class Dense(NamedTuple):
+    """Numbers of weights outside the routed experts. `head` is 0 if it is the embedding."""
+
+    embedding: int
+    head: int
+    body: int
+    # As a GPU holds it: quantised, if the checkpoint is.
+    body_bytes: int
+
+    @property
+    def multiplied(self) -> int:
+        return self.body + (self.head or self.embedding)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.embedding + self.head) * HALF + self.body_bytes
+
+
+@dataclass(frozen=True)
+class Model:
+    family: Family
+    dense: Dense
+    attention: Attention
+    quantisation: Quantisation
+    vocabulary: int
+
+    @classmethod
+    def of(
+        cls, name: str, config: Mapping[str, Any], text: Mapping[str, Any], shapes: Shapes
+    ) -> Self:
+        """`config` is config.json, and `text` its text model's part with the defaults filled in."""
+        family, quantisation = Family(config, name), Quantisation.of(config, name)
+        section = config.get("quantization_config") or text.get("quantization_config") or {}
+        spared = [pattern for key in _LEFT_UNQUANTISED for pattern in section.get(key) or ()]
+        size = _stored_bytes(quantisation)
+        dense = _dense(family, shapes, size, spared, bool(text.get("tie_word_embeddings")))
+        return cls(
+            family, dense, Attention.of(text, family.depth), quantisation, text["vocab_size"]
+        )
+
+    @classmethod
+    def from_config(cls, name: str, config: Mapping[str, Any]) -> Self:
+        Family(config, name).check()
+        Quantisation.of(config, name)
+        return cls.of(name, config, *_as_transformers_builds(name, config))
+
+    @property
+    def four_bit(self) -> Code | None:
+        quantisation = self.quantisation
+        if quantisation.four_bit == "int4":
+            has_zeros = quantisation.method != "compressed-tensors" and not quantisation.symmetric
+            return int4_code(quantisation.blocks[0][1] or -1, torch.float16, has_zeros)
+        return MXFP4 if quantisation.four_bit else None
+
+    def shape(self, recipe: AnyRecipe) -> LayerShape:
+        family = self.family
+        code = GGML if recipe == "paper" else self.four_bit if recipe == "source" else recipe
+        if code is None or isinstance(code, str):
+            raise HybridMoEError(
+                f'Recipe "source" is for MXFP4 or int4 experts, and {family.name} has neither. '
+                "Leave `recipe` out."
+            )
+        sizes = family.experts, family.hidden, family.intermediate
+        return LayerShape.uniform(*sizes, code, family.activation_spec)
+
+    @property
+    def stored_layers(self) -> int:
+        return len(self.family.layers) + self.family.prediction_layers
+
+    def pack_bytes(self, recipe: AnyRecipe) -> int:
+        return self.shape(recipe).nbytes * self.stored_layers
+
+    @property
+    def expert_weights(self) -> int:
+        family = self.family
+        matrices = (family.activation_spec.input_matrices + 1) * family.experts * self.stored_layers
+        return matrices * family.hidden * family.intermediate
+
+    @property
+    def source_bytes(self) -> int:
+        is_mxfp4 = self.quantisation.four_bit == "mxfp4"
+        size = MXFP4_BYTES if is_mxfp4 else _stored_bytes(self.quantisation)
+        return round(self.expert_weights * size) + self.dense.nbytes
+
+
+def _stored_bytes(quantisation: Quantisation) -> float:
+    """For a weight of a linear layer, scales included."""
+    if quantisation.bits:
+        return min(quantisation.bits) / 8 + HALF / max(quantisation.blocks[0][1], 32)
+    # An MXFP4 checkpoint quantises its experts alone.
+    return HALF if quantisation.method in (None, "mxfp4") else 1
+
+
+def _is_spared(module: str, patterns: list[str]) -> bool:
+    """Each quantiser has its own way to name the modules that it leaves alone."""
+    return any(
+        re.match(pattern[3:], module)
+        if pattern.startswith("re:")
+        else fnmatch(f".{module}.", f"*.{pattern}.*")
+        for pattern in patterns
+    )
+
+
+def _dense(family: Family, shapes: Shapes, size: float, spared: list[str], tied: bool) -> Dense:
+    embedding = head = body = body_bytes = 0
+    for name, shape in shapes.items():
+        is_layer = re.search(r"\b(layers|mtp)\.\d", name)
+        if family.is_expert_tensor(name) or (is_layer and family.layer_index(name) >= family.depth):
+            continue
+        count = math.prod(shape)
+        if "embed" in name:
+            embedding += count
+        elif _HEAD.search(name):
+            head += count * (not tied)
+        else:
+            is_half = size == HALF or len(shape) < 2 or _is_spared(name.rpartition(".")[0], spared)
+            body, body_bytes = body + count, body_bytes + round(count * (HALF if is_half else size))
+    return Dense(embedding, head, body, body_bytes)
+
+
+def _as_transformers_builds(name: str, config: Mapping[str, Any]) -> tuple[dict[str, Any], Shapes]:
+    """The text model's settings and its weights' shapes. No memory is taken, nor code fetched."""
+    import transformers
+
+    # Transformers saves an infinity as {"__float__": "Infinity"}.
+    text = json.loads(
+        json.dumps(without_quantisation(text_config(config))),
+        object_hook=lambda part: float(part["__float__"]) if "__float__" in part else part,
+    )
+    known = transformers.CONFIG_MAPPING
+    # Kimi-K2 is DeepSeek-V3 under a name of its own.
+    classes = [getattr(transformers, n, None) for n in text.get("architectures") or ()]
+    kinds = [known[kind]] if (kind := text.pop("model_type", None)) in known else []
+    if not (kinds := kinds + [built.config_class for built in classes if built]):
+        raise HybridMoEError(
+            f"Transformers {transformers.__version__} does not know the architecture {kind!r} of "
+            f"{name}, so its sizes cannot be told from config.json. Upgrade Transformers."
+        )
+    try:
+        settings = kinds[0](**text)
+        is_causal = kinds[0] in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        maker = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        with torch.device("meta"):
+            model = maker.from_config(settings, trust_remote_code=False)
+    except Exception as error:  # Each architecture fails in its own way.
+        raise HybridMoEError(
+            f"Transformers cannot build {name} from its config.json ({error}). Fetch it again."
+        ) from None
+    shapes = {key: tuple(weight.shape) for key, weight in model.named_parameters()}
+    if not is_causal:
+        shapes["lm_head.weight"] = settings.vocab_size, settings.hidden_size
+    return settings.to_dict(), shapes

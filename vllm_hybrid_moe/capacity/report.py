@@ -1,0 +1,124 @@
+"""A forecast as figures, and as the text that `hybrid-moe plan` prints."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_hybrid_moe.capacity.forecast import Forecast
+from vllm_hybrid_moe.capacity.hardware import Accelerators
+from vllm_hybrid_moe.capacity.model import HALF
+from vllm_hybrid_moe.capacity.simulator import Simulator
+from vllm_hybrid_moe.capacity.sizes import as_sold, duration, shown
+
+REQUESTS, PROMPTS = (1, 4), (1024, 8192)
+_WIDTH = 96
+
+
+def figures_of(forecast: Forecast, simulator: Simulator) -> dict[str, Any]:
+    """Sizes are in bytes."""
+    model, gpu, device = forecast.model, forecast.gpu, simulator.device
+    decode = {requests: simulator.decode(requests) for requests in REQUESTS}
+    prompts = sorted({min(tokens, forecast.context) for tokens in PROMPTS})
+    kv = model.attention.values(forecast.context, 1, on_gpu=False) * HALF
+    return {
+        "model": model.family.name,
+        "recipe": forecast.recipe,
+        "pack_bytes": forecast.pack_bytes(forecast.host.recipe),
+        "source_bytes": None if forecast.pack else model.source_bytes,
+        "conversion_seconds": None if forecast.pack else forecast.conversion_seconds,
+        "max_model_len": forecast.context,
+        "gpu": gpu and {**gpu.needs._asdict(), "bases": forecast.cached_bytes},
+        "ram": {
+            "experts": forecast.expert_ram,
+            "dense": forecast.dense_ram,
+            "engine": forecast.engine_ram,
+        },
+        "ram_for_full_context": 0 if gpu else round(kv),
+        "streamed_bytes": forecast.served_bytes - forecast.expert_ram,
+        "simulated": {
+            "decode": {n: speed.tokens_per_second for n, speed in decode.items()},
+            "prefill": {n: simulator.prefill(n).tokens_per_second for n in prompts},
+            "hit_rate": decode[1].hit_rate,
+            "stream_from": device.stream_from if device and device.stream_from < math.inf else None,
+        },
+    }
+
+
+def _accelerators(devices: Accelerators) -> str:
+    bandwidth, macs = devices.peak
+    each = f"{as_sold(devices.memory)}, {bandwidth / 1e9:.0f} GB/s, {2 * macs / 1e12:.3g} TFLOPS"
+    return f"{devices.number} × {each}"
+
+
+def _machine(forecast: Forecast) -> Iterator[str]:
+    hardware = forecast.hardware
+    bandwidth, macs = hardware.cpu_peak
+    yield (
+        f"{hardware.cores} cores, {macs / 1e9:,.0f} GMAC/s; RAM {as_sold(hardware.ram)}, "
+        f"{bandwidth / 1e9:.0f} GB/s" + f", {hardware.nodes} nodes" * (hardware.nodes > 1)
+    )
+    link = f"; link {hardware.link / 1e9:.3g} GB/s"
+    yield f"GPU: {_accelerators(hardware.gpus)}{link}" if hardware.gpus.number else "no GPU"
+    if hardware.near.number:
+        yield f"near memory: {_accelerators(hardware.near)}"
+
+
+def _pack(figures: dict[str, Any]) -> Iterator[str]:
+    yield f"{shown(figures['pack_bytes'])} at recipe {figures['recipe']}"
+    if source := figures["source_bytes"]:
+        time = duration(figures["conversion_seconds"])
+        yield f"converted once, in about {time}, from a checkpoint of {shown(source)}"
+
+
+def _sizes(*rows: tuple[int, str]) -> Iterator[str]:
+    return (f"{shown(size):>8}  {what}" for size, what in rows if size)
+
+
+def _speeds(figures: dict[str, Any]) -> Iterator[str]:
+    def rate(value: float) -> str:
+        return f"{value:8,.{0 if value >= 100 else 1 if value >= 1 else 2}f}"
+
+    simulated = figures["simulated"]
+    yield f"tokens a second, with {figures['routing']}:"
+    for requests, value in simulated["decode"].items():
+        yield f"{rate(value)}  decoding, {requests} request{'s together' * (requests > 1)}"
+    for tokens, value in simulated["prefill"].items():
+        streams = tokens >= (simulated["stream_from"] or math.inf)
+        yield f"{rate(value)}  prefill of {tokens:,}{', with experts sent to the GPU' * streams}"
+
+
+def as_text(figures: dict[str, Any], forecast: Forecast) -> str:
+    family, gpu, ram = forecast.model.family, figures["gpu"], figures["ram"]
+    cache = f"KV cache, for {forecast.context:,} tokens"
+    shape = f"{len(family.layers)} layers of {family.experts} experts, {family.top_k} a token"
+    parts = {
+        "Model": [f"{family.name}: {shape}"],
+        "Machine": _machine(forecast),
+        "Pack": _pack(figures),
+    }
+    if gpu:
+        share, hits = gpu["bases"] / forecast.base_bytes, figures["simulated"]["hit_rate"]
+        parts["Each GPU" if forecast.split.workers > 1 else "GPU"] = _sizes(
+            (gpu["dense"], "dense weights"),
+            (gpu["kv"], cache),
+            (gpu["working"], "working memory"),
+            (gpu["bases"], f"expert bases: {share:.0%} of them, for {hits:.0%} of the pairs"),
+        )
+    parts["RAM"] = _sizes(
+        (ram["experts"], "experts" + ", in near memory" * bool(forecast.hardware.near.number)),
+        (ram["dense"], "dense weights"),
+        (ram["engine"], "vLLM's processes"),
+        (figures["ram_for_full_context"], f"{cache}, taken as it fills"),
+    )
+    disk = f"experts, read as needed at {forecast.hardware.disk / 1e9:.3g} GB/s"
+    parts |= {"Disk": _sizes((figures["streamed_bytes"], disk)), "Simulated": _speeds(figures)}
+    lines = [
+        f"{'' if number else title:11}{line}"
+        for title, part in parts.items()
+        for number, line in enumerate(part)
+    ]
+    advice = [
+        textwrap.fill(f"! {text}", _WIDTH, subsequent_indent="  ") for text in figures["advice"]
+    ]
+    return "\n\n".join(filter(None, ["\n".join(lines), "\n".join(advice), figures["command"]]))

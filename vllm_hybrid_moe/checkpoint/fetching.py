@@ -1,0 +1,89 @@
+"""Converting from the hub with no room for the whole checkpoint."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE
+from vllm_hybrid_moe.checkpoint.files import Files, split_files
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf, on_hub
+from vllm_hybrid_moe.checkpoint.hub import HubFiles
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.checkpoint.safetensors_header import read_tensors
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.paths import expanded
+
+Needs = frozenset[Path]
+UNKNOWN_IDENTITY = "0" * 32
+
+
+def is_on_this_machine(model: str) -> bool:
+    """As a path, or whole in the hub's cache."""
+    from huggingface_hub import try_to_load_from_cache
+
+    def cached(repository: str, file: str | Path) -> Path | None:
+        try:
+            found = try_to_load_from_cache(repository, str(file))
+        except ValueError:
+            return None
+        return Path(found) if isinstance(found, str) else None
+
+    if is_gguf(model):
+        named = on_hub(model)
+        return not named or all(cached(named[0], part) for part in split_files(named[1]))
+    if expanded(model).is_dir():
+        return True
+    try:
+        return bool(
+            (config := cached(model, CONFIG_FILE)) and read_tensors(Files(config.parent), model)
+        )
+    except HybridMoEError:
+        return False
+
+
+class FetchedCheckpoint(Checkpoint):
+    """Weights can be read only during `reading_order`, which keeps their shards in `scratch`."""
+
+    files: HubFiles
+
+    def __init__(self, model: str, scratch: Path, config: str | None = None) -> None:
+        self._scratch = scratch
+        # Whatever else reads shards does so while they are here.
+        self.errands: list[tuple[Needs, Callable[[], None]]] = []
+        super().__init__(model, config=config)
+        # It takes every shard to find.
+        self.identity = UNKNOWN_IDENTITY
+
+    def _open(
+        self, model: str | Path, names: Iterable[str], revision: str | None, cache: str | None
+    ) -> Files:
+        return HubFiles(str(model), self._scratch)
+
+    @property
+    def stamp(self) -> str:
+        return repr((self.name, self.files.commit, self.config))
+
+    def reading_order(self, layers: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
+        runs: dict[Needs, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for layer in layers:
+            for expert in range(self.experts):
+                runs[self.expert_files(layer, expert)][layer].append(expert)
+        for needs in self._visit({*runs, *(needs for needs, _ in self.errands)}):
+            for errand in (errand for wanted, errand in self.errands if wanted == needs):
+                errand()
+            yield from runs[needs].items()
+
+    def _visit(self, pending: set[Needs]) -> Iterator[Needs]:
+        """Each shard is fetched once. What is here already is used up first, so little is held."""
+        held: set[Path] = set()
+        while pending:
+            needs = min(
+                pending, key=lambda n: (len(n - held), not n & held, sorted(n - held), sorted(n))
+            )
+            self.files.fetch(sorted(needs - held))
+            yield needs
+            pending.remove(needs)
+            done = {shard for shard in needs if not any(shard in others for others in pending)}
+            for shard in done:
+                shard.unlink()
+            held = (held | needs) - done

@@ -1,0 +1,248 @@
+"""Random access to a model's files: one expert, or the dense tensors, at a time."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from pathlib import Path
+
+from torch import Tensor
+
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation, without_quantisation
+from vllm_hybrid_moe.checkpoint.families import Family, Place
+from vllm_hybrid_moe.checkpoint.files import (
+    SMALL_FILES,
+    Files,
+    model_folder,
+    read_json,
+    split_files,
+)
+from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
+from vllm_hybrid_moe.checkpoint.gguf_paths import config_folder, is_gguf, on_hub
+from vllm_hybrid_moe.checkpoint.safetensors_model import SafetensorsModel
+from vllm_hybrid_moe.checkpoint.weights import Inexact
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.exact import CodedExpert, CodedMatrix
+from vllm_hybrid_moe.formats.expert import Biases, Expert
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec, Code
+
+logger = logging.getLogger(__name__)
+
+PACK_FILE = "experts.gguf"
+_SAMPLED_VALUES = 1024
+
+
+class Checkpoint:
+    """`model` is a folder, a hub name, or a GGUF file here or on the hub.
+
+    `config` names the model whose configuration and tokenizer go with a GGUF file. They are in
+    `folder`, whatever the source.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        config: str | Path | None = None,
+    ) -> None:
+        self.name = str(model)
+        self.source: SafetensorsModel | GgufModel
+        if is_gguf(model):
+            self.folder = config_folder(model, config)
+            self.config = without_quantisation(read_json(self.folder / CONFIG_FILE))
+            repository, file = on_hub(model) or (Path(model).parent, Path(Path(model).name))
+            self.files = self._open(repository, map(str, split_files(file)), revision, download_dir)
+            self.source = GgufModel(self.files, self.files.folder / file, self.config)
+        else:
+            patterns = [*SMALL_FILES, "*.safetensors", PACK_FILE]
+            self.files = self._open(model, patterns, revision, download_dir)
+            self.folder = self.files.folder
+            self.config = read_json(self.folder / CONFIG_FILE)
+            self.source = SafetensorsModel(self.files, self.config, self.name)
+        self.family = Family(self.config, self.name)
+
+    def _open(
+        self, model: str | Path, names: Iterable[str], revision: str | None, cache: str | None
+    ) -> Files:
+        return Files(model_folder(model, list(names), revision, cache))
+
+    @property
+    def shards(self) -> list[Path]:
+        return self.source.shards
+
+    @property
+    def experts(self) -> int:
+        return self.family.experts
+
+    @property
+    def top_k(self) -> int:
+        return self.family.top_k
+
+    @property
+    def hidden(self) -> int:
+        return self.family.hidden
+
+    @property
+    def intermediate(self) -> int:
+        return self.family.intermediate
+
+    @property
+    def activation_spec(self) -> ActivationSpec:
+        return self.family.activation_spec
+
+    is_expert_tensor = staticmethod(Family.is_expert_tensor)
+
+    def layer_index(self, name: str) -> int:
+        return self.family.layer_index(name)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every weight, by the name that it has in an unquantised checkpoint."""
+        weights = {**self.source.dense_weights, **self.source.expert_weights}
+        return {name: weight.shape for name, weight in weights.items()}
+
+    @cached_property
+    def _places(self) -> dict[int, list[dict[str, Place]]]:
+        weights = self.source.expert_weights
+        return self.family.places({name: weight.shape for name, weight in weights.items()})
+
+    @property
+    def layers(self) -> list[int]:
+        return sorted(self._places)
+
+    def check_convertible(self) -> None:
+        """Reads headers alone."""
+        self.family.check()
+        if not self.layers:
+            raise HybridMoEError(
+                f"{self.name} has neither expert tensors nor {PACK_FILE}. Fetch the model again."
+            )
+
+    def reading_order(self, layers: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
+        """Runs of one layer's experts, for a conversion. A bad dense tensor stops it at once."""
+        for _ in self.checked_dense_tensors(list(self.source.dense_entries)):
+            pass
+        yield from ((layer, range(self.experts)) for layer in layers)
+
+    def expert_files(self, layer: int, expert: int) -> frozenset[Path]:
+        weights, places = self.source.expert_weights, self._places[layer][expert].values()
+        return frozenset(file for place in places for file in weights[place.name].files)
+
+    def _reader(self) -> Callable[[Place], Tensor]:
+        """It decodes a tensor once, though gate and up may share it."""
+
+        @cache
+        def decode(name: str, expert: int | None) -> Tensor:
+            return self.source.expert_weights[name].decode(expert)
+
+        def read(place: Place) -> Tensor:
+            values = decode(place.name, place.expert)
+            return (values.T if place.transposed else values)[place.rows]
+
+        return read
+
+    def _biases(self, places: dict[str, Place]) -> Biases | None:
+        if "down_bias" not in places:
+            return None
+        read = self._reader()
+        up, down = read(places["up_bias"]), read(places["down_bias"])
+        return Biases(read(places["gate_bias"]) if "gate" in places else up[:0], up, down)
+
+    def expert(self, layer: int, expert: int) -> Expert:
+        """In float32."""
+        places, read = self._places[layer][expert], self._reader()
+        up, down = read(places["up"]), read(places["down"])
+        gate = read(places["gate"]) if "gate" in places else up[:0]
+        return Expert(gate, up, down, self._biases(places))
+
+    @cached_property
+    def _exactness(self) -> tuple[Code | None, str]:
+        codes = set()
+        experts = (places for layer in self._places.values() for places in layer)
+        matrices = (place for places in experts for p, place in places.items() if "bias" not in p)
+        try:
+            for place in matrices:
+                weight = self.source.expert_weights[place.name]
+                codes.add(weight.code())
+                if weight.transposed != place.transposed:
+                    raise Inexact("scales that are shared along the outputs")
+            if len(codes) > 1:
+                raise Inexact("experts of several types")
+        except Inexact as reason:
+            if codes or 4 in Quantisation.of(self.config).bits:
+                logger.warning(
+                    "%s has %s, so its 4-bit experts are rounded again", self.name, reason
+                )
+            return None, str(reason)
+        return next(iter(codes), None), ""
+
+    @property
+    def four_bit(self) -> Code | None:
+        """The code in which a pack can hold these very weights, from the headers alone."""
+        return self._exactness[0]
+
+    @property
+    def inexact(self) -> str:
+        """Why there is no such code."""
+        return self._exactness[1]
+
+    def expert_codes(self, layer: int, expert: int) -> CodedExpert:
+        """Only where there is a `four_bit` code."""
+        places = self._places[layer][expert]
+
+        @cache
+        def whole(name: str, index: int | None) -> CodedMatrix:
+            return self.source.expert_weights[name].coded(index)
+
+        def read(place: Place) -> CodedMatrix:
+            (codes, scales, zeros, group), rows = whole(place.name, place.expert), place.rows
+            return CodedMatrix(
+                codes[rows], scales[rows], None if zeros is None else zeros[rows], group
+            )
+
+        gate = read(places["gate"]) if "gate" in places else None
+        return CodedExpert(gate, read(places["up"]), read(places["down"]), self._biases(places))
+
+    def dense_tensors(self, decoded: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """As vLLM loads them, or if `decoded` as an unquantised checkpoint would hold them.
+
+        What needs no decoding is mapped, and not read until it is used.
+        """
+        if decoded:
+            return self.source.decoded_dense_tensors()
+        return self.source.dense_tensors(list(self.source.dense_entries))
+
+    def checked_dense_tensors(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self.source.dense_tensors(names):
+            self.source.check_dense(name, tensor)
+            yield name, tensor
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of the start of every dense tensor. It outlives the removal of the experts."""
+        digest = hashlib.sha256()
+        for name in sorted(self.source.dense_entries):
+            digest.update(name.encode())
+            digest.update(self.source.dense_start(name, _SAMPLED_VALUES).numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+    @property
+    def dense_bytes(self) -> int:
+        return sum(entry.size for entry in self.source.dense_entries.values())
+
+    @property
+    def stamp(self) -> str:
+        """Changes whenever a weight may have. Finding it reads no expert."""
+        marks: list[object] = [self.identity]
+        if self.activation_spec != SWIGLU:
+            marks.append(self.activation_spec)
+        for shard in self.shards:
+            file, status = shard.resolve(), shard.stat()
+            # The hub's cache names a file by its digest.
+            is_digest = re.fullmatch("[0-9a-f]{64}", file.name)
+            marks.append(file.name if is_digest else (status.st_size, status.st_mtime_ns))
+        # Cached packs are named by the digest of this very text.
+        text = repr(marks).replace(ActivationSpec.__name__, "Mathematics")
+        return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The weight formats of a pack, one class each."""

@@ -1,0 +1,87 @@
+"""An expert as plain weights, and what it computes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, linear, relu, silu
+
+from vllm_hybrid_moe.layout import Activation, ActivationSpec
+
+
+def activate(gate: Tensor, up: Tensor, activation_spec: ActivationSpec) -> Tensor:
+    """The neurons, from both projections with their biases. If ungated, `gate` is not read."""
+    values = gate if activation_spec.gated else up
+    if (limit := activation_spec.limit) < inf:
+        values, up = values.clamp(max=limit), up.clamp(-limit, limit)
+    match activation_spec.activation:
+        case Activation.SILU if activation_spec.alpha == 1:
+            values = silu(values)
+        case Activation.SILU:
+            values = values * torch.sigmoid(activation_spec.alpha * values)
+        case Activation.GELU:
+            values = gelu(values)
+        case Activation.GELU_TANH:
+            values = gelu(values, approximate="tanh")
+        case Activation.RELU2:
+            values = relu(values).square()
+    return values * (up + activation_spec.beta) if activation_spec.gated else values
+
+
+class Biases(NamedTuple):
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Expert:
+    """Gate and up are [neurons, hidden], down is [hidden, neurons]. It unpacks into these three.
+
+    An ungated expert's gate, and its gate bias, have no rows.
+    """
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+    biases: Biases | None = None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.gate, self.up, self.down))
+
+    def __getitem__(self, matrices: slice) -> tuple[Tensor, ...]:
+        return tuple(self)[matrices]
+
+    def to(self, target: torch.device | torch.dtype) -> "Expert":
+        biases = self.biases and Biases(*(bias.to(target) for bias in self.biases))
+        return Expert(self.gate.to(target), self.up.to(target), self.down.to(target), biases)
+
+    def reordered(self, order: Tensor) -> "Expert":
+        """The same function, with the neurons in another order."""
+        gate_order = order[: len(self.gate)]
+        if (biases := self.biases) is not None:
+            biases = Biases(biases.gate[gate_order], biases.up[order], biases.down)
+        return Expert(self.gate[gate_order], self.up[order], self.down[:, order], biases)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What `activate` takes."""
+        gate_bias, up_bias, _ = self.biases or (None, None, None)
+        return linear(x, self.gate, gate_bias), linear(x, self.up, up_bias)
+
+    def run(
+        self,
+        x: Tensor,
+        gates: Tensor,
+        activation_spec: ActivationSpec,
+        widths: Tensor | None = None,
+    ) -> Tensor:
+        """Its weighted part of y. `gates` and `widths`, in neurons, have a value for each token."""
+        inputs = x * gates[:, None] if activation_spec.gate_on_input else x
+        neurons = activate(*self.project(inputs), activation_spec)
+        if widths is not None:
+            neurons = neurons * (torch.arange(len(self.up), device=x.device) < widths[:, None])
+        y = linear(neurons, self.down, self.biases and self.biases.down)
+        return y if activation_spec.gate_on_input else y * gates[:, None]

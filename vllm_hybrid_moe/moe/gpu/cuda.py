@@ -1,0 +1,126 @@
+"""A CUDA GPU as the device. A stream is a stream; the main one is whichever is current."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.moe.gpu.interface import Event, Handoff, triton_kernels
+from vllm_hybrid_moe.native.channel import TOKEN_BITS, Channel
+from vllm_hybrid_moe.native.cuda import Driver, NotSupported
+from vllm_hybrid_moe.native.handoff import FunctionHandoff
+
+logger = logging.getLogger(__name__)
+
+HANDOFF_VARIABLE = "HYBRID_MOE_HANDOFF"
+HANDOFFS = ("auto", "memory", "function")
+
+
+class MemoryHandoff:
+    """The GPU itself writes each unit's request word, and waits until it is 0."""
+
+    kind = "stream memory operations"
+
+    def __init__(self, driver: Driver, words: list[int], stream: Callable[[], int]) -> None:
+        self._driver, self._words, self._stream = driver, words, stream
+
+    def post(self, layer: int, tokens: int) -> None:
+        stream = self._stream()
+        for word in self._words:
+            self._driver.write_word(stream, word, layer << TOKEN_BITS | tokens)
+
+    def wait(self) -> None:
+        stream = self._stream()
+        for word in self._words:
+            self._driver.wait_for_word(stream, word, 0)
+
+
+def connect(channel: Channel, driver: Driver, stream: Callable[[], int], wanted: str) -> Handoff:
+    if wanted not in HANDOFFS:
+        raise HybridMoEError(f"{HANDOFF_VARIABLE} is {wanted!r}. Use {', '.join(HANDOFFS)}.")
+    shift = driver.register(channel.memory) - channel.memory.ctypes.data
+    weakref.finalize(channel, _unregister, driver, channel.memory, os.getpid()).atexit = False
+    if wanted != "function":
+        words = [mailbox.ctypes.data + shift for mailbox in channel.mailboxes]
+        handoff = MemoryHandoff(driver, words, stream)
+        try:
+            # No attribute says whether the driver has them. A request of 0 asks for nothing.
+            handoff.post(0, 0)
+            handoff.wait()
+            return handoff
+        except NotSupported:
+            if wanted == "memory":
+                raise
+            logger.warning(
+                "This GPU's driver has no stream memory operations, so each layer hands over to "
+                "the CPU through two host functions, which are slower."
+            )
+    return FunctionHandoff(channel, lambda *call: driver.launch_host_function(stream(), *call))
+
+
+def _unregister(driver: Driver, memory: np.ndarray, creator: int) -> None:
+    """Before the pages are unmapped, or a later mapping at their address would inherit them."""
+    if os.getpid() == creator:
+        with suppress(HybridMoEError):  # the context has gone, and the registration with it
+            driver.unregister(memory)
+
+
+class CudaDevice:
+    """The current GPU."""
+
+    def __init__(self, handoff: str | None = None) -> None:
+        self.place = torch.device("cuda", torch.cuda.current_device())
+        self.name = torch.cuda.get_device_name(self.place)
+        self.kernels = triton_kernels()
+        self._handoff = handoff or os.environ.get(HANDOFF_VARIABLE, "auto")
+        self._driver = Driver()
+        # torch deals out 32 streams of each priority in turn, and vLLM takes the ordinary ones.
+        self._side, self._reading = (torch.cuda.Stream(self.place, priority=-1) for _ in range(2))
+
+    def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
+
+    def connect(self, channel: Channel) -> Handoff:
+        torch.cuda.synchronize(self.place)  # which gives this thread its context
+        handoff = connect(channel, self._driver, self._stream, self._handoff)
+        # The trial request must not land on top of a real one from the host.
+        torch.cuda.synchronize(self.place)
+        return handoff
+
+    def _stream(self) -> int:
+        return torch.cuda.current_stream(self.place).cuda_stream
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+
+    def read(self, source: Tensor) -> Tensor:
+        with torch.cuda.stream(self._reading):
+            return source.cpu()
+
+    def record_event(self) -> Event:
+        # Whoever waits for it sleeps, and leaves the core to the pool.
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self.place))
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        torch.cuda.current_stream(self.place).wait_event(event)
+
+    def copy_stream(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._side)
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        return graph.replay

@@ -1,0 +1,184 @@
+"""The Triton launchers' methods on the CPU's kernels, which are fast enough for a real model.
+
+They read the same slots and write the same buffers as the kernels of a GPU.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vllm_hybrid_moe.layout import GROUP, TokenFlag, Work, groups_in
+from vllm_hybrid_moe.moe.gpu.interface import Kernels
+from vllm_hybrid_moe.native.device_pass import DevicePass
+from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
+from vllm_hybrid_moe.native.unit import WHOLE, Shard
+from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.routing.counts import add_plan
+from vllm_hybrid_moe.routing.plan import Rule, make_plan
+from vllm_hybrid_moe.routing.router import Router, select_experts
+from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
+
+
+@dataclass(frozen=True)
+class EmulatedRouter:
+    router: Router  # None, if only `plan` is called
+    rule: Rule
+    experts: int
+    top_k: int
+    blocks: int
+    device: torch.device
+    shard: Shard = WHOLE
+    counts: Tensor | None = None
+
+    def route(
+        self,
+        logits: Tensor,
+        flags: Tensor,
+        offsets: Tensor,
+        out: Routes,
+        uses: Tensor | None,
+        sent: Routes,
+    ) -> None:
+        self.plan(*select_experts(logits, self.router), flags, offsets, out, uses, sent)
+
+    def plan(
+        self,
+        experts: Tensor,
+        gates: Tensor,
+        flags: Tensor,
+        offsets: Tensor,
+        out: Routes,
+        uses: Tensor | None,
+        sent: Routes,
+    ) -> None:
+        known = (experts >= 0) & (experts < self.experts)
+        plan = make_plan(experts.where(known, -1), gates, flags, self.rule, self.blocks)
+        resident = offsets[plan.experts] >= 0
+        finish = torch.where(plan.critical, Work.FINISH.value, Work.SKIP.value) * (plan.blocks > 0)
+        pool_work = torch.where(resident, finish, plan.pool_work())
+        own_blocks = self.shard.blocks_below(plan.experts, plan.blocks)
+        device_work = finish.clamp_min(Work.BASE.value) * (resident & (own_blocks > 0))
+        fields = zip(
+            (*out, *sent[:4]),
+            (*plan[:2], own_blocks, pool_work, device_work, *plan[:2], plan.blocks, pool_work),
+            strict=True,
+        )
+        for field, values in fields:
+            field.copy_(values)
+        if uses is not None:
+            live = known & (flags & TokenFlag.PADDING.value == 0)[:, None]
+            uses += torch.bincount(plan.experts[live], minlength=self.experts).int()
+            if self.counts is not None:
+                add_plan(self.counts, plan, flags)
+
+
+def _biases_of_shard(layer: LayerFormat) -> np.ndarray | None:
+    """For blocks numbered as in a slot. Down's goes with the expert's true first block."""
+    if layer.biases is None:
+        return None
+    gate_up, down = np.split(layer.biases.numpy(), [-layer.groups * GROUP], axis=1)
+    blocks = gate_up.reshape(len(gate_up), -1, layer.activation_spec.input_matrices * GROUP)
+    shard, experts = Shard(*layer.shard), np.arange(len(blocks))[:, None]
+    first = shard.first_block(experts)
+    own = np.minimum(first + shard.shards * np.arange(layer.blocks), blocks.shape[1] - 1)
+    return np.hstack([blocks[experts, own].reshape(len(blocks), -1), down * (first == 0)])
+
+
+class EmulatedPass:
+    nbytes = 0
+
+    def __init__(
+        self,
+        max_num_tokens: int,
+        top_k: int,
+        experts: int,
+        hidden: int,
+        max_blocks: int,
+        *_: object,
+    ) -> None:
+        self._native = DevicePass(max_num_tokens, top_k, groups_in(hidden), max_blocks)
+        self._biases: dict[LayerFormat, np.ndarray | None] = {}
+
+    def begin(
+        self,
+        x: Tensor,
+        layer: LayerFormat,
+        routes: Routes,
+        pool_x: Tensor | None = None,
+        grouped: bool | None = None,
+    ) -> "EmulatedStep":
+        padded = pad(x.float(), (0, layer.groups * GROUP - layer.hidden))
+        if pool_x is not None:
+            pool_x[: len(x)] = padded
+        if layer not in self._biases:
+            self._biases[layer] = _biases_of_shard(layer)
+        total = torch.zeros_like(padded)
+        return EmulatedStep(self._native, layer, self._biases[layer], routes, padded, total)
+
+
+@dataclass(frozen=True)
+class EmulatedStep:
+    native: DevicePass
+    layer: LayerFormat
+    biases: np.ndarray | None
+    routes: Routes
+    x: Tensor
+    total: Tensor
+
+    def write_partials(self, bases: Store, partial: Tensor) -> None:
+        if not self.layer.code.splits:
+            return
+        experts, _, blocks, work = pairs = self._pairs(Work.FINISH, bases)
+        own = torch.empty(*work.shape, self.layer.blocks, 2, GROUP, dtype=torch.float32)
+        self.native.write_partials(self._table(bases, bases), self.x, pairs, own)
+        written = torch.arange(self.layer.blocks) < (blocks * (work != Work.SKIP))[..., None]
+        token, rank, block = written.nonzero().T
+        shard = Shard(*self.layer.shard)
+        place = block * shard.shards + shard.first_block(experts[token, rank])
+        partial[token, rank, place] = own[token, rank, block]
+
+    def run_base(self, bases: Store) -> None:
+        self._run(self._table(bases, bases), self._pairs(Work.BASE, bases))
+
+    def run_full(self, bases: Store, residuals: Store) -> None:
+        self._run(self._table(bases, residuals), self._pairs(Work.FULL, bases, residuals))
+
+    def finish(self, pool_y: Tensor | None, out: Tensor) -> None:
+        total = self.total if pool_y is None else self.total + pool_y[:, : len(out)].sum(0)
+        out.copy_(total[:, : self.layer.hidden])
+
+    def _run(self, table: LayerTable, pairs: tuple[Tensor, ...]) -> None:
+        self.native.run(table, self.x, pairs, y := torch.empty_like(self.total))
+        self.total.add_(y)
+
+    def _pairs(self, work: Work, *stores: Store) -> tuple[Tensor, ...]:
+        wanted = self.routes.device_work == work
+        for store in stores:
+            wanted &= store.offsets[self.routes.experts] >= 0
+        return *self.routes[:3], wanted.to(torch.uint8) * work.value
+
+    def _table(self, bases: Store, residuals: Store) -> LayerTable:
+        layer = self.layer
+        experts = np.zeros(len(layer.bits), EXPERT_PLANES)
+        planes, scale_bytes = experts["planes"], layer.constants.scales_in_slot
+        planes[:, Plane.SCALES] = bases.offsets.numpy() + bases.arena.data_ptr()
+        planes[:, Plane.BASE] = planes[:, Plane.SCALES] + scale_bytes
+        planes[:, Plane.RESIDUAL] = residuals.offsets.numpy() + residuals.arena.data_ptr()
+        experts["bits"] = layer.bits.numpy()
+        input_scale = np.pad(layer.input_scale.numpy(), (0, layer.groups * GROUP - layer.hidden))
+        codebook = None if layer.codebook is None else layer.codebook.numpy()
+        return LayerTable(
+            experts,
+            input_scale,
+            layer.blocks,
+            activation_spec=layer.activation_spec,
+            code=layer.code,
+            biases=self.biases,
+            codebook=codebook,
+        )
+
+
+NATIVE_KERNELS = Kernels("native", EmulatedRouter, EmulatedPass)

@@ -1,0 +1,87 @@
+"""Each layer's rule, from the settings and the profile beside the pack."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
+from vllm_hybrid_moe.routing.tiers import cut_table
+
+# Of a token's experts, with no profile to say better.
+SAFE_CRITICAL_SHARE = 5 / 8
+
+
+def follows_profile(settings: Settings) -> bool:
+    return settings.critical != "all" or settings.width == "tiers"
+
+
+def profile_for(pack: Pack, needed: Iterable[int] = ()) -> Profile | None:
+    """Only a prepared folder has one."""
+    path = pack.path.with_name(PROFILE_FILE)
+    if pack.path.name != PACK_FILE or not (path.exists() or path.is_symlink()):
+        return None
+    profile = Profile.load(path)
+    shapes = {index: layer.shape for index, layer in pack.layers.items()}
+    if misfit := profile.misfit(pack.fingerprint, shapes, needed):
+        raise HybridMoEError(
+            f"The profile {path} was not made for the pack beside it: {misfit}. `hybrid-moe tune` "
+            "makes one."
+        )
+    return profile
+
+
+def _at_full_width(rule: Rule) -> Rule:
+    return replace(rule, width_thresholds=(), width_weights=())
+
+
+def with_tiers(rules: dict[int, Rule], profile: Profile) -> dict[int, Rule]:
+    return rules | {
+        index: replace(_at_full_width(rules[index]), tiers=cut_table(rows))
+        for index, rows in profile.tiers.items()
+    }
+
+
+def _with_count(rule: Rule, count: int) -> Rule:
+    return Rule(count, width_thresholds=rule.width_thresholds, width_weights=rule.width_weights)
+
+
+def fixed_rule(top_k: int, settings: Settings) -> Rule:
+    """Every layer's rule when there is no profile."""
+    if settings.critical == "auto":
+        return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE))
+    count = top_k if settings.critical == "all" else settings.critical
+    if count > top_k:
+        raise HybridMoEError(
+            f"`critical` is {count}, but a token of this model has {top_k} experts. "
+            f'Use 0 to {top_k}, or "all".'
+        )
+    return Rule(count)
+
+
+def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
+    critical, width = settings.critical, settings.width
+    rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.top_k, settings))
+    # Calibration cannot run prediction layers, so they keep the fixed rule.
+    needed = range(checkpoint.family.depth)
+    profile = profile_for(pack, needed) if follows_profile(settings) else None
+    if profile and critical != "all":
+        rules |= profile.rules()
+        if critical != "auto":
+            rules = {index: _with_count(rule, critical) for index, rule in rules.items()}
+
+    if width == "tiers":
+        if not profile or not profile.tiers:
+            command = "tune" if pack.path.name == PACK_FILE else "prepare"
+            raise HybridMoEError(
+                f'`width` is "tiers", but {checkpoint.name} has no profile with tiers. '
+                f"`hybrid-moe {command}` makes one."
+            )
+        return with_tiers(rules, profile)
+    if width == "full":
+        return {index: _at_full_width(rule) for index, rule in rules.items()}
+    return rules
