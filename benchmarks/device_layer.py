@@ -105,7 +105,7 @@ class Batch:
         self.work.pool.run(0, self.x, self.plan)
 
     def base_kernels(self):
-        step = self.work.scratch.begin(self.inputs[0], self.layer.format, self.routes)
+        step = self.work.scratch.begin(self.inputs[0], self.layer.device_layer, self.routes)
         step.run_base(self.work.cache.store(0))
         step.finish(None, self.y)
 

@@ -22,14 +22,14 @@ def sigmoid(values):
 
 
 @triton.jit
-def activation(values, FORMAT: tl.constexpr):
-    if FORMAT.limit < INFINITY:
-        values = tl.minimum(values, FORMAT.limit)
-    if FORMAT.activation == SILU:
-        factor = sigmoid(values * FORMAT.alpha)
-    elif FORMAT.activation == GELU:
+def activation(values, LAYER: tl.constexpr):
+    if LAYER.limit < INFINITY:
+        values = tl.minimum(values, LAYER.limit)
+    if LAYER.activation == SILU:
+        factor = sigmoid(values * LAYER.alpha)
+    elif LAYER.activation == GELU:
         factor = 0.5 + 0.5 * tl.erf(values * ROOT_HALF)
-    elif FORMAT.activation == GELU_TANH:
+    elif LAYER.activation == GELU_TANH:
         factor = sigmoid(values * TANH_SLOPE * (1 + 0.044715 * values * values))
     else:
         factor = tl.maximum(values, 0.0)
@@ -37,31 +37,31 @@ def activation(values, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def gated(gate, up, FORMAT: tl.constexpr):
-    if FORMAT.limit < INFINITY:
-        up = tl.maximum(tl.minimum(up, FORMAT.limit), -FORMAT.limit)
-    if FORMAT.beta != 0:
-        up += FORMAT.beta
-    return activation(gate, FORMAT) * up
+def gated(gate, up, LAYER: tl.constexpr):
+    if LAYER.limit < INFINITY:
+        up = tl.maximum(tl.minimum(up, LAYER.limit), -LAYER.limit)
+    if LAYER.beta != 0:
+        up += LAYER.beta
+    return activation(gate, LAYER) * up
 
 
 @triton.jit
-def neuron_inputs(products, gates, biases, expert, block, rows, FORMAT: tl.constexpr):
+def neuron_inputs(products, gates, biases, expert, block, rows, LAYER: tl.constexpr):
     """From the bare products of these rows of a block. `gates` points to the pairs' own."""
-    if FORMAT.gate_on_input:
+    if LAYER.gate_on_input:
         products *= tl.load(gates)
     if biases is not None:
-        first = whole_block(expert, block, FORMAT) * (FORMAT.matrices * GROUP)
-        products += tl.load(biases + expert * FORMAT.bias_floats + first + rows)
+        first = whole_block(expert, block, LAYER) * (LAYER.matrices * GROUP)
+        products += tl.load(biases + expert * LAYER.bias_floats + first + rows)
     return products
 
 
 @triton.jit
-def weighted_outputs(products, gates, biases, expert, rows, FORMAT: tl.constexpr):
+def weighted_outputs(products, gates, biases, expert, rows, LAYER: tl.constexpr):
     """From the bare products of these rows of down. The shard with block 0 adds the bias."""
     if biases is not None:
-        first = (expert + 1) * FORMAT.bias_floats - FORMAT.groups * GROUP
-        products += tl.load(biases + first + rows, whole_block(expert, 0, FORMAT) == 0, 0.0)
-    if not FORMAT.gate_on_input:
+        first = (expert + 1) * LAYER.bias_floats - LAYER.groups * GROUP
+        products += tl.load(biases + first + rows, whole_block(expert, 0, LAYER) == 0, 0.0)
+    if not LAYER.gate_on_input:
         products *= tl.load(gates)
     return products

@@ -15,7 +15,7 @@ def decode_down(
     bases,
     tables,
     out,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -30,8 +30,8 @@ def decode_down(
 
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     y = base_times_vector(
-        bases.arena, offset, tables, expert, rows, 0, neurons, pair * FORMAT.blocks * CHUNKS,
-        width, FORMAT, DOWN, BITS_IN_LAYER, SLICES,
+        bases.arena, offset, tables, expert, rows, 0, neurons, pair * LAYER.blocks * CHUNKS,
+        width, LAYER, DOWN, BITS_IN_LAYER, SLICES,
     )  # fmt: skip
-    y = weighted_outputs(y, routes.gates + pair, tables.biases, expert, rows, FORMAT)
-    tl.store(out + pair.to(tl.int64) * FORMAT.groups * GROUP + rows, y)
+    y = weighted_outputs(y, routes.gates + pair, tables.biases, expert, rows, LAYER)
+    tl.store(out + pair.to(tl.int64) * LAYER.groups * GROUP + rows, y)

@@ -16,7 +16,7 @@ def decode_gate_up(
     tables,
     out,
     TOP_K: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     OUT_BLOCKS: tl.constexpr,
     WORK: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
@@ -33,22 +33,22 @@ def decode_gate_up(
     if offset < 0:
         return
 
-    lanes = tl.arange(0, FORMAT.matrices * NEURONS)
+    lanes = tl.arange(0, LAYER.matrices * NEURONS)
     rows = first + lanes // NEURONS * GROUP + lanes % NEURONS
-    x_start = pair // TOP_K * FORMAT.groups * CHUNKS
+    x_start = pair // TOP_K * LAYER.groups * CHUNKS
     products = base_times_vector(
-        bases.arena, offset, tables, expert, rows, block, x, x_start, FORMAT.groups,
-        FORMAT, GATE_UP, BITS_IN_LAYER, SLICES,
+        bases.arena, offset, tables, expert, rows, block, x, x_start, LAYER.groups,
+        LAYER, GATE_UP, BITS_IN_LAYER, SLICES,
     )  # fmt: skip
     start = pair.to(tl.int64) * OUT_BLOCKS
     if WORK == FINISH:
-        tl.store(out + (start + whole_block(expert, block, FORMAT)) * 2 * GROUP + rows, products)
+        tl.store(out + (start + whole_block(expert, block, LAYER)) * 2 * GROUP + rows, products)
     else:
         gates = routes.gates + pair
-        inputs = neuron_inputs(products, gates, tables.biases, expert, block, rows, FORMAT)
-        if FORMAT.matrices == 2:
+        inputs = neuron_inputs(products, gates, tables.biases, expert, block, rows, LAYER)
+        if LAYER.matrices == 2:
             gate, up = inputs.reshape(2, NEURONS).trans().split()
-            neurons = gated(gate, up, FORMAT)
+            neurons = gated(gate, up, LAYER)
         else:
-            neurons = activation(inputs, FORMAT)
+            neurons = activation(inputs, LAYER)
         tl.store(out + (start + block) * GROUP + first + tl.arange(0, NEURONS), neurons)

@@ -18,7 +18,7 @@ from vllm_hybrid_moe.triton_kernels.grouped_down import grouped_down
 from vllm_hybrid_moe.triton_kernels.grouped_gate_up import grouped_gate_up
 from vllm_hybrid_moe.triton_kernels.launch import launch
 from vllm_hybrid_moe.triton_kernels.operands import (
-    LayerFormat,
+    DeviceLayer,
     Rotated,
     Routes,
     Store,
@@ -95,7 +95,7 @@ class ExpertPass:
     def begin(
         self,
         x: Tensor,
-        layer: LayerFormat,
+        layer: DeviceLayer,
         routes: Routes,
         pool_x: Tensor | None = None,
         grouped: bool | None = None,
@@ -128,7 +128,7 @@ class Step(ABC):
     """One batch in one layer. Each method only queues kernels on the current stream."""
 
     scratch: ExpertPass
-    layer: LayerFormat
+    layer: DeviceLayer
     routes: Routes
 
     def prepare(self, x: Tensor, pool_x: Tensor | None) -> None:
@@ -138,10 +138,10 @@ class Step(ABC):
     def write_partials(self, bases: Store, partial: Tensor) -> None:
         """The base gate/up of FINISH pairs, as [tokens, top_k, blocks, gate or up, GROUP].
 
-        The blocks are those of the whole expert. A shard writes only its own. A code that does not
-        split has none, since the pool runs such a pair whole.
+        The blocks are those of the whole expert. A shard writes only its own. A format that does
+        not split has none, since the pool runs such a pair whole.
         """
-        if not self.layer.code.splits:
+        if not self.layer.shape.format.splits:
             return
         blocks = max(partial.shape[2], (self.layer.blocks - 1) * self.layer.shard[1] + 1)
         shape = (*self.routes.experts.shape, blocks, 2, GROUP)
@@ -189,7 +189,7 @@ class Step(ABC):
 
     def _neurons(self, tiling: Tiling) -> int:
         """In one program of gate/up."""
-        return min(tiling.rows // self.layer.activation_spec.input_matrices, GROUP)
+        return min(tiling.rows // self.layer.constants.matrices, GROUP)
 
     def _run(self, work: Work, bases: Store, residuals: Store | None) -> None:
         neurons, columns = self.scratch.neurons, self.layer.blocks * GROUP
@@ -226,7 +226,7 @@ class DecodeStep(Step):
             (rows, cdiv(columns, STRIP)),
             *(*arguments, out),
             COLUMNS=columns,
-            KIND=self.layer.constants.kind,
+            LAYER=self.layer.constants,
             WORK=work.value,
             RUN=0,
             SIZE=STRIP,
@@ -240,7 +240,7 @@ class DecodeStep(Step):
             decode_gate_up,
             (self.layer.blocks * GROUP // self._neurons(tiling), self._pairs),
             *(self.scratch.inputs, self.routes, bases, self._tables, out),
-            FORMAT=self.layer.constants,
+            LAYER=self.layer.constants,
             TOP_K=self.scratch.top_k,
             OUT_BLOCKS=out_blocks,
             WORK=work.value,
@@ -256,7 +256,7 @@ class DecodeStep(Step):
             decode_down,
             (self.layer.groups * GROUP // tiling.rows, self._pairs),
             *(scratch.rotated_neurons, self.routes, bases, self._tables, scratch.pair_outputs),
-            FORMAT=self.layer.constants,
+            LAYER=self.layer.constants,
             BITS_IN_LAYER=self.layer.base_bits(DOWN),
             ROWS=tiling.rows,
             SLICES=tiling.slices,
@@ -289,7 +289,7 @@ class GroupedStep(Step):
             (rows, 1),
             *(*arguments, _as_halves(out)),
             COLUMNS=columns,
-            KIND=self.layer.constants.kind,
+            LAYER=self.layer.constants,
             WORK=work.value,
             RUN=self.scratch.settings.run,
             SIZE=STRIP,
@@ -332,7 +332,7 @@ class GroupedStep(Step):
     def _recipes(self, projection: int, work: Work) -> list[dict[str, Any]]:
         """One launch for each mix of bits that is read: it passes over the other experts."""
         settings = self.scratch.settings
-        shared = {"FORMAT": self.layer.constants, "TOKENS": settings.tile_tokens}
+        shared = {"LAYER": self.layer.constants, "TOKENS": settings.tile_tokens}
         shared |= {"RUN": settings.run, "DOTS": settings.dots}
         read = {(base, low * (work == Work.FULL)) for base, low in self.layer.recipes[projection]}
         return [{**shared, "BITS": base, "LOW_BITS": low} for base, low in sorted(read)]

@@ -7,7 +7,7 @@ gives their weights as float32 [chunks, CHUNK].
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.layout import GGML_BYTES
+from vllm_hybrid_moe.formats.paper import GGML_BYTES
 from vllm_hybrid_moe.triton_kernels.planes import CHUNK
 
 IQ1_M_BYTES, Q2_K_BYTES = map(tl.constexpr, GGML_BYTES[0])

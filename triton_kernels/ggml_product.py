@@ -16,15 +16,15 @@ from vllm_hybrid_moe.triton_kernels.planes import CHUNK, CHUNKS, GATE_UP, GROUP,
 
 @triton.jit
 def ggml_weights(
-    base, residual, codebook, rows, block, chunk, FORMAT: tl.constexpr, PROJECTION: tl.constexpr
+    base, residual, codebook, rows, block, chunk, LAYER: tl.constexpr, PROJECTION: tl.constexpr
 ):
     """float32 [rows, CHUNK] of one chunk of the rows, which count as in planes.locate."""
-    DOWN_BLOCKS: tl.constexpr = FORMAT.groups * GROUP // 2  # superblocks in a block's part
-    GATE_UP_BLOCKS: tl.constexpr = FORMAT.matrices * DOWN_BLOCKS
+    DOWN_BLOCKS: tl.constexpr = LAYER.groups * GROUP // 2  # superblocks in a block's part
+    GATE_UP_BLOCKS: tl.constexpr = LAYER.matrices * DOWN_BLOCKS
     BASE_BYTES: tl.constexpr = (GATE_UP_BLOCKS + DOWN_BLOCKS) * IQ1_M_BYTES
     RESIDUAL_BYTES: tl.constexpr = GATE_UP_BLOCKS * Q2_K_BYTES + DOWN_BLOCKS * Q4_K_BYTES
     if PROJECTION == GATE_UP:
-        chunks = rows * (FORMAT.groups * CHUNKS) + chunk
+        chunks = rows * (LAYER.groups * CHUNKS) + chunk
         weights = iq1_m(base + block * BASE_BYTES, chunks, codebook)
         if residual is not None:
             weights += q2_k(residual + block * RESIDUAL_BYTES, chunks)
@@ -40,14 +40,14 @@ def ggml_weights(
 
 @triton.jit
 def ggml_times_vector(
-    base, codebook, rows, block, x, x_start, groups, FORMAT: tl.constexpr, PROJECTION: tl.constexpr
+    base, codebook, rows, block, x, x_start, groups, LAYER: tl.constexpr, PROJECTION: tl.constexpr
 ):
     """As base_times_vector."""
     total = tl.full((rows.shape[0], CHUNK), 0, tl.float32)
     for chunk in range(groups * CHUNKS):
         numbers = tl.load(x.numbers + (x_start + chunk) * CHUNK + tl.arange(0, CHUNK))
         values = numbers.to(tl.float32) * tl.load(x.factors + (x_start + chunk) * 2)
-        weights = ggml_weights(base, None, codebook, rows, block, chunk, FORMAT, PROJECTION)
+        weights = ggml_weights(base, None, codebook, rows, block, chunk, LAYER, PROJECTION)
         total += weights * values[None, :]
     return tl.sum(total, 1)
 
@@ -64,7 +64,7 @@ def ggml_times_tile(
     x_rows,
     groups,
     X_GROUPS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
 ):
     """As expert_times_tile."""
@@ -75,6 +75,6 @@ def ggml_times_tile(
     columns = x.numbers + x_starts[None, :] + tl.arange(0, CHUNK)[:, None]
     total = tl.full((rows.shape[0], x_rows.shape[0]), 0, tl.float32)
     for chunk in range(groups * CHUNKS):
-        weights = ggml_weights(base, residual, codebook, rows, block, chunk, FORMAT, PROJECTION)
+        weights = ggml_weights(base, residual, codebook, rows, block, chunk, LAYER, PROJECTION)
         total = tl.dot(weights.to(tl.float16), tl.load(columns + chunk * CHUNK), total)
     return total * tl.load(x.factors + x_rows)[None, :]

@@ -18,7 +18,7 @@ def grouped_down(
     residuals,
     tables,
     out,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -37,9 +37,9 @@ def grouped_down(
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     y = expert_times_tile(
         bases, residuals, tables, expert, rows, 0, neurons, pairs, widest,
-        FORMAT.blocks, FORMAT, DOWN, BITS, LOW_BITS, RUN, DOTS,
+        LAYER.blocks, LAYER, DOWN, BITS, LOW_BITS, RUN, DOTS,
     )  # fmt: skip
     gates = routes.gates + pairs[None, :]
-    y = weighted_outputs(y, gates, tables.biases, expert, rows[:, None], FORMAT)
-    at = pairs.to(tl.int64)[None, :] * (FORMAT.groups * GROUP) + rows[:, None]
+    y = weighted_outputs(y, gates, tables.biases, expert, rows[:, None], LAYER)
+    at = pairs.to(tl.int64)[None, :] * (LAYER.groups * GROUP) + rows[:, None]
     tl.store(out + at, y, (slots < count)[None, :])

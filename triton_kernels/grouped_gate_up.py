@@ -22,7 +22,7 @@ def grouped_gate_up(
     tables,
     out,
     TOP_K: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     OUT_BLOCKS: tl.constexpr,
     WORK: tl.constexpr,
     BITS: tl.constexpr,
@@ -45,29 +45,29 @@ def grouped_gate_up(
     if block >= tl.max(tl.load(routes.blocks + pairs)):
         return
 
-    lanes = tl.arange(0, FORMAT.matrices * NEURONS)
-    rows = first + lanes // (FORMAT.matrices * NEIGHBOURS) * NEIGHBOURS + lanes % NEIGHBOURS
-    rows += lanes // NEIGHBOURS % FORMAT.matrices * GROUP
+    lanes = tl.arange(0, LAYER.matrices * NEURONS)
+    rows = first + lanes // (LAYER.matrices * NEIGHBOURS) * NEIGHBOURS + lanes % NEIGHBOURS
+    rows += lanes // NEIGHBOURS % LAYER.matrices * GROUP
     rows = tl.max_contiguous(tl.multiple_of(rows, NEIGHBOURS), NEIGHBOURS)
     products = expert_times_tile(
-        bases, residuals, tables, expert, rows, block, x, pairs // TOP_K, FORMAT.groups,
-        FORMAT.groups, FORMAT, GATE_UP, BITS, LOW_BITS, RUN, DOTS,
+        bases, residuals, tables, expert, rows, block, x, pairs // TOP_K, LAYER.groups,
+        LAYER.groups, LAYER, GATE_UP, BITS, LOW_BITS, RUN, DOTS,
     )  # fmt: skip
     # Read again: held through the loop, the pairs and their mask would spill registers.
     pairs = tl.load(members, eviction_policy="evict_first")
     wanted = (slots < count) & (block < tl.load(routes.blocks + pairs))
     starts = (pairs * OUT_BLOCKS).to(tl.int64)[None, :]
     if WORK == FINISH:
-        at = (starts + whole_block(expert, block, FORMAT)) * 2 * GROUP + rows[:, None]
+        at = (starts + whole_block(expert, block, LAYER)) * 2 * GROUP + rows[:, None]
         tl.store(out + at, products, wanted[None, :])
     else:
         gates = routes.gates + pairs[None, :]
-        inputs = neuron_inputs(products, gates, tables.biases, expert, block, rows[:, None], FORMAT)
-        if FORMAT.matrices == 2:
+        inputs = neuron_inputs(products, gates, tables.biases, expert, block, rows[:, None], LAYER)
+        if LAYER.matrices == 2:
             apart = inputs.reshape(NEURONS // NEIGHBOURS, 2, NEIGHBOURS, TOKENS).permute(0, 2, 3, 1)
             gate, up = apart.reshape(NEURONS, TOKENS, 2).split()
-            neurons = gated(gate, up, FORMAT)
+            neurons = gated(gate, up, LAYER)
         else:
-            neurons = activation(inputs, FORMAT)
+            neurons = activation(inputs, LAYER)
         at = (starts + block) * GROUP + first + tl.arange(0, NEURONS)[:, None]
         tl.store(out + at, neurons, wanted[None, :])

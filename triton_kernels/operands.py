@@ -2,26 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import (
-    BASE_BITS,
-    DOWN,
-    GATE_UP,
-    GROUP,
-    NESTED,
-    RESIDUAL_BITS,
-    SWIGLU,
-    TILE_ROWS,
-    ActivationSpec,
-    Code,
-    groups_in,
-)
+from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, TILE_ROWS, groups_in
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 
 ROUTES_DTYPES = (torch.int32, torch.float32, torch.int32, torch.uint8, torch.uint8)
 
@@ -94,14 +82,25 @@ class Tables(NamedTuple):
     byte_shifts: Tensor  # int32: 0, 8, 16 and 24
 
 
-class Format(NamedTuple):
-    """All that a kernel is compiled for, in plain numbers."""
+class LayerConstants(NamedTuple):
+    """All that a kernel is compiled for, in plain numbers. See layout.GpuDescriptor."""
 
     groups: int  # in the hidden size
     blocks: int  # in a slot
     shard: int
     shards: int
-    kind: int
+    rotated: bool
+    superblocks: bool
+    centred: bool
+    unit: float
+    base_unit: float
+    headroom: float
+    # The code of 0; or what is added to levels that are looked up, which must be unsigned.
+    zero: int
+    # Eight levels each, a byte a level; or 0.
+    base_levels: int
+    even_levels: int
+    odd_levels: int
     spans: int  # scales in a group
     scale_type: int
     scale_size: int  # bytes of one scale
@@ -119,102 +118,87 @@ class Format(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class LayerFormat:
+class DeviceLayer:
     """What the kernels need to know of a layer, wherever its experts are."""
 
-    hidden: int
-    blocks: int
+    shape: LayerShape
+    # (number, shards) under tensor parallelism.
+    shard: tuple[int, int]
     input_scale: Tensor  # float32 [hidden]
     bits: Tensor  # int32 [expert, projection, base or residual]
-    # For each projection, the (base, residual) bits that some expert has.
-    recipes: tuple[tuple[tuple[int, int], ...], ...]
-    # (number, shards) under tensor parallelism, where `blocks` is the most that a shard has.
-    shard: tuple[int, int]
-    activation_spec: ActivationSpec
-    code: Code
-    # As in pack.PackedLayer: every shard has all of both.
+    # As in PackedLayer: every shard has all of both.
     biases: Tensor | None
     codebook: Tensor | None
 
     @classmethod
-    def of(cls, device: torch.device | str, layer: Any, shard: tuple[int, int] = (0, 1)) -> Self:
-        """`layer` is a pack.PackedLayer."""
-        shape = layer.shape
-        return cls.on(
-            *(device, shape.hidden, -(-shape.blocks // shard[1]), shape.bits, layer.input_scale),
-            *(shard, shape.activation_spec, shape.code, layer.biases, layer.codebook),
-        )
-
-    @classmethod
-    def on(
-        cls,
-        device: torch.device | str,
-        hidden: int,
-        blocks: int,
-        bits: np.ndarray,
-        input_scale: Tensor,
-        shard: tuple[int, int] = (0, 1),
-        activation_spec: ActivationSpec = SWIGLU,
-        code: Code = NESTED,
-        biases: Tensor | None = None,
-        codebook: Tensor | None = None,
+    def of(
+        cls, device: torch.device | str, layer: PackedLayer, shard: tuple[int, int] = (0, 1)
     ) -> Self:
-        recipes = tuple(
-            tuple(sorted({(base, residual) for base, residual in bits[:, projection].tolist()}))
-            for projection in (GATE_UP, DOWN)
-        )
-        for base, residual in recipes[GATE_UP] + recipes[DOWN]:
-            if code == NESTED and (base not in BASE_BITS or residual not in RESIDUAL_BITS):
-                raise HybridMoEError(
-                    f"The GPU kernels cannot read {base}+{residual} bits. Convert the model again "
-                    f"with a base of {BASE_BITS} and a residual of {RESIDUAL_BITS} bits."
-                )
-        on_device = torch.tensor(bits.tolist(), dtype=torch.int32, device=device)
-        scale = input_scale.to(device, torch.float32).contiguous()
+        scale = layer.input_scale.to(device, torch.float32).contiguous()
+        bits = torch.tensor(layer.shape.bits.tolist(), dtype=torch.int32, device=device)
         biases, codebook = (
-            None if table is None else table.to(device).contiguous() for table in (biases, codebook)
+            None if table is None else table.to(device).contiguous()
+            for table in (layer.biases, layer.codebook)
         )
-        return cls(
-            hidden,
-            blocks,
-            scale,
-            on_device,
-            recipes,
-            shard,
-            activation_spec,
-            code,
-            biases,
-            codebook,
-        )
+        return cls(layer.shape, shard, scale, bits, biases, codebook)
+
+    @property
+    def hidden(self) -> int:
+        return self.shape.hidden
 
     @property
     def groups(self) -> int:
         return groups_in(self.hidden)
 
+    @property
+    def blocks(self) -> int:
+        """The most that a shard has."""
+        return -(-self.shape.blocks // self.shard[1])
+
     @cached_property
-    def constants(self) -> Format:
-        code, activation_spec = self.code, self.activation_spec
-        spans, matrices = GROUP // code.span, activation_spec.input_matrices
-        return Format(
+    def recipes(self) -> tuple[tuple[tuple[int, int], ...], ...]:
+        """For each projection, the (base, residual) bits that some expert has."""
+        by_projection = (self.shape.bits[:, projection].tolist() for projection in (GATE_UP, DOWN))
+        return tuple(tuple(sorted(set(map(tuple, bits)))) for bits in by_projection)
+
+    @cached_property
+    def constants(self) -> LayerConstants:
+        format, spec = self.shape.format, self.shape.activation_spec
+        gpu, spans, matrices = format.gpu, GROUP // format.span, spec.input_matrices
+        zero = -min(gpu.levels + gpu.base_levels) if gpu.levels else gpu.zero
+
+        def table(levels: tuple[int, ...]) -> int:
+            return int.from_bytes(bytes(level + zero for level in levels), "little")
+
+        return LayerConstants(
             groups=self.groups,
             blocks=self.blocks,
             shard=self.shard[0],
             shards=self.shard[1],
-            kind=int(code.kind),
+            rotated=gpu.rotated,
+            superblocks=gpu.superblocks,
+            centred=gpu.centred,
+            unit=gpu.unit,
+            base_unit=gpu.base_unit,
+            headroom=gpu.headroom,
+            zero=zero,
+            base_levels=table(gpu.base_levels),
+            even_levels=table(gpu.levels[::2]),
+            odd_levels=table(gpu.levels[1::2]),
             spans=spans,
-            scale_type=int(code.scale_type),
-            scale_size=code.scale_type.nbytes,
-            scale_bytes=code.scale_bytes,
-            zero_points=code.zero_points,
-            zeros_in_tile=TILE_ROWS * spans * code.scale_type.nbytes,
-            scales_in_slot=self.blocks * (matrices + 1) * GROUP * self.groups * code.scale_bytes,
+            scale_type=int(format.scale_type),
+            scale_size=format.scale_type.nbytes,
+            scale_bytes=format.scale_bytes,
+            zero_points=format.zero_points,
+            zeros_in_tile=TILE_ROWS * spans * format.scale_type.nbytes,
+            scales_in_slot=self.blocks * (matrices + 1) * GROUP * self.groups * format.scale_bytes,
             matrices=matrices,
             bias_floats=0 if self.biases is None else self.biases.shape[1],
-            activation=int(activation_spec.activation),
-            limit=float(activation_spec.limit),
-            alpha=float(activation_spec.alpha),
-            beta=float(activation_spec.beta),
-            gate_on_input=activation_spec.gate_on_input,
+            activation=int(spec.activation),
+            limit=float(spec.limit),
+            alpha=float(spec.alpha),
+            beta=float(spec.beta),
+            gate_on_input=spec.gate_on_input,
         )
 
     def base_bits(self, projection: int) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Device functions that find weights in an expert's planes. formats/tiles.py defines the order.
 
-FORMAT is an operands.Format throughout.
+LAYER is an operands.LayerConstants throughout.
 """
 
 import triton
@@ -16,7 +16,6 @@ TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
 TILES = tl.constexpr(layout.GROUP // layout.TILE_ROWS)
 GATE_UP, DOWN = tl.constexpr(layout.GATE_UP), tl.constexpr(layout.DOWN)
 SKIP, BASE, FULL, FINISH = (tl.constexpr(work.value) for work in layout.Work)
-NESTED, INT4, MXFP4, GGML = (tl.constexpr(kind.value) for kind in layout.CodeKind)
 
 
 @triton.jit
@@ -25,25 +24,25 @@ def slot_start(arena, offset):
 
 
 @triton.jit
-def base_slot(arena, offset, FORMAT: tl.constexpr):
+def base_slot(arena, offset, LAYER: tl.constexpr):
     """An expert's scale bytes and the words of its base plane."""
     scales = slot_start(arena, offset)
-    return scales, (scales + FORMAT.scales_in_slot).to(tl.pointer_type(tl.int32))
+    return scales, (scales + LAYER.scales_in_slot).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def locate(rows, block, gate_up_tile, down_tile, FORMAT: tl.constexpr, PROJECTION: tl.constexpr):
+def locate(rows, block, gate_up_tile, down_tile, LAYER: tl.constexpr, PROJECTION: tl.constexpr):
     """Where each row's first group starts in a plane, and the distance to its next group.
 
     All is counted in the plane's elements, as are the sizes of a tile. The rows of gate/up count
     within `block`. Those of down cross all blocks, which are their groups.
     """
-    gate_up_part = FORMAT.matrices * TILES * FORMAT.groups * gate_up_tile
-    block_size = gate_up_part + TILES * FORMAT.groups * down_tile
+    gate_up_part = LAYER.matrices * TILES * LAYER.groups * gate_up_tile
+    block_size = gate_up_part + TILES * LAYER.groups * down_tile
     tiles, lanes = rows // TILE_ROWS, rows % TILE_ROWS
     if PROJECTION == GATE_UP:
         stride = gate_up_tile
-        starts = block * block_size + tiles * FORMAT.groups * stride + lanes
+        starts = block * block_size + tiles * LAYER.groups * stride + lanes
     else:
         stride = block_size
         starts = gate_up_part + tiles * down_tile + lanes
@@ -53,25 +52,25 @@ def locate(rows, block, gate_up_tile, down_tile, FORMAT: tl.constexpr, PROJECTIO
 
 @triton.jit
 def locate_words(
-    bits, expert, rows, block, PLANE: tl.constexpr, FORMAT: tl.constexpr, PROJECTION: tl.constexpr
+    bits, expert, rows, block, PLANE: tl.constexpr, LAYER: tl.constexpr, PROJECTION: tl.constexpr
 ):
     """In the base (0) or the residual (1)."""
     gate_up_tile = tl.load(bits + expert * 4 + PLANE) * (CHUNKS * TILE_ROWS)
     down_tile = tl.load(bits + expert * 4 + 2 + PLANE) * (CHUNKS * TILE_ROWS)
-    return locate(rows, block, gate_up_tile, down_tile, FORMAT, PROJECTION)
+    return locate(rows, block, gate_up_tile, down_tile, LAYER, PROJECTION)
 
 
 @triton.jit
-def locate_scales(rows, block, SIZE: tl.constexpr, FORMAT: tl.constexpr, PROJECTION: tl.constexpr):
+def locate_scales(rows, block, SIZE: tl.constexpr, LAYER: tl.constexpr, PROJECTION: tl.constexpr):
     """In the scales plane, for elements of SIZE bytes."""
-    TILE: tl.constexpr = TILE_ROWS * FORMAT.scale_bytes // SIZE
-    return locate(rows, block, TILE, TILE, FORMAT, PROJECTION)
+    TILE: tl.constexpr = TILE_ROWS * LAYER.scale_bytes // SIZE
+    return locate(rows, block, TILE, TILE, LAYER, PROJECTION)
 
 
 @triton.jit
-def span_start(chunks, FORMAT: tl.constexpr):
+def span_start(chunks, LAYER: tl.constexpr):
     """From a tile's first scale or zero point to those of these chunks of its group."""
-    return chunks * FORMAT.spans // CHUNKS * TILE_ROWS
+    return chunks * LAYER.spans // CHUNKS * TILE_ROWS
 
 
 @triton.jit
@@ -81,6 +80,6 @@ def first_own_block(expert, SHARD: tl.constexpr, SHARDS: tl.constexpr):
 
 
 @triton.jit
-def whole_block(expert, own_block, FORMAT: tl.constexpr):
+def whole_block(expert, own_block, LAYER: tl.constexpr):
     """A block's number in the whole expert."""
-    return first_own_block(expert, FORMAT.shard, FORMAT.shards) + own_block * FORMAT.shards
+    return first_own_block(expert, LAYER.shard, LAYER.shards) + own_block * LAYER.shards

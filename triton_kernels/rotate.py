@@ -2,13 +2,13 @@
 
 For the decode kernels a row becomes int16, with two factors for each chunk: its step and the sum
 of its integers. For the grouped kernels it becomes float16 in the order of their unpacking, with
-one factor that brings it into range. Only the nested code is rotated.
+one factor that brings it into range. Not every format is rotated.
 """
 
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.planes import CHUNK, GGML, GROUP, MXFP4, NESTED
+from vllm_hybrid_moe.triton_kernels.planes import CHUNK, GROUP
 from vllm_hybrid_moe.triton_kernels.tile_product import in_unpacking_order, swap_middles
 from vllm_hybrid_moe.triton_kernels.vector_product import interleave_halves
 
@@ -63,7 +63,7 @@ def rotate(
     offsets,
     out,
     COLUMNS: tl.constexpr,
-    KIND: tl.constexpr,
+    LAYER: tl.constexpr,
     WORK: tl.constexpr,
     RUN: tl.constexpr,
     SIZE: tl.constexpr,
@@ -75,7 +75,7 @@ def rotate(
     """
     PADDED: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP * GROUP
     HALVES: tl.constexpr = out.numbers.dtype.element_ty == tl.float16
-    NORM: tl.constexpr = HADAMARD_NORM if KIND == NESTED else 1.0
+    NORM: tl.constexpr = HADAMARD_NORM if LAYER.rotated else 1.0
     row = tl.program_id(0).to(tl.int64)
     width = COLUMNS
     if routes is not None:
@@ -103,12 +103,12 @@ def rotate(
             tl.store(copy + start + columns, plain, columns < PADDED)
         if HALVES:
             scaled *= 1 / factor
-        values = butterflies(scaled) if KIND == NESTED else scaled
-        if KIND == MXFP4:  # whose levels leave their look-up in another order
+        values = butterflies(scaled) if LAYER.rotated else scaled
+        if LAYER.base_levels:  # Levels leave their look-up in another order
             values = swap_middles(values) if HALVES else interleave_halves(values)
         if HALVES:
             halves = values.to(tl.float16)
-            if KIND != GGML:
+            if not LAYER.superblocks:
                 halves = in_unpacking_order(halves, RUN)
             tl.store(out.numbers + start + columns, halves, columns < PADDED)
         else:

@@ -8,6 +8,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.triton_kernels.average_shares import average_shares
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED, launch
 from vllm_hybrid_moe.triton_kernels.operands import Routes, require_buffer, require_rows
@@ -21,8 +23,8 @@ AVERAGED_TOKENS = 32
 class DeviceRouter:
     def __init__(
         self,
-        router: Any,
-        rule: Any,
+        router: Router | None,
+        rule: Rule,
         experts: int,
         top_k: int,
         blocks: int,
@@ -30,7 +32,7 @@ class DeviceRouter:
         shard: tuple[int, int] = (0, 1),
         counts: Tensor | None = None,
     ) -> None:
-        """`router` is a routing.Router, or None if top-k is chosen elsewhere. `rule` is a Rule.
+        """`router` is None if top-k is chosen elsewhere.
 
         `blocks` is an expert's whole width, and `shard` is (number, shards). `counts`, as in
         routing/counts.py, grows with every call that is given `uses`.
@@ -143,7 +145,7 @@ class DeviceRouter:
         )
 
 
-def _scoring_constants(router: Any, experts: int) -> dict[str, Any]:
+def _scoring_constants(router: Router, experts: int) -> dict[str, Any]:
     if router.scoring not in ("softmax", "sigmoid") or experts % router.groups:
         raise HybridMoEError(
             f"The router kernel cannot score {experts} experts by {router.scoring} in "

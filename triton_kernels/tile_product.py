@@ -8,23 +8,12 @@ own words, and rotate.py stores the activations to match.
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.codes import (
-    INT4_ZERO,
-    MXFP4_ZERO,
-    level_unit,
-    mxfp4_base_levels,
-    mxfp4_levels,
-    scale_values,
-)
+from vllm_hybrid_moe.triton_kernels.codes import level_unit, look_up, look_up_whole, scale_values
 from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_tile
 from vllm_hybrid_moe.triton_kernels.planes import (
     CHUNK,
     CHUNKS,
-    GGML,
     GROUP,
-    INT4,
-    MXFP4,
-    NESTED,
     TILE_ROWS,
     base_slot,
     locate_scales,
@@ -32,10 +21,6 @@ from vllm_hybrid_moe.triton_kernels.planes import (
     slot_start,
     span_start,
 )
-
-# Scales are taken times this, so that the largest in layout.py times the largest level fits
-# float16. The product is then exact in the nested code and in MXFP4.
-NESTED_ROOM, EXACT_ROOM = tl.constexpr(2.0**-6), tl.constexpr(0.5)
 
 
 @triton.jit
@@ -79,16 +64,18 @@ def load_levels(
     HALF: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
 ):
     """[rows, chunk, 4]: for half of a chunk, an unsigned level in each byte."""
     levels = load_codes(words, BITS, HALF)
     if LOW_BITS > 0:
         low = load_codes(low_words, LOW_BITS, HALF)
-        levels = mxfp4_levels(levels, low) if FORMAT.kind == MXFP4 else levels << LOW_BITS | low
-    elif FORMAT.kind == MXFP4:
-        levels = mxfp4_base_levels(levels)
-    elif FORMAT.kind == INT4:
+        levels = (
+            look_up_whole(levels, low, LAYER) if LAYER.base_levels else levels << LOW_BITS | low
+        )
+    elif LAYER.base_levels:
+        levels = look_up(levels, LAYER.base_levels)
+    elif not LAYER.centred:
         levels <<= 1  # as its zero point counts the whole code's steps
     return levels
 
@@ -136,7 +123,7 @@ def scale_words(
     rows,
     block,
     SIZE: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
 ):
     """For values of SIZE bytes: their words [rows, chunk], a group's stride, and their shifts.
@@ -144,8 +131,8 @@ def scale_words(
     Triton prefetches nothing narrower than a word, so several rows are read at a time. And it
     unpacks in registers only what comes from loads, so the shifts that part them are loaded too.
     """
-    starts, stride = locate_scales(rows, block, SIZE, FORMAT, PROJECTION)
-    at = starts[:, None] + span_start(tl.arange(0, CHUNKS), FORMAT)[None, :]
+    starts, stride = locate_scales(rows, block, SIZE, LAYER, PROJECTION)
+    at = starts[:, None] + span_start(tl.arange(0, CHUNKS), LAYER)[None, :]
     shifts = tl.load(byte_shifts + tl.broadcast_to((rows * SIZE & 3)[:, None], at.shape))
     return start.to(tl.pointer_type(tl.int32)) + (at * SIZE >> 2), stride * SIZE // 4, shifts
 
@@ -162,33 +149,31 @@ def tiles_times_tile(
     x_rows,
     groups,
     X_GROUPS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
     RUN: tl.constexpr,
     DOTS: tl.constexpr,
 ):
-    ROOM: tl.constexpr = NESTED_ROOM if FORMAT.kind == NESTED else EXACT_ROOM
-    IS_MIDWAY: tl.constexpr = FORMAT.kind == NESTED or (FORMAT.kind == INT4 and LOW_BITS == 0)
-    MIDDLE: tl.constexpr = INT4_ZERO if FORMAT.kind == INT4 else 2 ** (BITS + LOW_BITS - 1)
-    ZERO: tl.constexpr = MXFP4_ZERO if FORMAT.kind == MXFP4 else MIDDLE
+    IS_MIDWAY: tl.constexpr = LAYER.centred or (LOW_BITS == 0 and LAYER.base_levels == 0)
+    ZERO: tl.constexpr = 2 ** (BITS + LOW_BITS - 1) if LAYER.centred else LAYER.zero
     chunk_starts = tl.arange(0, CHUNKS)[None, :] * TILE_ROWS
-    slot, words = base_slot(bases.arena, tl.load(bases.offsets + expert), FORMAT)
-    starts, stride = locate_words(tables.bits, expert, rows, block, 0, FORMAT, PROJECTION)
+    slot, words = base_slot(bases.arena, tl.load(bases.offsets + expert), LAYER)
+    starts, stride = locate_words(tables.bits, expert, rows, block, 0, LAYER, PROJECTION)
     word_at = starts[:, None] + chunk_starts * BITS
     low_words, low_at, low_stride = words, word_at, stride
     if LOW_BITS > 0:
         low_slot = slot_start(residuals.arena, tl.load(residuals.offsets + expert))
         low_words = low_slot.to(tl.pointer_type(tl.int32))
-        starts, low_stride = locate_words(tables.bits, expert, rows, block, 1, FORMAT, PROJECTION)
+        starts, low_stride = locate_words(tables.bits, expert, rows, block, 1, LAYER, PROJECTION)
         low_at = starts[:, None] + chunk_starts * LOW_BITS
     scales, scale_stride, scale_shifts = scale_words(
-        slot, tables.byte_shifts, rows, block, FORMAT.scale_size, FORMAT, PROJECTION
+        slot, tables.byte_shifts, rows, block, LAYER.scale_size, LAYER, PROJECTION
     )
-    if FORMAT.zero_points:
+    if LAYER.zero_points:
         zeros, zero_stride, zero_shifts = scale_words(
-            slot + FORMAT.zeros_in_tile, tables.byte_shifts, rows, block, 1, FORMAT, PROJECTION
+            slot + LAYER.zeros_in_tile, tables.byte_shifts, rows, block, 1, LAYER, PROJECTION
         )
     x_starts = x_rows.to(tl.int64) * (X_GROUPS * GROUP)
     columns = x.numbers + x_starts[None, :] + tl.arange(0, GROUP // DOTS)[:, None]
@@ -197,10 +182,10 @@ def tiles_times_tile(
     tl.assume(groups > 0)  # Or else ptxas waits after every one of Hopper's matrix instructions.
     for group in range(groups):
         raw_scale = tl.load(scales + group * scale_stride) >> scale_shifts
-        if FORMAT.scale_size == 1:
+        if LAYER.scale_size == 1:
             raw_scale &= 0xFF
-        scale = (scale_values(raw_scale, FORMAT) * ROOM).to(tl.float16)
-        if FORMAT.zero_points:
+        scale = (scale_values(raw_scale, LAYER) * LAYER.headroom).to(tl.float16)
+        if LAYER.zero_points:
             raw_zero = tl.load(zeros + group * zero_stride) >> zero_shifts & 0xFF | 0x6400
             zero = raw_zero.to(tl.int16).to(tl.float16, bitcast=True)[:, :, None]
         else:
@@ -209,7 +194,7 @@ def tiles_times_tile(
         for half in tl.static_range(2):
             levels = load_levels(
                 words + group * stride + word_at, low_words + group * low_stride + low_at,
-                half, BITS, LOW_BITS, FORMAT,
+                half, BITS, LOW_BITS, LAYER,
             )  # fmt: skip
             weights = dequantise(levels, zero, scale, IS_MIDWAY, RUN)
             if DOTS == 2:
@@ -220,10 +205,12 @@ def tiles_times_tile(
                 whole = tl.join(first_half, weights).permute(0, 2, 1).reshape(rows.shape[0], GROUP)
                 total = tl.dot(whole, tl.load(activations), total)
 
-    unit = 1 / ROOM
-    if FORMAT.kind != INT4:
+    unit = 1 / LAYER.headroom
+    if LAYER.centred or LAYER.base_levels != 0:
         unread_bits = tl.load(tables.bits + expert * 4 + PROJECTION * 2 + 1) - LOW_BITS
-        unit *= level_unit(unread_bits, FORMAT)
+        unit *= level_unit(unread_bits, LAYER)
+    else:
+        unit *= LAYER.unit
     return total * (tl.load(x.factors + x_rows) * unit)[None, :]
 
 
@@ -239,7 +226,7 @@ def expert_times_tile(
     x_rows,
     groups,
     X_GROUPS: tl.constexpr,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
@@ -247,14 +234,14 @@ def expert_times_tile(
     DOTS: tl.constexpr,
 ):
     """float32 [rows, x_rows], over the first `groups` groups, with LOW_BITS of residual."""
-    if FORMAT.kind == GGML:
+    if LAYER.superblocks:
         products = ggml_times_tile(
             bases, residuals, tables.codebook, expert, rows, block, x, x_rows, groups,
-            X_GROUPS, FORMAT, PROJECTION,
+            X_GROUPS, LAYER, PROJECTION,
         )  # fmt: skip
     else:
         products = tiles_times_tile(
             bases, residuals, tables, expert, rows, block, x, x_rows, groups,
-            X_GROUPS, FORMAT, PROJECTION, BITS, LOW_BITS, RUN, DOTS,
+            X_GROUPS, LAYER, PROJECTION, BITS, LOW_BITS, RUN, DOTS,
         )  # fmt: skip
     return products

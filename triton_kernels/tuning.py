@@ -7,16 +7,16 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import GROUP, Work, groups_in
+from vllm_hybrid_moe.layout import Work
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
 from vllm_hybrid_moe.triton_kernels.settings import (
     TILE_TOKENS,
     LaunchSettings,
@@ -80,18 +80,13 @@ class Tuned(NamedTuple):
 class Bench:
     def __init__(self, workload: Workload, device: torch.device | str, timer: Timer) -> None:
         self.workload, self.device, self.timer = workload, device, timer
-        experts, hidden, blocks = (
-            workload.experts,
-            workload.hidden,
-            groups_in(workload.intermediate),
-        )
-        scale_bytes = blocks * 3 * GROUP * groups_in(hidden)
-        slot = scale_bytes * (1 + workload.base_bits * GROUP // 8)
+        experts, hidden = workload.experts, workload.hidden
+        shape = LayerShape.uniform(experts, hidden, workload.intermediate, (workload.base_bits, 0))
+        self.layer = DeviceLayer.of(device, PackedLayer(shape, torch.ones(hidden), planes=()))
+        slot = shape.nbytes // experts
         arena = torch.randint(256, (experts, slot), dtype=torch.uint8, device=device)
-        arena[:, :scale_bytes] = SCALE_BYTE
+        arena[:, : self.layer.constants.scales_in_slot] = SCALE_BYTE
         self.bases = Store(arena.flatten(), torch.arange(experts, device=device) * slot)
-        bits = np.tile([workload.base_bits, 0], (experts, 2, 1))
-        self.layer = LayerFormat.on(device, hidden, blocks, bits, torch.ones(hidden))
 
     def runner(self, settings: LaunchSettings, tokens: int, grouped: bool) -> Callable[[], Tensor]:
         experts, top_k, layer = self.workload.experts, self.workload.top_k, self.layer

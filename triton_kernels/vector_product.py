@@ -4,20 +4,11 @@ import triton
 import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.byte_instructions import add_dot4, permute_bytes
-from vllm_hybrid_moe.triton_kernels.codes import (
-    BASE_LEVELS,
-    INT4_ZERO,
-    MXFP4_ZERO,
-    level_unit,
-    scale_values,
-)
+from vllm_hybrid_moe.triton_kernels.codes import level_unit, scale_values
 from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_vector
 from vllm_hybrid_moe.triton_kernels.planes import (
     CHUNK,
     CHUNKS,
-    GGML,
-    INT4,
-    MXFP4,
     TILE_ROWS,
     base_slot,
     locate_scales,
@@ -48,8 +39,8 @@ def chunk_dots(words, quads, BITS: tl.constexpr):
 
 
 @triton.jit
-def mxfp4_chunk_dots(words, quads):
-    """The same for MXFP4's base levels, which are looked up by nibbles, eight at a time.
+def looked_up_chunk_dots(words, quads, LEVELS: tl.constexpr):
+    """The same for the levels of a 3-bit base, which are looked up by nibbles, eight at a time.
 
     A byte's two nibbles are a code from each half of the chunk: see `interleave_halves`.
     """
@@ -64,7 +55,7 @@ def mxfp4_chunk_dots(words, quads):
         codes = (digits >> 1 if step % 2 else digits << 1) & 0x66666666
         codes |= last_digits >> step & 0x11111111
         for half in tl.static_range(2):
-            levels = permute_bytes(BASE_LEVELS, codes >> 16 * half)
+            levels = permute_bytes(LEVELS, codes >> 16 * half)
             total = add_dot4(total, levels, tl.load(quads + 2 * step + half)[:, None])
     return total
 
@@ -83,16 +74,16 @@ def as_scales(address, SIZE: tl.constexpr):
 
 
 @triton.jit
-def zero_level(zero_points, BITS: tl.constexpr, FORMAT: tl.constexpr):
+def zero_level(zero_points, BITS: tl.constexpr, LAYER: tl.constexpr):
     """Where 0 lies among the base's levels."""
-    if FORMAT.kind == MXFP4:
-        level = MXFP4_ZERO * 1.0
-    elif FORMAT.kind != INT4:
+    if LAYER.base_levels:
+        level = LAYER.zero * 1.0
+    elif LAYER.centred:
         level = (2**BITS - 1) / 2
-    elif FORMAT.zero_points:
+    elif LAYER.zero_points:
         level = tl.load(zero_points).to(tl.float32) * 0.5 - 0.25
     else:
-        level = INT4_ZERO * 0.5 - 0.25
+        level = LAYER.zero * 0.5 - 0.25
     return level
 
 
@@ -107,7 +98,7 @@ def tiles_times_vector(
     x,
     x_start,
     groups,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     SLICES: tl.constexpr,
@@ -116,14 +107,14 @@ def tiles_times_vector(
 
     SLICES chunks go side by side, and threads meet only once, after the loop.
     """
-    slot, words = base_slot(arena, offset, FORMAT)
+    slot, words = base_slot(arena, offset, LAYER)
     own_bits = bits + expert * 4 + PROJECTION * 2
     base_bits, residual_bits = tl.load(own_bits), tl.load(own_bits + 1)
-    scale_starts, scale_stride = locate_scales(rows, block, FORMAT.scale_size, FORMAT, PROJECTION)
-    zero_starts, zero_stride = locate_scales(rows, block, 1, FORMAT, PROJECTION)
-    word_starts, word_stride = locate_words(bits, expert, rows, block, 0, FORMAT, PROJECTION)
-    scales = as_scales(slot, FORMAT.scale_size) + scale_starts[None, :]
-    zeros = slot + FORMAT.zeros_in_tile + zero_starts[None, :]
+    scale_starts, scale_stride = locate_scales(rows, block, LAYER.scale_size, LAYER, PROJECTION)
+    zero_starts, zero_stride = locate_scales(rows, block, 1, LAYER, PROJECTION)
+    word_starts, word_stride = locate_words(bits, expert, rows, block, 0, LAYER, PROJECTION)
+    scales = as_scales(slot, LAYER.scale_size) + scale_starts[None, :]
+    zeros = slot + LAYER.zeros_in_tile + zero_starts[None, :]
     words += word_starts[None, :]
     quads = x.numbers.to(tl.pointer_type(tl.int64)) + x_start * STEPS
     factors = x.factors + x_start * 2
@@ -137,20 +128,20 @@ def tiles_times_vector(
                 chunks = tl.minimum(wanted, groups * CHUNKS - 1)
                 group, chunk = chunks >> 2, chunks & CHUNKS - 1
                 at = group * word_stride + chunk * BITS_IN_LAYER[option] * TILE_ROWS
-                span = span_start(chunk, FORMAT)
+                span = span_start(chunk, LAYER)
                 raw_scale = tl.load(scales + (group * scale_stride + span)[:, None])
                 zero = zero_level(
-                    zeros + (group * zero_stride + span)[:, None], BITS_IN_LAYER[option], FORMAT
+                    zeros + (group * zero_stride + span)[:, None], BITS_IN_LAYER[option], LAYER
                 )
                 step = tl.where(wanted == chunks, tl.load(factors + chunks * 2), 0.0)
                 own_words, own_quads = words + at[:, None], quads + chunks * STEPS
-                if FORMAT.kind == MXFP4:
-                    dots = mxfp4_chunk_dots(own_words, own_quads)
+                if LAYER.base_levels:
+                    dots = looked_up_chunk_dots(own_words, own_quads, LAYER.base_levels)
                 else:
                     dots = chunk_dots(own_words, own_quads, BITS_IN_LAYER[option])
                 centred = dots.to(tl.float32) - tl.load(factors + chunks * 2 + 1)[:, None] * zero
-                total += centred * (scale_values(raw_scale, FORMAT).to(tl.float32) * step[:, None])
-    return tl.sum(total, 0) * level_unit(residual_bits, FORMAT)
+                total += centred * (scale_values(raw_scale, LAYER).to(tl.float32) * step[:, None])
+    return tl.sum(total, 0) * level_unit(residual_bits, LAYER)
 
 
 @triton.jit
@@ -164,20 +155,20 @@ def base_times_vector(
     x,
     x_start,
     groups,
-    FORMAT: tl.constexpr,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     SLICES: tl.constexpr,
 ):
     """float32 [rows], over the first `groups` groups. `x_start` counts chunks."""
-    if FORMAT.kind == GGML:
+    if LAYER.superblocks:
         products = ggml_times_vector(
             slot_start(arena, offset), tables.codebook, rows, block, x, x_start, groups,
-            FORMAT, PROJECTION,
+            LAYER, PROJECTION,
         )  # fmt: skip
     else:
         products = tiles_times_vector(
             arena, offset, tables.bits, expert, rows, block, x, x_start, groups,
-            FORMAT, PROJECTION, BITS_IN_LAYER, SLICES,
+            LAYER, PROJECTION, BITS_IN_LAYER, SLICES,
         )  # fmt: skip
     return products

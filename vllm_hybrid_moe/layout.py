@@ -25,22 +25,6 @@ GATE_UP, DOWN = 0, 1
 BASE_BITS = (2, 3, 4)
 RESIDUAL_BITS = (0, 1, 2, 3)
 
-# The base and residual of a 4-bit source.
-EXACT_BITS = (3, 1)
-# With a larger scale, a weight would overflow the float16 of a GPU's prefill.
-LARGEST_EXACT_SCALE = 2.0**12
-# An MXFP4 weight is scale * unit * levels[code], with the codes in rising order. Its base stands
-# for the mean of two neighbours in bell-shaped weights.
-MXFP4_LEVELS, MXFP4_UNIT = (-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12), 0.5
-MXFP4_BASE_LEVELS, MXFP4_BASE_UNIT = (-12, -7, -3, -1, 2, 5, 9, 16), 0.375
-
-# The paper's recipe, [projection][base, residual]: ggml's types, and their bytes for a superblock.
-GGML_TYPES = (("IQ1_M", "Q2_K"), ("IQ1_M", "Q4_K"))
-GGML_BITS = ((1, 2), (1, 4))
-GGML_BYTES = ((56, 84), (56, 144))
-SUPERBLOCK = 256
-CODEBOOK_SHAPE = (2048, 8)
-
 
 class Activation(IntEnum):
     SILU = 0  # v * sigmoid(alpha * v)
@@ -91,32 +75,36 @@ class ScaleType(IntEnum):
 
 
 class Code(NamedTuple):
-    """How a layer's bytes stand for weights. Only the nested code is rotated."""
+    """A weight format, as the CPU's kernels are told of it."""
 
     kind: CodeKind = CodeKind.NESTED
-    # Weights that share a scale: 32, 64 or 128.
     span: int = GROUP
     scale_type: ScaleType = ScaleType.BYTE
-    # An int4 weight is scale * (code - zero point). Where none is stored, it is 8.
     zero_points: bool = False
 
-    @property
-    def scale_bytes(self) -> int:
-        """In the scales plane, for one group of one row."""
-        if self.kind == CodeKind.GGML:
-            return 0
-        return GROUP // self.span * (self.scale_type.nbytes + self.zero_points)
 
-    @property
-    def splits(self) -> bool:
-        """Whether the residual can be read without the base, as Work.FINISH does."""
-        return self.kind != CodeKind.MXFP4
+class GpuDescriptor(NamedTuple):
+    """A weight format, as the Triton kernels are told of it: a weight is scale * unit * level."""
+
+    # Activations are rotated first.
+    rotated: bool = False
+    # The planes hold ggml's superblocks, and not tiles. Nothing below counts then.
+    superblocks: bool = False
+    unit: float = 1.0
+    # A level is the code's distance from the middle of the grid,
+    centred: bool = False
+    # or from this code of four bits, unless zero points are stored,
+    zero: int = 0
+    # or it is looked up: by a code of four bits, or by a base of three.
+    levels: tuple[int, ...] = ()
+    base_levels: tuple[int, ...] = ()
+    base_unit: float = 1.0
+    # Tensor cores take the scales times this, so that the largest weight fits float16.
+    headroom: float = 0.5
 
 
 SWIGLU = ActivationSpec()
 NESTED = Code()
-MXFP4 = Code(CodeKind.MXFP4, 32, ScaleType.E8M0)
-GGML = Code(CodeKind.GGML)
 
 
 class Work(IntEnum):

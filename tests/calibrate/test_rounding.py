@@ -10,7 +10,7 @@ from vllm_hybrid_moe.calibrate.allocation import ERRORS, MeanRecipe, allocate
 from vllm_hybrid_moe.calibrate.rounding import BAND, factor, round_matrix
 from vllm_hybrid_moe.calibrate.source import neurons
 from vllm_hybrid_moe.calibrate.statistics import Routed, arrange, second_moment
-from vllm_hybrid_moe.formats.tiles import scale_values
+from vllm_hybrid_moe.formats.nested import scale_values
 from vllm_hybrid_moe.native.rounding import round_groups
 from vllm_hybrid_moe.pack.layer import Expert
 

@@ -16,8 +16,9 @@ from support.layers import (
     random_plan,
     relative_error,
 )
-from vllm_hybrid_moe.formats.paper import codebook
-from vllm_hybrid_moe.layout import GGML_BYTES, GGML_TYPES, GROUP, MXFP4, SWIGLU, Work
+from vllm_hybrid_moe.formats import MXFP4, PAPER
+from vllm_hybrid_moe.formats.paper import GGML_BYTES, GGML_TYPES
+from vllm_hybrid_moe.layout import GROUP, SWIGLU, Work
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.library import instruction_sets
 from vllm_hybrid_moe.native.unit import Shard
@@ -136,7 +137,7 @@ def test_finishing_a_devices_partial_gate_up(code, activation_spec):
     with LocalPool({0: layer}, 2, 2) as pool:
         pool.load(x, plan, torch.full_like(plan.blocks, Work.FINISH.value))
         pool.channel.partial[:7] = np.nan
-        if layer.shape.code.splits:
+        if layer.shape.format.splits:
             pool.channel.partial[:7, :, :, : partial.shape[2]] = partial.transpose(2, 3).numpy()
         pool.channel.post(0, 7)
         y = torch.from_numpy(pool.channel.collect(7)[:, :200])
@@ -148,7 +149,7 @@ def test_superblocks_decode_bit_for_bit_as_gguf_does(tmp_path):
 
     program, source = tmp_path / "decode", "tests/cpu/decode_superblocks.cpp"
     subprocess.run(["c++", "-std=c++20", "-Icpu_ext", source, "-o", program], cwd=ROOT, check=True)
-    random, grid = np.random.default_rng(0), codebook().numpy().tobytes()
+    random, grid = np.random.default_rng(0), PAPER.codebook().numpy().tobytes()
     for name, size in dict(zip(sum(GGML_TYPES, ()), sum(GGML_BYTES, ()), strict=True)).items():
         blocks = random.integers(256, size=(1024, size), dtype=np.uint8)
         with np.errstate(all="ignore"):

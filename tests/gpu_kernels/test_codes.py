@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder
 
-from support import layers
 from support.devices import DEVICES as SPLIT_DEVICES
 from support.devices import make_device, split_model
 from support.kernels import (
@@ -23,16 +22,10 @@ from support.kernels import (
     routes_of,
 )
 from support.layers import ACTIVATION_SPECS, CODES, generator, random_coded_layer, random_input
-from vllm_hybrid_moe.layout import (
-    CODEBOOK_SHAPE,
-    DOWN,
-    GGML,
-    LARGEST_EXACT_SCALE,
-    MXFP4,
-    SUPERBLOCK,
-    SWIGLU,
-    Work,
-)
+from vllm_hybrid_moe.formats import MXFP4, PAPER
+from vllm_hybrid_moe.formats.four_bit import LARGEST_SCALE
+from vllm_hybrid_moe.formats.paper import SUPERBLOCK, Paper
+from vllm_hybrid_moe.layout import DOWN, SWIGLU, Work
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Plan, Rule
@@ -43,7 +36,7 @@ on_devices = pytest.mark.parametrize("device", DEVICES)
 
 
 def coded_layer(name, *sizes, **options):
-    if CODES[name] == GGML:
+    if CODES[name] == PAPER:
         pytest.importorskip("gguf")
     return random_coded_layer(CODES[name], *sizes, **options)
 
@@ -73,7 +66,7 @@ def test_ungated_experts_in_other_codes(device, grouped, name):
 
 @on_devices
 @pytest.mark.parametrize(("grouped", "critical"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("exponent", [-22, round(math.log2(LARGEST_EXACT_SCALE))])
+@pytest.mark.parametrize("exponent", [-22, round(math.log2(LARGEST_SCALE))])
 def test_the_range_of_mxfp4_scales(device, grouped, critical, exponent):
     layer = random_coded_layer(MXFP4, 1, 128, 128)
     layer.planes[Plane.SCALES].fill_(127 + exponent)
@@ -99,11 +92,11 @@ def test_mxfp4_sends_the_pool_no_partials(device):
 
 
 @pytest.mark.parametrize("device", SPLIT_DEVICES)
-@pytest.mark.parametrize("code", [MXFP4, GGML], ids=["mxfp4", "paper"])
+@pytest.mark.parametrize("code", [MXFP4, PAPER], ids=["mxfp4", "paper"])
 def test_the_self_test_passes_with_halved_and_skipped_pairs(device, code, monkeypatch):
     """Against the pool, and with a grid of its own, so that it needs no gguf."""
-    grid = torch.randint(-1, 2, CODEBOOK_SHAPE, generator=generator(0), dtype=torch.int8)
-    monkeypatch.setattr(layers, "codebook", lambda: grid)
+    grid = torch.randint(-1, 2, PAPER.codebook_shape, generator=generator(0), dtype=torch.int8)
+    monkeypatch.setattr(Paper, "codebook", lambda _: grid)
     packed = random_coded_layer(code, 2, 128, 256, activation_spec=ACTIVATION_SPECS["gpt-oss"])
     rule = Rule(count=1, tiers=bytes([0, 0, 1, 0, 0, 1, 2, 0]))
     with split_model(make_device(device), [packed], 0.5, 100, rule=rule) as (layer,):
@@ -127,13 +120,11 @@ def decode_superblocks(data, codebook, out, TYPE: tl.constexpr, CHUNKS: tl.const
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_superblocks_decode_bit_for_bit_as_gguf(device, name):
     gguf = pytest.importorskip("gguf")
-    from vllm_hybrid_moe.formats.paper import codebook
-
     kind, count = gguf.GGMLQuantizationType[name], 32
     size = gguf.GGML_QUANT_SIZES[kind][1]
     data = torch.randint(256, (count * size,), generator=generator(0), dtype=torch.uint8)
     out = torch.empty(count * SUPERBLOCK, device=device)
-    decode_superblocks[(1,)](data.to(device), codebook().to(device), out, name, count * 8)
+    decode_superblocks[(1,)](data.to(device), PAPER.codebook().to(device), out, name, count * 8)
     expected = gguf.dequantize(data.numpy(), kind)
     assert np.isfinite(expected).mean() > 0.8
     np.testing.assert_array_equal(out.cpu().numpy(), expected)

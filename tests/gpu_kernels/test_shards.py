@@ -10,7 +10,7 @@ from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
 from vllm_hybrid_moe.triton_kernels.router import DeviceRouter
 
 SHARDS, BLOCKS, OWN_BLOCKS = 2, 3, 2
@@ -52,7 +52,7 @@ def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped):
         router.plan(whole.experts, whole.gates, flags.to(device), bases.offsets, routes, None, sent)
         assert all(map(torch.equal, sent[:3], whole[:3]))
         assert torch.equal(sent.pool_work.cpu(), plan.critical.byte() * Work.FINISH.value)
-        own = LayerFormat.of(device, layer, shard)
+        own = DeviceLayer.of(device, layer, shard)
         scratch = ExpertPass(2, 2, 3, GROUP, OWN_BLOCKS, x.dtype, device)
         step = scratch.begin(x, own, routes, grouped=grouped)
         step.write_partials(bases, partial)

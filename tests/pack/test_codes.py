@@ -13,9 +13,8 @@ from support.layers import (
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.exact import encode_exactly, int4_code
-from vllm_hybrid_moe.formats.paper import Importance, codebook, quantise_as_paper
-from vllm_hybrid_moe.layout import GGML, MXFP4
+from vllm_hybrid_moe.formats import MXFP4, PAPER, Int4
+from vllm_hybrid_moe.formats.expert import Importance
 from vllm_hybrid_moe.native import ggml
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
@@ -25,7 +24,7 @@ from vllm_hybrid_moe.pack.writer import relabel, write_pack
 # Each with the source's group and its bits for a weight.
 SOURCES = [(MXFP4, 32, 4.25)] + [
     (
-        int4_code(group, dtype, zeros),
+        Int4.of(group, dtype, zeros),
         group,
         4 + (8 * dtype.itemsize + 4 * zeros) / abs(group) * (group > 0),
     )
@@ -37,7 +36,8 @@ SOURCES = [(MXFP4, 32, 4.25)] + [
 def layer_of(coded, code):
     hidden, intermediate = coded.down.codes.shape
     shape = LayerShape.uniform(1, hidden, intermediate, code)
-    return assemble_layer(shape, torch.ones(hidden), [encode_exactly(coded, code)], [None])
+    planes = code.encode(coded, shape.bits[0], torch.ones(hidden), None)
+    return assemble_layer(shape, torch.ones(hidden), [planes], [None])
 
 
 @pytest.mark.parametrize(("code", "group", "source_bits"), SOURCES)
@@ -78,12 +78,12 @@ def test_an_impossible_scale_is_refused(name, scale, cause):
     coded, _ = random_coded_expert(CODES[name], 128, 128)
     coded.down.scales[3, 1] = scale
     with pytest.raises(HybridMoEError, match=cause):
-        encode_exactly(coded, CODES[name])
+        layer_of(coded, CODES[name])
 
 
 def test_a_group_that_cannot_be_kept_is_refused():
     with pytest.raises(HybridMoEError, match="groups of 16"):
-        int4_code(16, torch.float16, zero_points=False)
+        Int4.of(16, torch.float16, zero_points=False)
 
 
 @pytest.mark.parametrize("code", CODES)
@@ -96,7 +96,7 @@ def test_code_and_mathematics_survive_the_file(tmp_path, code, activation_spec):
     relabel(path, "1234")
     (pack := Pack(path)).verify()
     shape = pack.layers[4].shape
-    assert (shape.code, shape.activation_spec) == (CODES[code], ACTIVATION_SPECS[activation_spec])
+    assert (shape.format, shape.activation_spec) == (CODES[code], ACTIVATION_SPECS[activation_spec])
     assert pack.origin == ("model", "1234", code)
     read, written = (each.dequantise(1, precise=True) for each in (pack.layers[4], layer))
     assert all(map(torch.equal, (*read, *(read.biases or ())), (*written, *(written.biases or ()))))
@@ -110,7 +110,7 @@ def test_biases_are_stored_as_they_came(name):
 
 
 def test_the_papers_recipe_reads_the_papers_bits():
-    shape = LayerShape.uniform(1, 1024, 512, GGML)
+    shape = LayerShape.uniform(1, 1024, 512, PAPER)
     bits = 8 * shape.read_bytes[:, 0] * shape.blocks / shape.expert_weights
     assert bits.tolist() == pytest.approx([1.75, (2 * (1.75 + 2.625) + 4.5) / 3])
 
@@ -122,9 +122,10 @@ def test_the_papers_recipe_spends_its_bits_on_the_important_columns():
         pytest.skip("needs llama-cpp-python, or HYBRID_MOE_GGML")
     (expert,) = random_experts(1, 300, 200)
     importance = Importance(*(1 + 99 * (torch.arange(size) % 3 == 0) for size in (300.0, 200.0)))
-    planes = quantise_as_paper(expert, Importance(*(part.float() for part in importance)))
-    shape = LayerShape.uniform(1, 300, 200, GGML)
-    layer = assemble_layer(shape, torch.ones(300), [planes], [None], codebook())
+    shape = LayerShape.uniform(1, 300, 200, PAPER)
+    guide = Importance(*(part.float() for part in importance))
+    planes = PAPER.encode(expert, shape.bits[0], torch.ones(300), guide)
+    layer = assemble_layer(shape, torch.ones(300), [planes], [None], PAPER.codebook())
     for precise, most in ((False, 0.45), (True, 0.2)):
         for stored, exact in zip(layer.dequantise(0, precise), expert, strict=True):
             errors = [

@@ -23,8 +23,9 @@ from vllm_hybrid_moe.checkpoint.files import Files
 from vllm_hybrid_moe.checkpoint.gguf_header import read_header
 from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import MXFP4, PAPER
 from vllm_hybrid_moe.formats.tiles import pack_codes, unpack_codes
-from vllm_hybrid_moe.layout import GGML, MXFP4, SWIGLU
+from vllm_hybrid_moe.layout import SWIGLU
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape
@@ -118,7 +119,7 @@ def test_truncation_anywhere(path, length):
 
 @pytest.fixture
 def biased(tmp_path):
-    kinds = {0: (MXFP4, "gpt-oss"), 1: (GGML, "gelu"), 2: (CODES["int4-32-bf16"], "ungated")}
+    kinds = {0: (MXFP4, "gpt-oss"), 1: (PAPER, "gelu"), 2: (CODES["int4-32-bf16"], "ungated")}
     layers = {
         index: random_coded_layer(code, 2, 100, 100, activation_spec=ACTIVATION_SPECS[name])
         for index, (code, name) in kinds.items()

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support.layers import ACTIVATION_ROUNDING, relative_error
-from vllm_hybrid_moe.formats.paper import codebook
+from vllm_hybrid_moe.formats import PAPER
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.local import LocalPool
@@ -28,7 +28,7 @@ def open_frozen(name, folder):
         return Pack(FOLDER / "nested.gguf")
     data = bytearray(lzma.decompress((FOLDER / f"{name}.gguf.xz").read_bytes()))
     if name == "paper":
-        grid = codebook().numpy().tobytes()
+        grid = PAPER.codebook().numpy().tobytes()
         data[CODEBOOK_START : CODEBOOK_START + len(grid)] = grid
     (folder / "experts.gguf").write_bytes(data)
     return Pack(folder / "experts.gguf")

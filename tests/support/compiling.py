@@ -17,14 +17,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from support.layers import ACTIVATION_SPECS, CODES
-from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, GGML, GROUP, SWIGLU
+from vllm_hybrid_moe.layout import GROUP, SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.counts import counts_size
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import recording
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
 from vllm_hybrid_moe.triton_kernels.router import DeviceRouter
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 
@@ -72,8 +72,9 @@ def nested(hidden, intermediate, recipes):
 def layer_launches(tokens, settings, shape, grouped, dtype=torch.bfloat16):
     top_k, experts, hidden, blocks = 8, shape.experts, shape.hidden, shape.blocks
     biases = empty(experts, shape.bias_floats) if shape.activation_spec.biased else None
-    codebook = empty(*CODEBOOK_SHAPE, dtype=torch.int8) if shape.code == GGML else None
-    layer = LayerFormat.of("meta", PackedLayer(shape, empty(hidden), (), biases, codebook))
+    table = shape.format.codebook_shape
+    codebook = table and empty(*table, dtype=torch.int8)
+    layer = DeviceLayer.of("meta", PackedLayer(shape, empty(hidden), (), biases, codebook))
     scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings)
     store = Store(empty(16, dtype=torch.uint8), empty(experts, dtype=torch.int64))
     x, padded = empty(tokens, hidden, dtype=dtype), empty(tokens, layer.groups * GROUP)

@@ -9,7 +9,7 @@ from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
 
 # Triton interprets either every kernel of a process or none.
 DEVICES = [
@@ -60,7 +60,7 @@ def begin(layer, x, routes, grouped, settings=None, pool_x=None):
         scratch.pair_outputs,
     ):
         buffer.view(torch.uint8).fill_(0xFF)
-    return scratch.begin(x, LayerFormat.of(x.device, layer), routes, pool_x, grouped)
+    return scratch.begin(x, DeviceLayer.of(x.device, layer), routes, pool_x, grouped)
 
 
 def plan_for(layer, tokens, grouped, top_k=2, seed=0):

@@ -4,22 +4,16 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from vllm_hybrid_moe.formats import MXFP4, NESTED, PAPER, Int4
 from vllm_hybrid_moe.formats.blocks import encode_biases, join_parts
-from vllm_hybrid_moe.formats.exact import CodedExpert, CodedMatrix, encode_exactly, int4_code
-from vllm_hybrid_moe.formats.expert import Biases, Expert
-from vllm_hybrid_moe.formats.nested import quantise_expert
-from vllm_hybrid_moe.formats.paper import codebook
+from vllm_hybrid_moe.formats.expert import Biases, CodedMatrix, Expert
+from vllm_hybrid_moe.formats.paper import GGML_BYTES, GGML_TYPES
 from vllm_hybrid_moe.formats.rotation import random_signs
 from vllm_hybrid_moe.layout import (
     BASE_BITS,
     DOWN,
     GATE_UP,
-    GGML,
-    GGML_BYTES,
-    GGML_TYPES,
     GROUP,
-    MXFP4,
-    NESTED,
     RESIDUAL_BITS,
     SWIGLU,
     Activation,
@@ -45,10 +39,10 @@ ACTIVATION_SPECS = {
 CODES = {
     "nested": NESTED,
     "mxfp4": MXFP4,
-    "int4-32-bf16": int4_code(32, torch.bfloat16, zero_points=False),
-    "int4-64-fp32-zeros": int4_code(64, torch.float32, zero_points=True),
-    "int4-128-fp16-zeros": int4_code(128, torch.float16, zero_points=True),
-    "paper": GGML,
+    "int4-32-bf16": Int4.of(32, torch.bfloat16, zero_points=False),
+    "int4-64-fp32-zeros": Int4.of(64, torch.float32, zero_points=True),
+    "int4-128-fp16-zeros": Int4.of(128, torch.float16, zero_points=True),
+    "paper": PAPER,
 }
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -57,7 +51,7 @@ def quantise_layer(experts, shape, input_scale=None):
     if input_scale is None:
         input_scale = random_signs(shape.hidden)
     quantised = [
-        quantise_expert(expert, input_scale, bits)
+        NESTED.encode(expert, bits, input_scale, None)
         for expert, bits in zip(experts, shape.bits, strict=True)
     ]
     return assemble_layer(shape, input_scale, quantised, [expert.biases for expert in experts])
@@ -135,8 +129,7 @@ def random_coded_expert(code, hidden, intermediate, seed=0, activation_spec=SWIG
         return coded, values.flatten(1)[:, :columns]
 
     (gate, up, down), values = zip(*map(rounded, expert), strict=True)
-    coded = CodedExpert(gate if activation_spec.gated else None, up, down, expert.biases)
-    return coded, Expert(*values, expert.biases)
+    return Expert(gate, up, down, expert.biases), Expert(*values, expert.biases)
 
 
 def _random_superblocks(shape, seed):
@@ -171,16 +164,18 @@ def random_coded_layer(
         return random_layer(experts, hidden, intermediate, None, seed, activation_spec)
     shape = LayerShape.uniform(experts, hidden, intermediate, code, activation_spec)
     seeds = range(seed * experts, (seed + 1) * experts)
-    if code == GGML:
+    if code == PAPER:
         planes = [_random_superblocks(shape, n) for n in seeds]
         weights = random_experts(experts, hidden, intermediate, seed, activation_spec)
     else:
         weights = [
             random_coded_expert(code, hidden, intermediate, n, activation_spec)[0] for n in seeds
         ]
-        planes = [encode_exactly(expert, code) for expert in weights]
-    biases, grid = [expert.biases for expert in weights], codebook() if code == GGML else None
-    return assemble_layer(shape, torch.ones(hidden), planes, biases, grid)
+        planes = [
+            code.encode(expert, shape.bits[0], torch.ones(hidden), None) for expert in weights
+        ]
+    biases = [expert.biases for expert in weights]
+    return assemble_layer(shape, torch.ones(hidden), planes, biases, code.codebook())
 
 
 def random_input(tokens, hidden, seed=0):

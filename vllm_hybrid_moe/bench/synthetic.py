@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vllm_hybrid_moe.formats import MXFP4
 from vllm_hybrid_moe.formats.rotation import random_signs
-from vllm_hybrid_moe.layout import MXFP4, ActivationSpec
+from vllm_hybrid_moe.layout import ActivationSpec
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 from vllm_hybrid_moe.routing.plan import Plan

@@ -8,8 +8,7 @@ import torch
 
 from vllm_hybrid_moe.calibrate.statistics import LayerRecord
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.formats.expert import Expert, activate
-from vllm_hybrid_moe.formats.paper import Importance
+from vllm_hybrid_moe.formats.expert import Expert, Importance, activate
 from vllm_hybrid_moe.layout import ActivationSpec
 
 # Of an expert that calibration did not reach, what this many tokens of the others would do in it.

@@ -24,8 +24,6 @@ from vllm_hybrid_moe.calibrate.statistics import LayerRecord
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe
-from vllm_hybrid_moe.formats.nested import quantise_expert
-from vllm_hybrid_moe.formats.rotation import random_signs
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
@@ -100,10 +98,11 @@ class Packer:
                     writer.finish_layer(layer, job.input_scale)
 
     def _round_plainly(self, writer: PackWriter, layer: int, shape: LayerShape) -> None:
-        signs = random_signs(shape.hidden)
+        signs = shape.format.input_scale(shape.hidden)
         for index, bits in enumerate(shape.bits):
             expert = self.source.expert(layer, index)
-            writer.write_expert(layer, index, quantise_expert(expert, signs, bits), expert.biases)
+            planes = shape.format.encode(expert, bits, signs, importance=None)
+            writer.write_expert(layer, index, planes, expert.biases)
         writer.finish_layer(layer, signs)
 
     def block_energy(self) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -27,7 +27,6 @@ from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
-from vllm_hybrid_moe.native.ggml import ggml
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import convert, uniform_shape
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
@@ -41,7 +40,7 @@ FULL_WINDOWS, QUICK_WINDOWS, MIN_WINDOWS = 40, 8, 2 * HELD_OUT
 TRACED_WINDOWS = 8
 WORK_FOLDER, FETCHED_FOLDER = ".work", ".fetched"
 
-Chosen = MeanRecipe | Literal["source", "paper"]
+Chosen = MeanRecipe | str
 Asked = Chosen | None
 
 
@@ -75,11 +74,9 @@ def _check_source(source: Checkpoint) -> None:
 
 def _choose_recipe(source: Checkpoint, asked: Asked, usual: MeanRecipe) -> Chosen:
     recipe = asked or ("source" if source.four_bit else usual)
-    # Each refuses what cannot be done, which is better known before calibration than after.
-    if recipe == "source":
-        uniform_shape(source, recipe)
-    elif recipe == "paper":
-        ggml()
+    if isinstance(recipe, str):
+        # Both refuse what cannot be done, which is better known before calibration than after.
+        uniform_shape(source, recipe).format.require_encoder()
     return recipe
 
 

@@ -25,13 +25,9 @@ from vllm_hybrid_moe.calibrate.statistics import (
 )
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.blocks import ExpertPlanes
 from vllm_hybrid_moe.formats.expert import Biases, activate
-from vllm_hybrid_moe.formats.nested import (
-    ExpertPlanes,
-    encode_expert,
-    quantise_expert,
-    rotate_expert,
-)
+from vllm_hybrid_moe.formats.nested import NESTED, lay_out_expert, rotate_expert
 from vllm_hybrid_moe.layout import GROUP
 
 LAYER_SAMPLE_TOKENS = 256
@@ -126,7 +122,8 @@ class LayerJob:
         block_energy = (energy / energy.sum().clamp(min=1e-30) * routed.gates.square().sum()).cpu()
         biases = arranged.expert.biases and Biases(*map(Tensor.cpu, arranged.expert.biases))
         if self.pooled_inputs is None or self.outputs is None:
-            return Quantised(quantise_expert(arranged.expert, scale, bits), biases, block_energy)
+            planes = NESTED.encode(arranged.expert, bits, scale, importance=None)
+            return Quantised(planes, biases, block_energy)
 
         tokens = len(routed.x)
         inputs = second_moment(tempered(routed.x, routed.gates))
@@ -142,4 +139,4 @@ class LayerJob:
             round_matrix(gate_up, factor(rotated_moment(inputs, scale)), None, gate_up_bits),
             round_matrix(down, down_inputs, outputs, down_bits),
         )
-        return Quantised(encode_expert(*codes, bits), biases, block_energy)
+        return Quantised(lay_out_expert(*codes, bits), biases, block_energy)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.formats.nested import Codes
+from vllm_hybrid_moe.formats.expert import CodedMatrix
 from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.native.feedback import round_with_feedback
 
@@ -46,7 +46,9 @@ def factor(moment: Tensor, band: int = 1) -> Feedback:
     return Feedback(torch.linalg.solve_triangular(pivots, bands, upper=False).flatten(1, 2), costs)
 
 
-def _round_band(weights: Tensor, inputs: Feedback, bits: tuple[int, int]) -> tuple[Codes, Tensor]:
+def _round_band(
+    weights: Tensor, inputs: Feedback, bits: tuple[int, int]
+) -> tuple[CodedMatrix, Tensor]:
     """`weights` and the errors returned are [2, columns, rows]."""
     errors = torch.empty_like(weights)
     costs = inputs.costs * inputs.costs.new_tensor([[BASE_WEIGHT], [1]])
@@ -60,12 +62,12 @@ def _round_band(weights: Tensor, inputs: Feedback, bits: tuple[int, int]) -> tup
         )
         codes.append(group_codes)
         scales.append(group_scales)
-    return Codes(torch.cat(codes).T, torch.stack(scales, 1)), errors
+    return CodedMatrix(torch.cat(codes).T, torch.stack(scales, 1)), errors
 
 
 def round_matrix(
     matrix: Tensor, inputs: Feedback, outputs: Feedback | None, bits: tuple[int, int]
-) -> Codes:
+) -> CodedMatrix:
     """`inputs` is factored by single columns and `outputs` by BAND rows."""
     rows, columns = matrix.shape
     band = BAND if outputs else rows
@@ -79,4 +81,4 @@ def round_matrix(
         codes, missed = _round_band((matrix[span] + carried).mT.contiguous(), inputs, bits)
         errors[:, span] = missed.mT - carried
         bands.append(codes)
-    return Codes(*map(torch.cat, zip(*bands, strict=True)))
+    return CodedMatrix(torch.cat([b.codes for b in bands]), torch.cat([b.scales for b in bands]))

@@ -19,7 +19,7 @@ from vllm_hybrid_moe.capacity.sizes import GIB, shown
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.convert import AnyRecipe
+from vllm_hybrid_moe.pack.convert import AnyRecipe, resolve_recipe
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import HostFit, fit_host
@@ -33,8 +33,6 @@ CONTEXT_HEADROOM = 3 * GIB // 2
 SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
 GPU_WORKER_BYTES = 3_000_000_000
-# Measured: one core's time to decode and convert a weight.
-CONVERSION_SECONDS, PAPER_CONVERSION_SECONDS = 15e-9, 400e-9
 
 
 @dataclass(frozen=True)
@@ -96,8 +94,8 @@ class Forecast:
     @cached_property
     def host(self) -> HostFit:
         settings, near = replace(self.settings, remote_units=0), self.hardware.near
-        if settings.recipe == "auto" and self.model.four_bit and not self.pack:
-            settings = replace(settings, recipe="source")
+        if not self.pack:
+            settings = replace(settings, recipe=resolve_recipe(self.model, settings.recipe))
         memory = near.number * near.memory or self.hardware.ram
         dense = 0 if self.gpu else self.model.dense.nbytes
         return fit_host(self.pack_bytes, settings, memory, dense)
@@ -143,7 +141,7 @@ class Forecast:
         """The disk or the cores, whichever is the slower. The download comes on top."""
         model, hardware = self.model, self.hardware
         moved = model.source_bytes + self.pack_bytes(self.host.recipe)
-        weight = PAPER_CONVERSION_SECONDS if self.recipe == "paper" else CONVERSION_SECONDS
+        weight = self.shapes[0].format.conversion_seconds
         return max(model.expert_weights * weight / hardware.cores, moved / hardware.disk)
 
     def simulator(self, trace: Trace, rules: list[Rule]) -> Simulator:

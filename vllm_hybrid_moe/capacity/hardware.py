@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vllm_hybrid_moe.layout import CodeKind
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.placement import Costs
 
@@ -12,8 +11,6 @@ from vllm_hybrid_moe.routing.placement import Costs
 CPU_READING_SHARE, CPU_MULTIPLYING_SHARE = 0.85, 0.72
 UNPACKING_MACS = 3.6
 ROUND_SECONDS = 20e-6
-# Measured likewise: times as long as the nested code, to unpack and to multiply.
-SLOWER = {CodeKind.INT4: (1.3, 1.15), CodeKind.MXFP4: (1.3, 1.15), CodeKind.GGML: (45, 2.5)}
 # Assumed, since no accelerator has been measured.
 DEVICE_READING_SHARE, DEVICE_MULTIPLYING_SHARE = 0.7, 0.5
 # A streamed byte is read, written to pinned memory and read again.
@@ -97,7 +94,7 @@ class Hardware:
         else:
             pool, units, token = self.cpu_rates(split), self.nodes, 0.0
             link = min(self.link, self.cpu_peak.bytes / split.tensor / STREAMING_PASSES)
-            unpacking, multiplying = SLOWER.get(shape.code.kind, (1, 1))
+            unpacking, multiplying = shape.format.slowdown
         return Costs(
             link_byte=1 / link,
             pool_byte=1 / pool.bytes,

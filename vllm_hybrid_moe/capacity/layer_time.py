@@ -34,7 +34,7 @@ def layer_seconds(
     demand: Demand, resident: np.ndarray, costs: Costs, device: Device | None
 ) -> float:
     shape, rounds = demand.shape, -(-demand.tokens // ROUND_TOKENS)
-    near = demand.near_seconds(resident, costs, rounds, partials=shape.code.splits)
+    near = demand.near_seconds(resident, costs, rounds, partials=shape.format.splits)
     pool = costs.to_reach_pool(demand.tokens, rounds) + float(near.sum(1).max())
     if device is None:
         return pool
@@ -46,7 +46,7 @@ def layer_seconds(
         if (moved := loads.best()).any():
             return serial + loads.seconds(moved)
 
-    finished = demand.critical * resident[:, None] * shape.code.splits
+    finished = demand.critical * resident[:, None] * shape.format.splits
     neurons = (
         finished.sum() * shape.activation_spec.input_matrices * shape.intermediate / shape.blocks
     )

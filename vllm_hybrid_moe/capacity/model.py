@@ -14,9 +14,8 @@ from vllm_hybrid_moe.capacity.attention import Attention
 from vllm_hybrid_moe.checkpoint.config import Quantisation, text_config, without_quantisation
 from vllm_hybrid_moe.checkpoint.families import Family, Shapes
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.exact import int4_code
-from vllm_hybrid_moe.layout import GGML, MXFP4, Code
-from vllm_hybrid_moe.pack.convert import AnyRecipe
+from vllm_hybrid_moe.formats import MXFP4, Int4, QuantFormat
+from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 
 # vLLM serves a checkpoint in float32 at half precision too.
@@ -51,6 +50,8 @@ class Model:
     attention: Attention
     quantisation: Quantisation
     vocabulary: int
+    # Only the tensors can say why 4-bit experts would be rounded again.
+    inexact = ""
 
     @classmethod
     def of(
@@ -73,23 +74,15 @@ class Model:
         return cls.of(name, config, *_as_transformers_builds(name, config))
 
     @property
-    def four_bit(self) -> Code | None:
+    def four_bit(self) -> QuantFormat | None:
         quantisation = self.quantisation
         if quantisation.four_bit == "int4":
             has_zeros = quantisation.method != "compressed-tensors" and not quantisation.symmetric
-            return int4_code(quantisation.blocks[0][1] or -1, torch.float16, has_zeros)
+            return Int4.of(quantisation.blocks[0][1] or -1, torch.float16, has_zeros)
         return MXFP4 if quantisation.four_bit else None
 
     def shape(self, recipe: AnyRecipe) -> LayerShape:
-        family = self.family
-        code = GGML if recipe == "paper" else self.four_bit if recipe == "source" else recipe
-        if code is None or isinstance(code, str):
-            raise HybridMoEError(
-                f'Recipe "source" is for MXFP4 or int4 experts, and {family.name} has neither. '
-                "Leave `recipe` out."
-            )
-        sizes = family.experts, family.hidden, family.intermediate
-        return LayerShape.uniform(*sizes, code, family.activation_spec)
+        return uniform_shape(self, recipe)
 
     @property
     def stored_layers(self) -> int:

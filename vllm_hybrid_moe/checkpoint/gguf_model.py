@@ -24,8 +24,8 @@ from vllm_hybrid_moe.checkpoint.gguf_paths import NAME_THE_ORIGINAL
 from vllm_hybrid_moe.checkpoint.stored import FLOATS, Entry, Stored, unreadable
 from vllm_hybrid_moe.checkpoint.weights import Weight, as_floats
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.exact import CodedMatrix, int4_code
-from vllm_hybrid_moe.layout import MXFP4, Code
+from vllm_hybrid_moe.formats import MXFP4, Int4, QuantFormat
+from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 # Worked out from the configuration, by vLLM as by llama.cpp's converter.
 _DERIVED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -60,14 +60,14 @@ class Ggml(Weight):
     def decode(self, index: int | None = None) -> Tensor:
         return dequantise(self.stored.at(index)).view(self.shape[index is not None :])
 
-    def code(self) -> Code:
+    def format(self) -> QuantFormat:
         if self.stored.type == "Q4_0":
-            return int4_code(_NIBBLES, torch.float16, zero_points=False)
-        return MXFP4 if self.stored.type == "MXFP4" else super().code()
+            return Int4.of(_NIBBLES, torch.float16, zero_points=False)
+        return MXFP4 if self.stored.type == "MXFP4" else super().format()
 
     def coded(self, index: int | None = None) -> CodedMatrix:
         """A block is its scale, then bytes whose low halves come before their high halves."""
-        stored, scale_bytes = self.stored.at(index), self.code().scale_type.nbytes
+        stored, scale_bytes = self.stored.at(index), self.format().scale_type.nbytes
         blocks = stored.data().view(stored.shape[0], -1, scale_bytes + _NIBBLES // 2)
         scales, packed = blocks[..., :scale_bytes].flatten(1), blocks[..., scale_bytes:]
         scales = scales.contiguous().view(torch.float16) if stored.type == "Q4_0" else scales

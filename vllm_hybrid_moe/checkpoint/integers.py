@@ -7,8 +7,8 @@ from vllm_hybrid_moe.checkpoint.config import Quantisation
 from vllm_hybrid_moe.checkpoint.stored import DTYPES, FLOATS, Stored
 from vllm_hybrid_moe.checkpoint.weights import Inexact, Weight, block_of, unpack_fields
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.exact import CodedMatrix, int4_code
-from vllm_hybrid_moe.layout import Code
+from vllm_hybrid_moe.formats import Int4, QuantFormat
+from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 # Codes [out, in], then scales and zero points [out, groups].
 _Unpacked = tuple[Tensor, Tensor, Tensor | None]
@@ -72,14 +72,14 @@ class Integers(Weight):
             raise self._groups.unsupported("naming groups that have no scale")
         return groups
 
-    def code(self) -> Code:
+    def format(self) -> QuantFormat:
         if self.bits != 4:
             raise Inexact(f"experts of {self.bits} bits")
         if self.reordered:
             raise Inexact("groups in activation order (desc_act)")
         group = -1 if self.span >= self.shape[1] else self.span
         try:
-            return int4_code(group, DTYPES[self.scale.type], self.has_zeros)
+            return Int4.of(group, DTYPES[self.scale.type], self.has_zeros)
         except HybridMoEError:
             raise Inexact(f"groups of {group}") from None
 

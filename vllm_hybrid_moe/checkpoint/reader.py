@@ -23,9 +23,9 @@ from vllm_hybrid_moe.checkpoint.gguf_paths import config_folder, is_gguf, on_hub
 from vllm_hybrid_moe.checkpoint.safetensors_model import SafetensorsModel
 from vllm_hybrid_moe.checkpoint.weights import Inexact
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.exact import CodedExpert, CodedMatrix
-from vllm_hybrid_moe.formats.expert import Biases, Expert
-from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec, Code
+from vllm_hybrid_moe.formats import QuantFormat
+from vllm_hybrid_moe.formats.expert import Biases, CodedMatrix, Expert
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 
 logger = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class Checkpoint:
         up, down = read(places["up_bias"]), read(places["down_bias"])
         return Biases(read(places["gate_bias"]) if "gate" in places else up[:0], up, down)
 
-    def expert(self, layer: int, expert: int) -> Expert:
+    def expert(self, layer: int, expert: int) -> Expert[Tensor]:
         """In float32."""
         places, read = self._places[layer][expert], self._reader()
         up, down = read(places["up"]), read(places["down"])
@@ -158,38 +158,38 @@ class Checkpoint:
         return Expert(gate, up, down, self._biases(places))
 
     @cached_property
-    def _exactness(self) -> tuple[Code | None, str]:
-        codes = set()
+    def _exactness(self) -> tuple[QuantFormat | None, str]:
+        formats = set()
         experts = (places for layer in self._places.values() for places in layer)
         matrices = (place for places in experts for p, place in places.items() if "bias" not in p)
         try:
             for place in matrices:
                 weight = self.source.expert_weights[place.name]
-                codes.add(weight.code())
+                formats.add(weight.format())
                 if weight.transposed != place.transposed:
                     raise Inexact("scales that are shared along the outputs")
-            if len(codes) > 1:
+            if len(formats) > 1:
                 raise Inexact("experts of several types")
         except Inexact as reason:
-            if codes or 4 in Quantisation.of(self.config).bits:
+            if formats or 4 in Quantisation.of(self.config).bits:
                 logger.warning(
                     "%s has %s, so its 4-bit experts are rounded again", self.name, reason
                 )
             return None, str(reason)
-        return next(iter(codes), None), ""
+        return next(iter(formats), None), ""
 
     @property
-    def four_bit(self) -> Code | None:
-        """The code in which a pack can hold these very weights, from the headers alone."""
+    def four_bit(self) -> QuantFormat | None:
+        """The format in which a pack can hold these very weights, from the headers alone."""
         return self._exactness[0]
 
     @property
     def inexact(self) -> str:
-        """Why there is no such code."""
+        """Why there is no such format."""
         return self._exactness[1]
 
-    def expert_codes(self, layer: int, expert: int) -> CodedExpert:
-        """Only where there is a `four_bit` code."""
+    def expert_codes(self, layer: int, expert: int) -> Expert[CodedMatrix]:
+        """Only where there is a `four_bit` format."""
         places = self._places[layer][expert]
 
         @cache
@@ -197,13 +197,11 @@ class Checkpoint:
             return self.source.expert_weights[name].coded(index)
 
         def read(place: Place) -> CodedMatrix:
-            (codes, scales, zeros, group), rows = whole(place.name, place.expert), place.rows
-            return CodedMatrix(
-                codes[rows], scales[rows], None if zeros is None else zeros[rows], group
-            )
+            return whole(place.name, place.expert).rows(place.rows)
 
-        gate = read(places["gate"]) if "gate" in places else None
-        return CodedExpert(gate, read(places["up"]), read(places["down"]), self._biases(places))
+        up, down = read(places["up"]), read(places["down"])
+        gate = read(places["gate"]) if "gate" in places else up.rows(slice(0))
+        return Expert(gate, up, down, self._biases(places))
 
     def dense_tensors(self, decoded: bool = False) -> Iterator[tuple[str, Tensor]]:
         """As vLLM loads them, or if `decoded` as an unquantised checkpoint would hold them.

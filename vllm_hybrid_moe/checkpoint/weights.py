@@ -7,31 +7,15 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.stored import FLOATS, Stored
-from vllm_hybrid_moe.formats.exact import CodedMatrix
-from vllm_hybrid_moe.layout import MXFP4, Code
+from vllm_hybrid_moe.formats import MXFP4, QuantFormat
+from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 Block = tuple[int, int]
 FP8 = ("F8_E4M3", "F8_E5M2")
 EXPONENTS = ("F8_E8M0", "U8")
 
-_FP4_VALUES = (
-    0.0,
-    0.5,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-    6.0,
-    -0.0,
-    -0.5,
-    -1.0,
-    -1.5,
-    -2.0,
-    -3.0,
-    -4.0,
-    -6.0,
-)
+_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_FP4_VALUES = (*_FP4_SIZES, *(-size for size in _FP4_SIZES))
 # An E4M3 number, moved into the bits of an fp16, reads this many times too small.
 _E4M3_AS_HALF = 256
 
@@ -58,12 +42,12 @@ class Weight:
         """In float32, and finite."""
         return self.stored.require_finite(self.stored.at(index).read().float())
 
-    def code(self) -> Code:
-        """The pack's code that holds this weight exactly. Raises Inexact if there is none."""
+    def format(self) -> QuantFormat:
+        """The pack's format that holds this weight exactly. Raises Inexact if there is none."""
         raise Inexact(f"experts of type {self.stored.type}")
 
     def coded(self, index: int | None = None) -> CodedMatrix:
-        """Only for a weight that has a `code`."""
+        """Only for a weight that has a `format`."""
         raise NotImplementedError
 
 
@@ -107,7 +91,7 @@ class Mxfp4(Weight):
         matrix = rows, groups * MXFP4.span
         self.shape = (*stacked, *(matrix[::-1] if transposed else matrix))
 
-    def code(self) -> Code:
+    def format(self) -> QuantFormat:
         return MXFP4
 
     def coded(self, index: int | None = None) -> CodedMatrix:

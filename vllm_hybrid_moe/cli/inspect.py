@@ -36,7 +36,7 @@ def _describe(pack: Pack) -> dict[str, Any]:
         "experts": shapes[0].experts,
         "hidden": shapes[0].hidden,
         "intermediate": shapes[0].intermediate,
-        "code": shapes[0].code.kind.name.lower(),
+        "code": shapes[0].format.name,
         "mathematics": _activation_spec(shapes[0].activation_spec),
         "bytes": pack.nbytes,
         "base_bits": bits_for_each_weight(shapes, Plane.BASE, Plane.SCALES),

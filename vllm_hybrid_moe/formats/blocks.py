@@ -1,4 +1,4 @@
-"""An expert's matrices in the order of its blocks of neurons, whatever their code."""
+"""An expert's matrices in the order of its blocks of neurons, whatever their format."""
 
 from collections.abc import Sequence
 

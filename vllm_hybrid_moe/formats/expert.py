@@ -1,15 +1,15 @@
-"""An expert as plain weights, and what it computes."""
+"""An expert as a checkpoint has it, and what it computes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, linear, relu, silu
 
-from vllm_hybrid_moe.layout import Activation, ActivationSpec
+from vllm_hybrid_moe.layout import GROUP, Activation, ActivationSpec
 
 
 def activate(gate: Tensor, up: Tensor, activation_spec: ActivationSpec) -> Tensor:
@@ -37,42 +37,65 @@ class Biases(NamedTuple):
     down: Tensor
 
 
+class Importance(NamedTuple):
+    """The mean square of an expert's inputs [hidden], and of its neurons."""
+
+    inputs: Tensor
+    neurons: Tensor
+
+
+class CodedMatrix(NamedTuple):
+    """A matrix that has been rounded, one code a byte. MXFP4's are its own E2M1 nibbles."""
+
+    codes: Tensor  # uint8 [rows, columns]
+    scales: Tensor  # [rows, groups]: floats, or bytes
+    zeros: Tensor | None = None  # uint8 [rows, groups]
+    group: int = GROUP
+
+    def rows(self, rows: slice) -> "CodedMatrix":
+        zeros = None if self.zeros is None else self.zeros[rows]
+        return CodedMatrix(self.codes[rows], self.scales[rows], zeros, self.group)
+
+
+Matrix = TypeVar("Matrix", bound=Tensor | CodedMatrix)
+
+
 @dataclass(frozen=True, eq=False)
-class Expert:
+class Expert(Generic[Matrix]):
     """Gate and up are [neurons, hidden], down is [hidden, neurons]. It unpacks into these three.
 
-    An ungated expert's gate, and its gate bias, have no rows.
+    An ungated expert's gate, and its gate bias, have no rows. The methods that compute need floats.
     """
 
-    gate: Tensor
-    up: Tensor
-    down: Tensor
+    gate: Matrix
+    up: Matrix
+    down: Matrix
     biases: Biases | None = None
 
-    def __iter__(self) -> Iterator[Tensor]:
+    def __iter__(self) -> Iterator[Matrix]:
         return iter((self.gate, self.up, self.down))
 
-    def __getitem__(self, matrices: slice) -> tuple[Tensor, ...]:
+    def __getitem__(self, matrices: slice) -> tuple[Matrix, ...]:
         return tuple(self)[matrices]
 
-    def to(self, target: torch.device | torch.dtype) -> "Expert":
+    def to(self: "Expert", target: torch.device | torch.dtype) -> "Expert":
         biases = self.biases and Biases(*(bias.to(target) for bias in self.biases))
         return Expert(self.gate.to(target), self.up.to(target), self.down.to(target), biases)
 
-    def reordered(self, order: Tensor) -> "Expert":
+    def reordered(self: "Expert", order: Tensor) -> "Expert":
         """The same function, with the neurons in another order."""
         gate_order = order[: len(self.gate)]
         if (biases := self.biases) is not None:
             biases = Biases(biases.gate[gate_order], biases.up[order], biases.down)
         return Expert(self.gate[gate_order], self.up[order], self.down[:, order], biases)
 
-    def project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def project(self: "Expert", x: Tensor) -> tuple[Tensor, Tensor]:
         """What `activate` takes."""
         gate_bias, up_bias, _ = self.biases or (None, None, None)
         return linear(x, self.gate, gate_bias), linear(x, self.up, up_bias)
 
     def run(
-        self,
+        self: "Expert",
         x: Tensor,
         gates: Tensor,
         activation_spec: ActivationSpec,

@@ -1,11 +1,10 @@
 """RESplit as a nested code: the base is the high bits of a uniform grid, the residual the low."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_hybrid_moe.formats.base import QuantFormat, StoredMatrix
 from vllm_hybrid_moe.formats.blocks import (
     ExpertPlanes,
     down_by_block,
@@ -13,18 +12,63 @@ from vllm_hybrid_moe.formats.blocks import (
     join_parts,
     stack_expert,
 )
-from vllm_hybrid_moe.formats.expert import Expert
-from vllm_hybrid_moe.formats.rotation import rotate
-from vllm_hybrid_moe.formats.tiles import pack_codes, pack_scales
-from vllm_hybrid_moe.layout import DOWN, GATE_UP
+from vllm_hybrid_moe.formats.expert import CodedMatrix, Expert, Importance
+from vllm_hybrid_moe.formats.rotation import random_signs, rotate
+from vllm_hybrid_moe.formats.tiles import pack_codes, pack_scales, unpack_codes, unpack_scales
+from vllm_hybrid_moe.layout import (
+    BASE_BITS,
+    DOWN,
+    GATE_UP,
+    GROUP,
+    RESIDUAL_BITS,
+    SCALE_SHIFT,
+    SCALE_UNIT,
+    CodeKind,
+    GpuDescriptor,
+)
 from vllm_hybrid_moe.native.rounding import round_groups
 
 
-class Codes(NamedTuple):
-    """A matrix on the grid, as uint8: codes [rows, columns], scales [rows, columns / GROUP]."""
+class Nested(QuantFormat):
+    number, name = 0, "nested"
+    cpu_kernels = CodeKind.NESTED
+    gpu = GpuDescriptor(rotated=True, centred=True, unit=SCALE_UNIT, headroom=2.0**-6)
 
-    codes: Tensor
-    scales: Tensor
+    def is_valid(self, bits: np.ndarray) -> bool:
+        known = np.isin(bits[..., 0], BASE_BITS) & np.isin(bits[..., 1], RESIDUAL_BITS)
+        return self == NESTED and bool(known.all())
+
+    def input_scale(self, hidden: int) -> Tensor:
+        return random_signs(hidden)
+
+    def encode(
+        self, expert: Expert, bits: np.ndarray, input_scale: Tensor, importance: Importance | None
+    ) -> ExpertPlanes:
+        """Rounds to nearest. Calibration rounds for itself, between the two functions below."""
+        (gate_up_bits, down_bits), factors = bits.tolist(), 1 / input_scale
+        rounded = (
+            round_groups(expert.gate, *gate_up_bits, factors=factors),
+            round_groups(expert.up, *gate_up_bits, factors=factors),
+            round_groups(expert.down, *down_bits, factors=torch.ones(1)),
+        )
+        codes, scales = (stack_expert(Expert(*parts)) for parts in zip(*rounded, strict=True))
+        gate_up, down = map(CodedMatrix, codes, scales)
+        return lay_out_expert(gate_up, down, bits)
+
+    def decode(self, matrix: StoredMatrix) -> Tensor:
+        rows, columns = matrix.rows, matrix.columns
+
+        def centred(plane: Tensor, bits: int) -> Tensor:
+            return unpack_codes(plane, bits, rows, columns).float() - (2**bits - 1) / 2
+
+        steps = centred(matrix.base, matrix.base_bits) * 2**matrix.residual_bits
+        if matrix.residual is not None:
+            steps += centred(matrix.residual, matrix.residual_bits)
+        scales = scale_values(unpack_scales(matrix.scales, rows, columns // GROUP))
+        return rotate((steps.view(rows, -1, GROUP) * scales[..., None]).view(rows, columns))
+
+
+NESTED = Nested()
 
 
 def rotate_expert(expert: Expert, input_scale: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,18 +77,19 @@ def rotate_expert(expert: Expert, input_scale: Tensor) -> tuple[Tensor, Tensor]:
     return rotate(gate_up / input_scale), rotate(down)
 
 
-def encode_expert(gate_up: Codes, down: Codes, bits: np.ndarray) -> ExpertPlanes:
-    """Lay out the rounded results of `rotate_expert`. `bits` is one row of LayerShape.bits."""
+def lay_out_expert(gate_up: CodedMatrix, down: CodedMatrix, bits: np.ndarray) -> ExpertPlanes:
+    """From the rounded results of `rotate_expert`."""
     blocks = down.scales.shape[1]
+    gate_up = CodedMatrix(*(gate_up_by_block(m, blocks) for m in (gate_up.codes, gate_up.scales)))
+    down = CodedMatrix(*(down_by_block(m, blocks) for m in (down.codes, down.scales)))
     return join_parts(
-        encode_matrix(Codes(*(gate_up_by_block(m, blocks) for m in gate_up)), *bits[0].tolist()),
-        encode_matrix(Codes(*(down_by_block(m, blocks) for m in down)), *bits[1].tolist()),
+        _tiles(gate_up, *bits[GATE_UP].tolist()),
+        _tiles(down, *bits[DOWN].tolist()),
         blocks,
     )
 
 
-def encode_matrix(matrix: Codes, base_bits: int, residual_bits: int) -> tuple[Tensor, ...]:
-    """A matrix's tiles, indexed by Plane."""
+def _tiles(matrix: CodedMatrix, base_bits: int, residual_bits: int) -> ExpertPlanes:
     return (
         pack_codes(matrix.codes >> residual_bits, base_bits),
         pack_codes(matrix.codes & (2**residual_bits - 1), residual_bits),
@@ -52,15 +97,5 @@ def encode_matrix(matrix: Codes, base_bits: int, residual_bits: int) -> tuple[Te
     )
 
 
-def quantise_expert(expert: Expert, input_scale: Tensor, bits: np.ndarray) -> ExpertPlanes:
-    """Round to nearest, with no calibration data."""
-    (gate_up_bits, down_bits), factors = bits.tolist(), 1 / input_scale
-    rounded = (
-        round_groups(expert.gate, *gate_up_bits, factors=factors),
-        round_groups(expert.up, *gate_up_bits, factors=factors),
-        round_groups(expert.down, *down_bits, factors=torch.ones(1)),
-    )
-    codes, scales = (stack_expert(Expert(*parts)) for parts in zip(*rounded, strict=True))
-    return encode_expert(
-        Codes(codes[GATE_UP], scales[GATE_UP]), Codes(codes[DOWN], scales[DOWN]), bits
-    )
+def scale_values(scales: Tensor) -> Tensor:
+    return (scales.to(torch.int16) << SCALE_SHIFT).view(torch.float16).float() * SCALE_UNIT

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.layout import CHUNK, DIGITS, GROUP, SCALE_SHIFT, SCALE_UNIT, TILE_ROWS
+from vllm_hybrid_moe.layout import CHUNK, DIGITS, TILE_ROWS
 
 STEPS = CHUNK // 4
 
@@ -45,22 +45,3 @@ def pack_scales(scales: Tensor) -> Tensor:
 
 def unpack_scales(data: Tensor, rows: int, groups: int) -> Tensor:
     return data.view(rows // TILE_ROWS, groups, TILE_ROWS).transpose(1, 2).reshape(rows, groups)
-
-
-def scale_values(scales: Tensor) -> Tensor:
-    return (scales.to(torch.int16) << SCALE_SHIFT).view(torch.float16).float() * SCALE_UNIT
-
-
-def nested_values(
-    base: Tensor, residual: Tensor | None, scales: Tensor, bits: list[int], size: tuple[int, int]
-) -> Tensor:
-    """The matrix that the nested code's tiles stand for, still rotated."""
-
-    def centred(plane: Tensor, width: int) -> Tensor:
-        return unpack_codes(plane, width, *size).float() - (2**width - 1) / 2
-
-    steps = centred(base, bits[0]) * 2 ** bits[1]
-    if residual is not None:
-        steps += centred(residual, bits[1])
-    factors = scale_values(unpack_scales(scales, size[0], size[1] // GROUP))
-    return (steps.view(size[0], -1, GROUP) * factors[..., None]).view(size)

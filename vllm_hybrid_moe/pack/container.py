@@ -2,11 +2,13 @@
 
 import zlib
 from collections.abc import Iterable, Mapping
+from dataclasses import astuple
 from typing import NamedTuple
 
 import numpy as np
 
-from vllm_hybrid_moe.layout import CODEBOOK_SHAPE, GGML, NESTED, SWIGLU
+from vllm_hybrid_moe.formats import NESTED
+from vllm_hybrid_moe.layout import SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 
 ARCHITECTURE = "hybrid-moe"
@@ -42,8 +44,8 @@ def shape_tables(shape: LayerShape) -> dict[str, np.ndarray]:
     tables = {"bits": shape.bits.view(np.int8)}
     if shape.activation_spec != SWIGLU:
         tables["mathematics"] = np.array(shape.activation_spec, np.float64)
-    if shape.code != NESTED:
-        tables["code"] = np.array(shape.code, np.int32)
+    if shape.format != NESTED:
+        tables["code"] = np.array([shape.format.number, *astuple(shape.format)], np.int32)
     return tables
 
 
@@ -57,8 +59,8 @@ def layer_tensors(shape: LayerShape) -> dict[str | Plane, tuple[tuple[int, ...],
     }
     if shape.activation_spec.biased:
         tensors["biases"] = (shape.experts, shape.bias_floats), np.dtype(np.float32)
-    if shape.code == GGML:
-        tensors["codebook"] = CODEBOOK_SHAPE, np.dtype(np.int8)
+    if shape.format.codebook_shape:
+        tensors["codebook"] = shape.format.codebook_shape, np.dtype(np.int8)
     for plane in Plane:
         tensors[plane] = (int(shape.offsets[plane, -1]),), np.dtype(np.int8)
     return tensors

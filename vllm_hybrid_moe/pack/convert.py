@@ -5,54 +5,61 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Protocol
 
 import torch
 from tqdm import tqdm
 
+from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.blocks import ExpertPlanes
-from vllm_hybrid_moe.formats.exact import CodedExpert, encode_exactly
-from vllm_hybrid_moe.formats.expert import Expert
-from vllm_hybrid_moe.formats.nested import quantise_expert
-from vllm_hybrid_moe.formats.paper import Importance, codebook, quantise_as_paper
-from vllm_hybrid_moe.formats.rotation import random_signs
-from vllm_hybrid_moe.layout import GGML, NESTED, Code
+from vllm_hybrid_moe.formats import QuantFormat, named_recipes
+from vllm_hybrid_moe.formats.expert import Expert, Importance
 from vllm_hybrid_moe.machine import total_memory, usable_cores
-from vllm_hybrid_moe.native.ggml import ggml
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.writer import PackWriter
 
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
 
-# Base and residual bits of the nested code, or another code by its name.
-AnyRecipe = Recipe | Literal["source", "paper"]
+# Base and residual bits of the nested format, "source", or another format's name.
+AnyRecipe = Recipe | str
 
 
-def resolve_recipe(
-    checkpoint: Checkpoint, recipe: AnyRecipe | Literal["auto"]
-) -> AnyRecipe | Literal["auto"]:
+class Source(Protocol):
+    """A checkpoint, or what its configuration says of it."""
+
+    @property
+    def family(self) -> Family: ...
+
+    @property
+    def four_bit(self) -> QuantFormat | None: ...
+
+    @property
+    def inexact(self) -> str: ...
+
+
+def resolve_recipe(source: Source, recipe: AnyRecipe) -> AnyRecipe:
     """A source that is 4-bit already is not rounded again, unless that is asked for."""
-    return "source" if recipe == "auto" and checkpoint.four_bit else recipe
+    return "source" if recipe == "auto" and source.four_bit else recipe
 
 
-def _code_for(checkpoint: Checkpoint, recipe: AnyRecipe) -> Recipe | Code:
+def uniform_shape(source: Source, recipe: AnyRecipe) -> LayerShape:
+    family = source.family
+    stored: Recipe | QuantFormat | None
     if isinstance(recipe, Recipe):
-        return recipe
-    if code := GGML if recipe == "paper" else checkpoint.four_bit:
-        return code
-    raise HybridMoEError(
-        f'Recipe "source" keeps MXFP4 or int4 experts as they are, but {checkpoint.name} has '
-        f"{checkpoint.inexact or 'experts of another type'}. Leave `recipe` out."
+        stored = recipe
+    else:
+        stored = source.four_bit if recipe == "source" else named_recipes()[recipe]
+    if stored is None:
+        raise HybridMoEError(
+            f'Recipe "source" keeps MXFP4 or int4 experts as they are, but {family.name} has '
+            f"{source.inexact or 'neither'}. Leave `recipe` out."
+        )
+    return LayerShape.uniform(
+        family.experts, family.hidden, family.intermediate, stored, family.activation_spec
     )
-
-
-def uniform_shape(checkpoint: Checkpoint, recipe: AnyRecipe) -> LayerShape:
-    sizes = checkpoint.experts, checkpoint.hidden, checkpoint.intermediate
-    return LayerShape.uniform(*sizes, _code_for(checkpoint, recipe), checkpoint.activation_spec)
 
 
 @contextmanager
@@ -74,30 +81,24 @@ def convert(
     recipe: AnyRecipe,
     importance: Callable[[int, int, Expert], Importance | None] | None = None,
 ) -> None:
-    """`importance`, of a layer's number, an expert's and its weights, guides the paper's recipe."""
+    """`importance` takes a layer's number, an expert's and its weights."""
     shape = uniform_shape(checkpoint, recipe)
-    input_scale = random_signs(shape.hidden) if shape.code == NESTED else torch.ones(shape.hidden)
+    format = shape.format
+    format.require_encoder()  # before the disk is claimed
+    input_scale, codebook = format.input_scale(shape.hidden), format.codebook()
     origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
-    grid = None
-    if shape.code == GGML:
-        ggml()  # so that its lack is found before the disk is claimed
-        grid = codebook()
-
-    def encode(layer: int, expert: int, weights: Expert | CodedExpert) -> ExpertPlanes:
-        if weights.biases and not all(bias.isfinite().all() for bias in weights.biases):
-            raise HybridMoEError("a bias is NaN or infinite")
-        if isinstance(weights, CodedExpert):
-            return encode_exactly(weights, shape.code)
-        if shape.code == GGML:
-            guide = importance(layer, expert, weights) if importance else None
-            return quantise_as_paper(weights, guide)
-        return quantise_expert(weights, input_scale, shape.bits[expert])
 
     def convert_expert(layer: int, expert: int) -> None:
-        read = checkpoint.expert_codes if recipe == "source" else checkpoint.expert
-        weights = read(layer, expert)
+        weights: Expert
+        if format.keeps_codes:
+            weights, guide = checkpoint.expert_codes(layer, expert), None
+        else:
+            weights = checkpoint.expert(layer, expert)
+            guide = importance(layer, expert, weights) if importance else None
         try:
-            planes = encode(layer, expert, weights)
+            if weights.biases and not all(bias.isfinite().all() for bias in weights.biases):
+                raise HybridMoEError("a bias is NaN or infinite")
+            planes = format.encode(weights, shape.bits[expert], input_scale, guide)
         except HybridMoEError as error:
             raise HybridMoEError(
                 f"Cannot convert expert {expert} of layer {layer} in {checkpoint.folder}: {error}. "
@@ -118,4 +119,4 @@ def convert(
                     left[layer] -= 1
                     bar.update()
                 if not left[layer]:
-                    writer.finish_layer(layer, input_scale, grid)
+                    writer.finish_layer(layer, input_scale, codebook)

@@ -9,26 +9,10 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from vllm_hybrid_moe.formats.exact import exact_values
+from vllm_hybrid_moe.formats import NESTED, QuantFormat
+from vllm_hybrid_moe.formats.base import StoredMatrix
 from vllm_hybrid_moe.formats.expert import Biases, Expert
-from vllm_hybrid_moe.formats.paper import paper_values
-from vllm_hybrid_moe.formats.rotation import rotate
-from vllm_hybrid_moe.formats.tiles import nested_values
-from vllm_hybrid_moe.layout import (
-    DOWN,
-    EXACT_BITS,
-    GATE_UP,
-    GGML,
-    GGML_BITS,
-    GGML_BYTES,
-    GROUP,
-    NESTED,
-    SUPERBLOCK,
-    SWIGLU,
-    ActivationSpec,
-    Code,
-    groups_in,
-)
+from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, SWIGLU, ActivationSpec, groups_in
 from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
 
 
@@ -45,7 +29,7 @@ class LayerShape:
     # uint8 [expert, GATE_UP or DOWN, Plane.BASE or Plane.RESIDUAL]
     bits: np.ndarray
     activation_spec: ActivationSpec = SWIGLU
-    code: Code = NESTED
+    format: QuantFormat = NESTED
 
     @classmethod
     def uniform(
@@ -53,14 +37,13 @@ class LayerShape:
         experts: int,
         hidden: int,
         intermediate: int,
-        recipe: tuple[int, int] | Code,
+        recipe: tuple[int, int] | QuantFormat,
         activation_spec: ActivationSpec = SWIGLU,
     ) -> Self:
-        """`recipe` is the nested code's base and residual bits, or another code."""
-        code = recipe if isinstance(recipe, Code) else NESTED
-        bits = np.empty((experts, 2, 2), np.uint8)
-        bits[:] = {NESTED: recipe, GGML: GGML_BITS}.get(code, EXACT_BITS)
-        return cls(hidden, intermediate, bits, activation_spec, code)
+        """`recipe` is the nested format's base and residual bits, or another format."""
+        format, own = (recipe, recipe.bits) if isinstance(recipe, QuantFormat) else (NESTED, recipe)
+        bits = np.full((experts, 2, 2), own, np.uint8)
+        return cls(hidden, intermediate, bits, activation_spec, format)
 
     @property
     def experts(self) -> int:
@@ -87,11 +70,8 @@ class LayerShape:
     @cached_property
     def group_bytes(self) -> np.ndarray:
         """int64 [plane, expert, projection], for one group of one row."""
-        sizes = np.full((len(Plane), self.experts, 2), self.code.scale_bytes, np.int64)
-        if self.code == GGML:
-            sizes[: Plane.SCALES] = np.array(GGML_BYTES).T[:, None] * GROUP // SUPERBLOCK
-        else:
-            sizes[: Plane.SCALES] = self.bits.transpose(2, 0, 1) * (GROUP // 8)
+        sizes = np.full((len(Plane), self.experts, 2), self.format.scale_bytes, np.int64)
+        sizes[: Plane.SCALES] = self.format.code_bytes(self.bits).transpose(2, 0, 1)
         return sizes
 
     @cached_property
@@ -103,8 +83,7 @@ class LayerShape:
     def read_bytes(self) -> np.ndarray:
         """int64 [critical or not, expert]: what a pair reads of each block, at index `critical`."""
         base, residual, scales = self.block_bytes
-        # The paper's precise down projection is a second copy, which needs no base.
-        unread = self.part_bytes[Plane.BASE, :, DOWN] * (self.code == GGML)
+        unread = self.part_bytes[Plane.BASE].sum(-1, where=self.format.residual_is_copy)
         return np.stack([base + scales, base + scales + residual - unread])
 
     @property
@@ -130,13 +109,13 @@ def bits_for_each_weight(shapes: Sequence[LayerShape], *planes: Plane) -> float:
 @dataclass(frozen=True, eq=False)
 class PackedLayer:
     shape: LayerShape
-    # float32 [hidden]. Gate and up are stored for x * input_scale, rotated if nested.
+    # float32 [hidden]. Gate and up are stored for x * input_scale.
     input_scale: Tensor
     # Flat uint8, indexed by Plane.
     planes: tuple[Tensor, ...]
-    # float32 [expert, shape.bias_floats], if the mathematics has biases.
+    # float32 [expert, shape.bias_floats], if the experts have biases.
     biases: Tensor | None = None
-    # int8 CODEBOOK_SHAPE: IQ1_M's grid, in the paper's recipe.
+    # If the format has one.
     codebook: Tensor | None = None
 
     def expert_bytes(self, plane: Plane, expert: int) -> Tensor:
@@ -152,13 +131,19 @@ class PackedLayer:
         experts["bits"] = shape.bits
         input_scale = np.pad(self.input_scale.numpy(), (0, shape.padded_hidden - shape.hidden))
         biases, codebook = (None if t is None else t.numpy() for t in (self.biases, self.codebook))
-        sizes = shape.blocks, shape.block_bytes
         return LayerTable(
-            experts, input_scale, *sizes, shape.activation_spec, shape.code, biases, codebook
+            experts,
+            input_scale,
+            blocks=shape.blocks,
+            block_bytes=shape.block_bytes,
+            activation_spec=shape.activation_spec,
+            code=shape.format.cpu,
+            biases=biases,
+            codebook=codebook,
         )
 
-    def stored(self, expert: int, projection: int, precise: bool) -> Tensor:
-        """Stored values: gate/up [rows of every block, hidden] or down [blocks * hidden, GROUP]."""
+    def stored(self, expert: int, projection: int, precise: bool) -> StoredMatrix:
+        """Gate/up is [rows of every block, hidden], and down [blocks * hidden, GROUP]."""
         shape = self.shape
 
         def part(plane: Plane) -> Tensor:
@@ -166,23 +151,26 @@ class PackedLayer:
             blocks = self.expert_bytes(plane, expert).view(shape.blocks, size)
             return blocks.split(shape.part_bytes[plane, expert].tolist(), 1)[projection].flatten()
 
-        size = shape.blocks * shape.activation_spec.input_matrices * GROUP, shape.padded_hidden
+        rows, columns = shape.activation_spec.input_matrices * GROUP, shape.padded_hidden
         if projection == DOWN:
-            size = shape.blocks * shape.padded_hidden, GROUP
-        base, residual, scales = map(part, Plane)
-        low = residual if precise else None
-        if shape.code == NESTED:
-            return nested_values(base, low, scales, shape.bits[expert, projection].tolist(), size)
-        if shape.code == GGML:
-            return paper_values(base, low, projection == DOWN).view(size)
-        return exact_values(base, low, scales, shape.code, size)
+            rows, columns = shape.padded_hidden, GROUP
+        base_bits, residual_bits = shape.bits[expert, projection].tolist()
+        return StoredMatrix(
+            projection,
+            shape.blocks * rows,
+            columns,
+            base_bits,
+            residual_bits,
+            base=part(Plane.BASE),
+            residual=part(Plane.RESIDUAL) if precise else None,
+            scales=part(Plane.SCALES),
+        )
 
     def dequantise(self, expert: int, precise: bool) -> Expert:
-        """W^Q, or W^Q + W^R if `precise`, with the rotation and the padding undone."""
+        """W^Q, or W^Q + W^R if `precise`, with the padding undone."""
         shape = self.shape
-        gate_up, down = (self.stored(expert, part, precise) for part in (GATE_UP, DOWN))
-        if shape.code == NESTED:
-            gate_up, down = rotate(gate_up), rotate(down)
+        gate_up = shape.format.decode(self.stored(expert, GATE_UP, precise))
+        down = shape.format.decode(self.stored(expert, DOWN, precise))
         gate, up = self._gate_and_up(gate_up[:, : shape.hidden] * self.input_scale)
         down = down.view(shape.blocks, -1, GROUP).transpose(0, 1).flatten(1)
         down = down[: shape.hidden, : shape.intermediate]

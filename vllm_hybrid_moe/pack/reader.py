@@ -6,6 +6,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -17,16 +18,8 @@ from tqdm import tqdm
 from vllm_hybrid_moe.checkpoint.files import Files
 from vllm_hybrid_moe.checkpoint.gguf_header import Header, read_header
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats.exact import is_exact_code
-from vllm_hybrid_moe.layout import (
-    BASE_BITS,
-    EXACT_BITS,
-    GGML,
-    GGML_BITS,
-    NESTED,
-    RESIDUAL_BITS,
-    SWIGLU,
-)
+from vllm_hybrid_moe.formats import FORMATS, NESTED
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.native.memory import map_file
 from vllm_hybrid_moe.pack import container
@@ -113,16 +106,13 @@ class Pack:
     def _shape(
         self, index: int, hidden: Any, intermediate: Any, parts: dict[str, np.ndarray]
     ) -> LayerShape:
-        def described(name: str, default: Any) -> Any:
-            """A named tuple like `default`, from the tensor that holds its fields."""
-            if name not in parts:
-                return default
-            values = parts[name].ravel()[: len(default) + 1].tolist()
+        def described(name: str, default: tuple[Any, ...]) -> list[Any]:
+            """The values in a tensor, with the types of those that its absence stands for."""
+            values = parts[name].ravel()[: len(default) + 1].tolist() if name in parts else default
             try:
-                fields = [type(like)(value) for like, value in zip(default, values, strict=True)]
+                return [type(like)(value) for like, value in zip(default, values, strict=True)]
             except (ValueError, OverflowError):
                 raise self._newer(f"the values {values} in blk.{index}.{name}") from None
-            return default._make(fields)
 
         sizes = hidden, intermediate
         if not all(isinstance(size, int) and 0 < size <= _LARGEST_SIZE for size in sizes):
@@ -130,15 +120,18 @@ class Pack:
         bits = parts["bits"].view(np.uint8)
         if bits.shape[1:] != (2, 2) or not 0 < len(bits) < _MAX_EXPERTS:
             raise ValueError(f"blk.{index}.bits claims the shape {list(bits.shape)}")
-        activation_spec, code = described("mathematics", SWIGLU), described("code", NESTED)
-        shape = LayerShape(hidden, intermediate, bits.copy(), activation_spec, code)
+        activation_spec = ActivationSpec(*described("mathematics", SWIGLU))
+        number, *fields = described("code", (NESTED.number, *astuple(NESTED)))
+        if number not in FORMATS:
+            raise self._newer(f"the weight format {number} in blk.{index}.code")
+        format = FORMATS[number](*fields)
         if not (
             activation_spec.limit > 0 and isfinite(activation_spec.alpha + activation_spec.beta)
         ):
             raise ValueError(f"blk.{index}.mathematics holds impossible values")
-        if not _has_sound_code(shape):
+        if not format.is_valid(bits):
             raise ValueError(f"blk.{index}.bits or blk.{index}.code holds impossible values")
-        return shape
+        return LayerShape(hidden, intermediate, bits.copy(), activation_spec, format)
 
     def _add_layer(self, index: int, shape: LayerShape, parts: dict[str, np.ndarray]) -> None:
         expected = container.layer_tensors(shape)
@@ -193,12 +186,3 @@ class Pack:
         with ThreadPoolExecutor(max(_MIN_READERS, usable_cores())) as readers:
             for _ in tqdm(readers.map(check, tasks), "Loading experts", len(tasks), delay=5):
                 pass
-
-
-def _has_sound_code(shape: LayerShape) -> bool:
-    if shape.code == NESTED:
-        base, residual = shape.bits.transpose(2, 0, 1)
-        return bool(np.isin(base, BASE_BITS).all() and np.isin(residual, RESIDUAL_BITS).all())
-    if shape.code == GGML:
-        return bool((shape.bits == GGML_BITS).all())
-    return is_exact_code(shape.code) and bool((shape.bits == EXACT_BITS).all())

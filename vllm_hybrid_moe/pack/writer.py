@@ -14,7 +14,6 @@ from torch import Tensor
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes, encode_biases
 from vllm_hybrid_moe.formats.expert import Biases
-from vllm_hybrid_moe.layout import GGML
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import ALIGNMENT, Origin
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
@@ -147,7 +146,7 @@ class PackWriter:
         """Safe to call from several threads. `biases` may be a row of PackedLayer.biases."""
         shape, arrays = self._shapes[layer], [plane.cpu().numpy() for plane in planes]
         if (biases is not None) != shape.activation_spec.biased:
-            raise ValueError(f"the biases of layer {layer} do not match its mathematics")
+            raise ValueError(f"the biases of layer {layer} do not match its activation")
         for plane, array in zip(Plane, arrays, strict=True):
             start, end = shape.offsets[plane, expert : expert + 2].tolist()
             if len(array) != end - start:
@@ -162,8 +161,8 @@ class PackWriter:
 
     def finish_layer(self, layer: int, input_scale: Tensor, codebook: Tensor | None = None) -> None:
         shape, checksums = self._shapes[layer], self._checksums[layer]
-        if (codebook is not None) != (shape.code == GGML):
-            raise ValueError(f"the codebook of layer {layer} does not match its code")
+        if (codebook is None) != (shape.format.codebook_shape is None):
+            raise ValueError(f"the codebook of layer {layer} does not match its format")
         for name, table in container.shape_tables(shape).items():
             self._write(layer, name, table)
         self._write(layer, "input_scale", input_scale.float().cpu().numpy())

@@ -19,7 +19,7 @@ from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.counts import add_plan
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class EmulatedRouter:
                 add_plan(self.counts, plan, flags)
 
 
-def _biases_of_shard(layer: LayerFormat) -> np.ndarray | None:
+def _biases_of_shard(layer: DeviceLayer) -> np.ndarray | None:
     """For blocks numbered as in a slot. Down's goes with the expert's true first block."""
     if layer.biases is None:
         return None
     gate_up, down = np.split(layer.biases.numpy(), [-layer.groups * GROUP], axis=1)
-    blocks = gate_up.reshape(len(gate_up), -1, layer.activation_spec.input_matrices * GROUP)
+    blocks = gate_up.reshape(len(gate_up), -1, layer.shape.activation_spec.input_matrices * GROUP)
     shard, experts = Shard(*layer.shard), np.arange(len(blocks))[:, None]
     first = shard.first_block(experts)
     own = np.minimum(first + shard.shards * np.arange(layer.blocks), blocks.shape[1] - 1)
@@ -100,12 +100,12 @@ class EmulatedPass:
         *_: object,
     ) -> None:
         self._native = DevicePass(max_num_tokens, top_k, groups_in(hidden), max_blocks)
-        self._biases: dict[LayerFormat, np.ndarray | None] = {}
+        self._biases: dict[DeviceLayer, np.ndarray | None] = {}
 
     def begin(
         self,
         x: Tensor,
-        layer: LayerFormat,
+        layer: DeviceLayer,
         routes: Routes,
         pool_x: Tensor | None = None,
         grouped: bool | None = None,
@@ -122,14 +122,14 @@ class EmulatedPass:
 @dataclass(frozen=True)
 class EmulatedStep:
     native: DevicePass
-    layer: LayerFormat
+    layer: DeviceLayer
     biases: np.ndarray | None
     routes: Routes
     x: Tensor
     total: Tensor
 
     def write_partials(self, bases: Store, partial: Tensor) -> None:
-        if not self.layer.code.splits:
+        if not self.layer.shape.format.splits:
             return
         experts, _, blocks, work = pairs = self._pairs(Work.FINISH, bases)
         own = torch.empty(*work.shape, self.layer.blocks, 2, GROUP, dtype=torch.float32)
@@ -174,8 +174,8 @@ class EmulatedStep:
             experts,
             input_scale,
             layer.blocks,
-            activation_spec=layer.activation_spec,
-            code=layer.code,
+            activation_spec=layer.shape.activation_spec,
+            code=layer.shape.format.cpu,
             biases=self.biases,
             codebook=codebook,
         )

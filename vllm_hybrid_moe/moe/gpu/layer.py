@@ -13,7 +13,7 @@ from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.routing.counts import counts_size
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
-from vllm_hybrid_moe.triton_kernels.operands import LayerFormat, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Store
 
 # The router's `route` or `plan`: either takes tensors with a row for each token, then the rest.
 Route = Callable[..., None]
@@ -29,7 +29,7 @@ class HybridMoELayer:
         self.workspace, self.index, self.rule, self.router = workspace, index, rule, router
         self.layout = layout = workspace.layouts[index]
         shape, device, shard = layout.layer.shape, workspace.device, workspace.shard
-        self.format = LayerFormat.of(device.place, layout.layer, shard)
+        self.device_layer = DeviceLayer.of(device.place, layout.layer, shard)
         top_k = workspace.pool.channel.shape.top_k
         # It never moves and is never zeroed, so a replayed graph counts too.
         self._counts = torch.zeros(
@@ -75,7 +75,7 @@ class HybridMoELayer:
         work, tokens = self.workspace, len(x)
         bases, routes = work.cache.store(self.index), work.routes.first(tokens)
         route(*inputs, bases.offsets, routes, uses, work.sent.first(tokens))
-        step = work.scratch.begin(x, self.format, routes, work.pool_x)
+        step = work.scratch.begin(x, self.device_layer, routes, work.pool_x)
         step.write_partials(bases, work.partial)
         work.handoff.post(self.index, tokens)
         step.run_base(bases)
@@ -99,33 +99,33 @@ class HybridMoELayer:
             return False
         sent.device_work.numpy()[:] = division.device_work
         device.copy(routes.device_work, sent.device_work)
-        step = work.scratch.begin(x, self.format, routes, grouped=True)
+        step = work.scratch.begin(x, self.device_layer, routes, grouped=True)
         streamer.run(step, self.index, self.layout, bases, division, y)
         return True
 
     def pair_seconds(self) -> float:
         """What the device takes for a pair of the longest step. Only while no step is running."""
         work, routes = self.workspace, self.workspace.routes
-        size = len(routes.experts), self.format.hidden
+        size = len(routes.experts), self.device_layer.hidden
         x = torch.zeros(size, dtype=work.engine.dtype, device=work.device.place)
 
         def run(bases: Store) -> None:
-            work.scratch.begin(x, self.format, routes, grouped=True).run_base(bases)
+            work.scratch.begin(x, self.device_layer, routes, grouped=True).run_base(bases)
 
         return measure_device(work.device, self.layout, routes, run)
 
     def _warm_up(self) -> None:
         """Compile and load both forms of the kernels, so that no graph or request has to."""
         work, place = self.workspace, self.workspace.device.place
-        x = torch.zeros(1, self.format.hidden, dtype=work.engine.dtype, device=place)
+        x = torch.zeros(1, self.device_layer.hidden, dtype=work.engine.dtype, device=place)
         flags = torch.full((1,), TokenFlag.PADDING.value, dtype=torch.uint8, device=place)
         bases, routes = work.cache.store(self.index), work.routes.first(1)
         chosen = torch.zeros_like(routes.experts), torch.ones_like(routes.gates)
         self._router.plan(*chosen, flags, bases.offsets, routes, None, work.sent.first(1))
         for grouped in (False, True):
-            step = work.scratch.begin(x, self.format, routes, work.pool_x, grouped)
+            step = work.scratch.begin(x, self.device_layer, routes, work.pool_x, grouped)
             step.write_partials(bases, work.partial)
             step.run_base(bases)
             step.finish(work.pool_y, torch.empty_like(x))
         if work.streamer:
-            work.streamer.warm_up(work.scratch.begin(x, self.format, routes, grouped=True))
+            work.streamer.warm_up(work.scratch.begin(x, self.device_layer, routes, grouped=True))

@@ -1,0 +1,106 @@
+"""What the rest of the package may ask of a weight format."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_hybrid_moe.formats.blocks import ExpertPlanes
+from vllm_hybrid_moe.formats.expert import Expert, Importance
+from vllm_hybrid_moe.layout import GROUP, Code, CodeKind, GpuDescriptor, ScaleType
+
+# By number. A subclass that states one enters itself.
+FORMATS: dict[int, type["QuantFormat"]] = {}
+
+
+class StoredMatrix(NamedTuple):
+    """One projection of one expert, as its planes hold it."""
+
+    projection: int
+    rows: int
+    columns: int
+    base_bits: int
+    residual_bits: int
+    base: Tensor
+    residual: Tensor | None  # None to decode the base alone
+    scales: Tensor
+
+
+@dataclass(frozen=True)
+class QuantFormat(ABC):
+    """How a layer's bytes stand for weights. A pack stores the number and the three fields."""
+
+    # Weights that share a scale: 32, 64 or 128.
+    span: int = GROUP
+    scale_type: ScaleType = ScaleType.BYTE
+    zero_points: bool = False
+
+    number: ClassVar[int]
+    name: ClassVar[str]
+    # The value of `recipe` that asks for it by name.
+    recipe: ClassVar[str | None] = None
+    # [base, residual] or [projection][base, residual], unless each expert has its own.
+    bits: ClassVar[tuple]
+    # Whether `encode` takes a 4-bit checkpoint's own codes, and not floats.
+    keeps_codes: ClassVar[bool] = False
+    # Whether the residual can be read without the base, as Work.FINISH does.
+    splits: ClassVar[bool] = True
+    # For each projection, whether the residual is a precise copy that needs no base.
+    residual_is_copy: ClassVar[tuple[bool, bool]] = (False, False)
+    # Of an int8 table that each layer stores: see `codebook`.
+    codebook_shape: ClassVar[tuple[int, int] | None] = None
+    # The back ends that can read it.
+    cpu_kernels: ClassVar[CodeKind]
+    gpu: ClassVar[GpuDescriptor]
+    # For `plan`, measured with AVX2: a core's seconds to convert a weight, and how many times as
+    # long as in the nested format it takes to unpack and to multiply.
+    conversion_seconds: ClassVar[float] = 15e-9
+    slowdown: ClassVar[tuple[float, float]] = (1, 1)
+
+    def __init_subclass__(cls) -> None:
+        if "number" in vars(cls) and FORMATS.setdefault(cls.number, cls) is not cls:
+            raise ValueError(f"{cls.name} has the number of {FORMATS[cls.number].name}")
+
+    @property
+    def cpu(self) -> Code:
+        return Code(self.cpu_kernels, self.span, self.scale_type, self.zero_points)
+
+    @property
+    def scale_bytes(self) -> int:
+        """In the scales plane, for one group of one row."""
+        return GROUP // self.span * (self.scale_type.nbytes + self.zero_points)
+
+    def code_bytes(self, bits: np.ndarray) -> np.ndarray:
+        """For one group of one row. Both arrays are [expert, projection, base or residual]."""
+        return bits.astype(np.int64) * GROUP // 8
+
+    def is_valid(self, bits: np.ndarray) -> bool:
+        """Whether `encode` could have written such a layer."""
+        return self == type(self)() and bool((bits == self.bits).all())
+
+    def input_scale(self, hidden: int) -> Tensor:
+        """PackedLayer.input_scale, where there is no calibration."""
+        return torch.ones(hidden)
+
+    def codebook(self) -> Tensor | None:
+        return None
+
+    def require_encoder(self) -> None:  # noqa: B027
+        """Raises if `encode` needs a library that is missing."""
+
+    @abstractmethod
+    def encode(
+        self, expert: Expert, bits: np.ndarray, input_scale: Tensor, importance: Importance | None
+    ) -> ExpertPlanes:
+        """`bits` is [projection, base or residual]."""
+
+    @abstractmethod
+    def decode(self, matrix: StoredMatrix) -> Tensor:
+        """float32 [rows, columns], with any rotation undone."""
+
+
+def named_recipes() -> dict[str, QuantFormat]:
+    return {kind.recipe: kind() for kind in FORMATS.values() if kind.recipe}
