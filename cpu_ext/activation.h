@@ -18,27 +18,27 @@ void scaled_silu(const Kernels& kernels, float* values, Slope slope) {
 }
 
 // Leaves two runs of kGroup values whose products are the neurons. A NaN stays a NaN.
-inline void activate_block(const Kernels& kernels, const ActivationSpec activation_spec, float gate,
+inline void activate_block(const Kernels& kernels, const ActivationSpec spec, float gate,
                            const float* biases, float* values) {
   float* const factors = values + kGroup;
-  const int count = activation_spec.input_matrices() * kGroup;
-  if (activation_spec.gate_on_input)
+  const int count = spec.input_matrices() * kGroup;
+  if (spec.gate_on_input)
     for (int i = 0; i < count; ++i) values[i] *= gate;
   if (biases)
     for (int i = 0; i < count; ++i) values[i] += biases[i];
-  if (const float limit = activation_spec.limit; limit < INFINITY) {
+  if (const float limit = spec.limit; limit < INFINITY) {
     for (int i = 0; i < count; ++i) values[i] = values[i] > limit ? limit : values[i];
     for (int i = kGroup; i < count; ++i) values[i] = values[i] < -limit ? -limit : values[i];
   }
-  if (!activation_spec.gated)
+  if (!spec.gated)
     std::fill_n(factors, kGroup, 1.f);
-  else if (activation_spec.beta != 0)
-    for (int i = 0; i < kGroup; ++i) factors[i] += activation_spec.beta;
+  else if (spec.beta != 0)
+    for (int i = 0; i < kGroup; ++i) factors[i] += spec.beta;
 
-  switch (activation_spec.activation) {
+  switch (spec.activation) {
     case Activation::kSilu:
-      if (activation_spec.alpha == 1) return kernels.silu(values);
-      return scaled_silu(kernels, values, [&](float) { return activation_spec.alpha; });
+      if (spec.alpha == 1) return kernels.silu(values);
+      return scaled_silu(kernels, values, [&](float) { return spec.alpha; });
     case Activation::kGeluTanh:
       return scaled_silu(kernels, values,
                          [](float v) { return 1.5957691216f * (1 + 0.044715f * v * v); });

@@ -1,4 +1,4 @@
-// What the Triton kernels do on a GPU, for the host in the role of the device.
+// What the Triton kernels do on a GPU, for the CPU in the role of the device.
 #include <algorithm>
 #include <vector>
 

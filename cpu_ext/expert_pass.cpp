@@ -192,7 +192,8 @@ void ExpertPass::run_gate_up() {
 void ExpertPass::add_down_biases(const Batch& batch, int first, int count, float* sums) const {
   const float* biases = view_.down_biases(batch.expert) + first;
   for (int i = batch.first; i < batch.first + batch.count; ++i) {
-    const float gate = layer_.activation_spec.gate_on_input ? 1.f : round_.gates[uint32_t(pairs_[i])];
+    const float gate =
+        layer_.activation_spec.gate_on_input ? 1.f : round_.gates[uint32_t(pairs_[i])];
     for (int column = 0; column < count; ++column)
       sums[sum_offsets_[i] + column] += gate * biases[column];
   }

@@ -184,14 +184,14 @@ Status run(const CpuMoELayer& layer, const float* x, const uint8_t* flags, float
 }  // namespace
 
 Status CpuMoELayer::forward(const float* x, const float* logits, const uint8_t* flags, float* y,
-                          int tokens) const {
+                            int tokens) const {
   return run(*this, x, flags, y, tokens, [&](size_t token, int32_t* ids, std::span<float> gates) {
     select_experts(router, logits + token * router.experts, ids, gates);
   });
 }
 
 Status CpuMoELayer::routed(const float* x, const int32_t* experts, const float* chosen_gates,
-                         const uint8_t* flags, float* y, int tokens) const {
+                           const uint8_t* flags, float* y, int tokens) const {
   return run(*this, x, flags, y, tokens, [&](size_t token, int32_t* ids, std::span<float> gates) {
     std::copy_n(experts + token * gates.size(), gates.size(), ids);
     std::copy_n(chosen_gates + token * gates.size(), gates.size(), gates.begin());
@@ -201,13 +201,13 @@ Status CpuMoELayer::routed(const float* x, const int32_t* experts, const float* 
 }  // namespace hm
 
 HM_EXPORT hm::Status hm_moe_layer_forward(const hm::CpuMoELayer* layer, const float* x,
-                                           const float* logits, const uint8_t* flags, float* y,
-                                           int tokens) {
+                                          const float* logits, const uint8_t* flags, float* y,
+                                          int tokens) {
   return layer->forward(x, logits, flags, y, tokens);
 }
 
 HM_EXPORT hm::Status hm_moe_layer_routed(const hm::CpuMoELayer* layer, const float* x,
-                                          const int32_t* experts, const float* gates,
-                                          const uint8_t* flags, float* y, int tokens) {
+                                         const int32_t* experts, const float* gates,
+                                         const uint8_t* flags, float* y, int tokens) {
   return layer->routed(x, experts, gates, flags, y, tokens);
 }

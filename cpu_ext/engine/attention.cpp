@@ -2,7 +2,7 @@
 #include "engine/half.h"
 #include "engine/steps.h"
 
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 void write_cache(const Attention& a, int head, int tokens) {
@@ -38,8 +38,8 @@ HM_EXPORT bool hm_engine_attention(Context& context, const Attention& a, int tok
   }
   // Later tokens see more keys, and the longest tasks should start first.
   context.team.run(tiles.size(),
-                   [&](int task, int) { context.host.attend(a, tiles.rbegin()[task]); });
+                   [&](int task, int) { context.engine_kernels.attend(a, tiles.rbegin()[task]); });
   return true;
 }
 
-}  // namespace hm::host
+}  // namespace hm::engine

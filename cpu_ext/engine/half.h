@@ -6,7 +6,7 @@
 
 #include "engine/steps.h"
 
-namespace hm::host {
+namespace hm::engine {
 
 // Rounds to the nearest fp16, and saturates.
 inline uint16_t to_half(float value) {
@@ -39,4 +39,4 @@ inline void read_stored(Storage storage, const void* data, int64_t start, int co
     for (int i = 0; i < count; ++i) out[i] = std::bit_cast<float>(uint32_t{shorts[i]} << 16);
 }
 
-}  // namespace hm::host
+}  // namespace hm::engine

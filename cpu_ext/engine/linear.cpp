@@ -2,7 +2,7 @@
 #include "engine/half.h"
 #include "engine/steps.h"
 
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 // Rows of x that stay in the second-level cache while the weights go by.
@@ -32,7 +32,8 @@ void quantise_row(const Kernels& kernels, const float* x, int width, const float
 
 // `tiles` starts zeroed.
 HM_EXPORT void hm_engine_round_weights(Context& context, const void* weights, Storage storage,
-                                     int outputs, int inputs, const float* signs, ByteTile* tiles) {
+                                       int outputs, int inputs, const float* signs,
+                                       ByteTile* tiles) {
   const int groups = (inputs + kGroup - 1) / kGroup;
   context.split(
       (outputs + kTileRows - 1) / kTileRows, inputs * kTileRows, [&](int first, int last) {
@@ -67,7 +68,7 @@ HM_EXPORT bool hm_engine_byte_linear(Context& context, const ByteLinear& op, int
     context.split(row_tiles, groups * (200 + 100 * rows), [&](int first, int last) {
       alignas(64) float sums[kMaxRows * kTileRows];
       for (int tile = first; tile < last; ++tile) {
-        context.host.multiply_bytes(op.tiles + tile * groups, groups, x, rows, sums);
+        context.engine_kernels.multiply_bytes(op.tiles + tile * groups, groups, x, rows, sums);
         write_columns(sums, kTileRows, op.bias, op.out, first_row, rows, tile * kTileRows);
       }
     });
@@ -88,13 +89,13 @@ HM_EXPORT bool hm_engine_panel_linear(Context& context, const PanelLinear& op, i
     for (int item = first; item < last; ++item) {
       const int panel = item % panels, first_row = item / panels * kMaxRows;
       const int rows = std::min(kMaxRows, all_rows - first_row);
-      context.host.multiply_panel(op.storage,
-                                  static_cast<const char*>(op.panels) + panel * panel_bytes, depth,
-                                  op.x[first_row], stride, rows, sums);
+      context.engine_kernels.multiply_panel(
+          op.storage, static_cast<const char*>(op.panels) + panel * panel_bytes, depth,
+          op.x[first_row], stride, rows, sums);
       write_columns(sums, kPanel, op.bias, op.out, first_row, rows, panel * kPanel);
     }
   });
   return true;
 }
 
-}  // namespace hm::host
+}  // namespace hm::engine

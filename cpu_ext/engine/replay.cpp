@@ -3,7 +3,7 @@
 
 #include "engine/steps.h"
 
-namespace hm::host {
+namespace hm::engine {
 
 static const EngineKernels& kernels_named([[maybe_unused]] std::string_view name) {
 #if defined(__x86_64__)
@@ -38,4 +38,4 @@ HM_EXPORT int hm_engine_replay(Context& context, Step* steps, int count, int tok
   return count;
 }
 
-}  // namespace hm::host
+}  // namespace hm::engine

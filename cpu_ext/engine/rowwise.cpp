@@ -4,7 +4,7 @@
 #include "engine/half.h"
 #include "engine/steps.h"
 
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 template <class Body>
@@ -105,4 +105,4 @@ HM_EXPORT bool hm_engine_rotary(Context& context, const Rotary& op, int tokens) 
   return true;
 }
 
-}  // namespace hm::host
+}  // namespace hm::engine

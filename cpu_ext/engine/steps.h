@@ -1,5 +1,6 @@
-// The ops of a model around its experts, for the no-GPU platform. cpu_engine/native/steps.py declares the
-// same structs. No struct holds the number of tokens, so one recording serves a batch of any size.
+// The ops of a model around its experts, for the no-GPU platform. cpu_engine/native/steps.py
+// declares the same structs. No struct holds the number of tokens, so one recording serves a batch
+// of any size.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 #include "kernels.h"
 #include "team.h"
 
-namespace hm::host {
+namespace hm::engine {
 
 // A float tensor seen as [token][part][width].
 struct Rows {
@@ -127,7 +128,7 @@ extern const EngineKernels kAvx512, kAvx2, kNeon, kScalar;
 
 struct Context {
   const Kernels& kernels;
-  const EngineKernels& host;
+  const EngineKernels& engine_kernels;
   Team& team;
   std::vector<ActivationGroup> activations{};
   std::vector<QueryTile> query_tiles{};
@@ -152,4 +153,4 @@ struct Step {
   int64_t nanoseconds;  // of all its runs
 };
 
-}  // namespace hm::host
+}  // namespace hm::engine

@@ -8,7 +8,7 @@
 #include "engine/half.h"
 
 using namespace hm;
-using namespace hm::host;
+using namespace hm::engine;
 
 namespace {
 

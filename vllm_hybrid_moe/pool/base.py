@@ -18,7 +18,7 @@ from vllm_hybrid_moe.routing.plan import Plan
 ROUND_TOKENS = 1024
 # With no progress on a request, restarts included.
 STALL_SECONDS = 25.0
-# The host rings a bell with each request. A GPU cannot, so its units stay alert through a step.
+# The CPU rings a bell with each request. A GPU cannot, so its units stay alert through a step.
 FOR_CPU = Waiting(spin=100, nap=1_000_000)
 FOR_GPU = Waiting(spin=20_000, nap=5_000)
 

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 HM_BEGIN_TARGET("avx2,fma,f16c")
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 constexpr int kLanes = 8, kRowBlock = 6, kTokenBlock = 4, kWeightOffset = 0;
@@ -30,8 +30,8 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 #include "engine/arch/vector_floats.h"
 
 }  // namespace
-}  // namespace hm::host
+}  // namespace hm::engine
 HM_END_TARGET
 
-const hm::host::EngineKernels hm::host::kAvx2{multiply_bytes, multiply_panel, attend};
+const hm::engine::EngineKernels hm::engine::kAvx2{multiply_bytes, multiply_panel, attend};
 #endif

@@ -5,7 +5,7 @@
 #include <immintrin.h>
 
 HM_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 constexpr int kLanes = 16, kRowBlock = 8, kTokenBlock = 8, kWeightOffset = 128;
@@ -26,8 +26,8 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 #include "engine/arch/vector_floats.h"
 
 }  // namespace
-}  // namespace hm::host
+}  // namespace hm::engine
 HM_END_TARGET
 
-const hm::host::EngineKernels hm::host::kAvx512{multiply_bytes, multiply_panel, attend};
+const hm::engine::EngineKernels hm::engine::kAvx512{multiply_bytes, multiply_panel, attend};
 #endif

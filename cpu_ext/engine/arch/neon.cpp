@@ -5,7 +5,7 @@
 #include <arm_neon.h>
 
 HM_BEGIN_TARGET("arch=armv8.2-a+dotprod")
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 constexpr int kLanes = 4, kRowBlock = 5, kTokenBlock = 8, kWeightOffset = 0;
@@ -25,8 +25,8 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 #include "engine/arch/vector_floats.h"
 
 }  // namespace
-}  // namespace hm::host
+}  // namespace hm::engine
 HM_END_TARGET
 
-const hm::host::EngineKernels hm::host::kNeon{multiply_bytes, multiply_panel, attend};
+const hm::engine::EngineKernels hm::engine::kNeon{multiply_bytes, multiply_panel, attend};
 #endif

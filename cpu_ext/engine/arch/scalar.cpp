@@ -3,7 +3,7 @@
 #include "engine/half.h"
 #include "engine/steps.h"
 
-namespace hm::host {
+namespace hm::engine {
 namespace {
 
 constexpr int kLanes = 4, kRowBlock = 2, kTokenBlock = 2, kWeightOffset = 0;
@@ -30,4 +30,4 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 
 const EngineKernels kScalar{multiply_bytes, multiply_panel, attend};
 
-}  // namespace hm::host
+}  // namespace hm::engine
