@@ -56,6 +56,7 @@ constexpr int kInt4Middle = 8;
 constexpr int kSuperblock = 256;
 constexpr int superblock_bytes(int bits) { return bits == 1 ? 56 : bits == 2 ? 84 : 144; }
 
+// Each has a row in descriptors.h.
 enum class CodeKind : int32_t { kNested, kInt4, kMxfp4, kGgml };
 enum class ScaleType : int32_t { kByte, kE8M0, kFloat16, kBfloat16, kFloat32 };
 
@@ -71,11 +72,7 @@ struct Code {
   }
   constexpr int spans() const { return span == kGroup ? 1 : span == kChunk ? kChunks : 2; }
   constexpr ptrdiff_t scale_bytes() const {
-    return kind == CodeKind::kGgml ? 0 : kTileRows * spans() * (scale_size() + zero_points);
-  }
-  constexpr ptrdiff_t plane_bytes(int bits) const {
-    return kind == CodeKind::kGgml ? kTileRows * kGroup / kSuperblock * superblock_bytes(bits)
-                                   : tile_bytes(bits);
+    return kTileRows * spans() * (scale_size() + zero_points);
   }
 };
 

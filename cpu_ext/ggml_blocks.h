@@ -106,8 +106,8 @@ inline void open_tile(const uint8_t* blocks, int bits, const int8_t* grid, ptrdi
 }
 
 // The base and the residual are two products, since they share no scale.
-inline void multiply_superblocks(const Product& p,
-                                 void (*multiply)(const OpenTile&, const Product&, int tile)) {
+template <void multiply(const OpenTile&, const Product&, int tile)>
+void multiply_superblocks(const Product& p) {
   OpenTile open;
   const auto multiply_plane = [&](const uint8_t* blocks, int bits) {
     for (int tile = 0; tile < p.count; ++tile) {

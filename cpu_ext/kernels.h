@@ -18,17 +18,18 @@ struct Product {
   float* out;  // token t starts at out + out_offsets[t]
   const int32_t* out_offsets;
   Tiles next;  // what this thread will read after these tiles: a hint for prefetching
-  // For `multiply_chunks`, which reads these in place of x.
+  // For the codes that are not rotated, which read these in place of x.
   const ActivationChunks* chunks = nullptr;
   const Layer* layer = nullptr;
 };
 
+using Multiply = void (*)(const Product&);
 using Quantise = void (*)(const float* values, const float* factors, float gain,
                           ActivationGroup* out);
 
 struct Kernels {
   const char* name;
-  void (*multiply)(const Product&);
+  Multiply multiply;  // the nested code
   // One group: out = round(rotate(values * factors)) * gain.
   Quantise quantise;
   // The same, but now and then with a coarser step, so that `multiply`'s sums cannot overflow.
@@ -38,9 +39,9 @@ struct Kernels {
   // Nothing but int8 dot products on registers. Returns the multiply-adds done.
   int64_t (*repeat_dots)(int rounds);
   // As `multiply` and `quantise`, for the codes that are not rotated.
-  void (*multiply_chunks)(const Product&) = nullptr;
+  Multiply multiply_int4, multiply_mxfp4, multiply_ggml;
   void (*quantise_chunks)(const float* values, const float* factors, float gain,
-                          ActivationChunks* out) = nullptr;
+                          ActivationChunks* out);
 };
 
 // Each is null where the CPU lacks the instructions.

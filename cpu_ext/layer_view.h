@@ -1,28 +1,26 @@
 // A layer whatever its code: where its tiles and biases lie, and which kernels read them.
 #pragma once
 
-#include "kernels.h"
+#include "descriptors.h"
 
 namespace hm {
 
 class LayerView {
  public:
   LayerView(const Kernels& kernels, const Layer& layer, int groups)
-      : kernels_(&kernels), layer_(&layer), groups_(groups) {}
+      : kernels_(&kernels), layer_(&layer), format_(&descriptor_of(layer.code)), groups_(groups) {}
 
   int gate_up_row_tiles() const {
     return layer_->activation_spec.input_matrices() * kGroup / kTileRows;
   }
 
-  // What MXFP4's last bit adds depends on the other three, so its residual is of no use alone.
   Work possible(Work work) const {
-    return work == Work::kFinish && layer_->code.kind == CodeKind::kMxfp4 ? Work::kFull : work;
+    return work == Work::kFinish && !format_->reads_residual_alone ? Work::kFull : work;
   }
 
   // What `work` reads of a projection, from its tile `first` on.
   Tiles tiles(int expert, int block, Projection projection, Work work, int first) const {
     const ExpertPlanes& whole = layer_->experts[expert];
-    const Code& code = layer_->code;
     const auto [base, residual, scales] =
         (layer_->places ? layer_->places[expert * layer_->blocks + block]
                         : BlockPlanes{{whole.base, whole.residual, whole.scales}})
@@ -33,18 +31,17 @@ class LayerView {
         gate_up_row_tiles() * groups_ * (blocks + is_down) + first * !is_down;
     const ptrdiff_t downs = groups_ * (kGroup / kTileRows) * blocks + first * is_down;
     const auto offset = [&](int plane) {
-      return gate_ups * code.plane_bytes(whole.bits[kGateUp][plane]) +
-             downs * code.plane_bytes(whole.bits[kDown][plane]);
+      return gate_ups * format_->plane_bytes[whole.bits[kGateUp][plane]] +
+             downs * format_->plane_bytes[whole.bits[kDown][plane]];
     };
-    const Tiles both{scales + (gate_ups + downs) * code.scale_bytes(),
+    const Tiles both{scales + (gate_ups + downs) * format_->scale_bytes(layer_->code),
                      base + offset(0),
                      residual + offset(1),
                      whole.bits[projection][0],
                      whole.bits[projection][1],
                      1.f};
     if (work == Work::kBase) return both.high_part();
-    // The paper's precise down projection is a copy of its own.
-    const bool is_low = is_down ? code.kind == CodeKind::kGgml : work == Work::kFinish;
+    const bool is_low = is_down ? format_->has_own_precise_down : work == Work::kFinish;
     return is_low ? both.low_part() : both;
   }
 
@@ -60,26 +57,25 @@ class LayerView {
   // Activations lie in room for the larger of their two forms, and `index` counts the one in use.
   void quantise(const float* values, const float* factors, float gain, ActivationChunks* room,
                 size_t index) const {
-    if (!is_nested()) return kernels_->quantise_chunks(values, factors, gain, room + index);
+    if (!format_->is_rotated) return kernels_->quantise_chunks(values, factors, gain, room + index);
     kernels_->quantise_operand(values, factors, gain,
                                reinterpret_cast<ActivationGroup*>(room) + index);
   }
 
   void multiply(Product&& product, const ActivationChunks* room, size_t index) const {
-    if (is_nested())
+    if (format_->is_rotated)
       product.x = reinterpret_cast<const ActivationGroup*>(room) + index;
     else
       product.chunks = room + index, product.layer = layer_;
-    (is_nested() ? kernels_->multiply : kernels_->multiply_chunks)(product);
+    (kernels_->*format_->multiply)(product);
   }
 
  private:
   static_assert(sizeof(ActivationGroup) <= sizeof(ActivationChunks));
 
-  bool is_nested() const { return layer_->code.kind == CodeKind::kNested; }
-
   const Kernels* kernels_;
   const Layer* layer_;
+  const Descriptor* format_;
   int groups_;
 };
 

@@ -38,17 +38,14 @@ HM_INLINE Words look_up(Words table, Words codes) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
 }
 
-#include "arch/vector_product.h"
-// After it, since it builds on it.
-#include "arch/vector_chunks.h"
+#include "arch/vector_kernels.h"
 
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::avx2_kernels() {
-  static constexpr Kernels kernels{"avx2", multiply,    quantise<>,      quantise<kLargestHalfSum>,
-                                   silu,   repeat_dots, multiply_chunks, quantise_chunks};
+  static constexpr Kernels kernels = vector_kernels("avx2", quantise<kLargestHalfSum>);
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kernels : nullptr;
 }
 #else

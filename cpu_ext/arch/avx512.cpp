@@ -27,17 +27,14 @@ HM_INLINE Words look_up(Words table, Words codes) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
 }
 
-#include "arch/vector_product.h"
-// After it, since it builds on it.
-#include "arch/vector_chunks.h"
+#include "arch/vector_kernels.h"
 
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::avx512_kernels() {
-  static constexpr Kernels kernels{"avx512", multiply,    quantise<>,      quantise<>,
-                                   silu,     repeat_dots, multiply_chunks, quantise_chunks};
+  static constexpr Kernels kernels = vector_kernels("avx512");
   const bool present = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
                        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
   return present ? &kernels : nullptr;

@@ -28,17 +28,14 @@ HM_INLINE Words look_up(Words table, Words codes) {
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
 }
 
-#include "arch/vector_product.h"
-// After it, since it builds on it.
-#include "arch/vector_chunks.h"
+#include "arch/vector_kernels.h"
 
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::neon_kernels() {
-  static constexpr Kernels kernels{"neon", multiply,    quantise<>,      quantise<>,
-                                   silu,   repeat_dots, multiply_chunks, quantise_chunks};
+  static constexpr Kernels kernels = vector_kernels("neon");
   return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? &kernels : nullptr;
 }
 #else

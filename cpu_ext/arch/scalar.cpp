@@ -75,6 +75,7 @@ float scale_at(const uint8_t* scales, int index, const Code& code) {
   return std::bit_cast<float>(bits << shift);
 }
 
+template <bool kLevels>
 void unpack_exact(const Tiles& tiles, ptrdiff_t tile, const Code& code, OpenTile& open) {
   const uint8_t* scales = tiles.scales + tile * code.scale_bytes();
   const uint8_t* zeros = scales + kTileRows * code.spans() * code.scale_size();
@@ -86,7 +87,7 @@ void unpack_exact(const Tiles& tiles, ptrdiff_t tile, const Code& code, OpenTile
                   plane_code((tiles + tile).low, tiles.low_bits, row, column);
       float scale = scale_at(scales, index, code);
       float middle = code.zero_points ? zeros[index] : kInt4Middle;
-      if (code.kind == CodeKind::kMxfp4) {
+      if (kLevels) {
         value = (is_base ? kMxfp4BaseLevels : kMxfp4Levels)[value] + kLargestLevel;
         scale *= is_base ? kMxfp4BaseUnit : kMxfp4Unit, middle = kLargestLevel;
       } else if (is_base) {
@@ -116,11 +117,11 @@ void multiply_open(const OpenTile& open, const Product& p, int tile) {
   }
 }
 
-void multiply_chunks(const Product& p) {
-  if (p.layer->code.kind == CodeKind::kGgml) return multiply_superblocks(p, multiply_open);
+template <bool kLevels>
+void multiply_exact(const Product& p) {
   OpenTile open;
   for (int tile = 0; tile < p.count; ++tile) {
-    unpack_exact(p.tiles, tile, p.layer->code, open);
+    unpack_exact<kLevels>(p.tiles, tile, p.layer->code, open);
     multiply_open(open, p, tile);
   }
 }
@@ -152,8 +153,16 @@ int64_t repeat_dots(int rounds) {
 }  // namespace
 
 const Kernels* scalar_kernels() {
-  static constexpr Kernels kernels{"scalar", multiply,    quantise,        quantise,
-                                   silu,     repeat_dots, multiply_chunks, quantise_chunks};
+  static constexpr Kernels kernels{.name = "scalar",
+                                   .multiply = multiply,
+                                   .quantise = quantise,
+                                   .quantise_operand = quantise,
+                                   .silu = silu,
+                                   .repeat_dots = repeat_dots,
+                                   .multiply_int4 = multiply_exact<false>,
+                                   .multiply_mxfp4 = multiply_exact<true>,
+                                   .multiply_ggml = multiply_superblocks<multiply_open>,
+                                   .quantise_chunks = quantise_chunks};
   return &kernels;
 }
 

@@ -316,12 +316,12 @@ void multiply_open(const OpenTile& open, const Product& p, int tile) {
   }
 }
 
-void multiply_chunks(const Product& p) {
-  const CodeKind kind = p.layer->code.kind;
+void multiply_int4(const Product& p) {
   const int bits = p.tiles.high_bits + p.tiles.low_bits;
-  if (kind == CodeKind::kGgml) return multiply_superblocks(p, multiply_open);
-  if (kind == CodeKind::kMxfp4)
-    return bits == 4 ? multiply_exact<4, true>(p) : multiply_exact<3, true>(p);
   if (bits == 4) return multiply_exact<4, false>(p);
   return bits == 3 ? multiply_exact<3, false>(p) : multiply_exact<1, false>(p);
+}
+
+void multiply_mxfp4(const Product& p) {
+  return p.tiles.low_bits ? multiply_exact<4, true>(p) : multiply_exact<3, true>(p);
 }

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels.h"
+#include "descriptors.h"
 
 using namespace hm;
 
@@ -64,10 +64,11 @@ void check_product(int high_bits, int low_bits, int tokens, bool along_groups) {
 
 void check_chunks(const Code& code, int high_bits, int low_bits, int tokens, bool along_groups) {
   // Bytes that make scales of a like, finite size in every type.
-  const bool is_ggml = code.kind == CodeKind::kGgml;
-  const auto scales = random_bytes(kTiles * code.scale_bytes(), 60, 63);
-  const auto high = random_bytes(kTiles * code.plane_bytes(high_bits), 0, is_ggml ? 63 : 255);
-  const auto low = random_bytes(kTiles * code.plane_bytes(low_bits), 0, is_ggml ? 63 : 255);
+  const Descriptor& format = descriptor_of(code);
+  const int largest = format.has_scales_plane ? 255 : 63;
+  const auto scales = random_bytes(kTiles * format.scale_bytes(code), 60, 63);
+  const auto high = random_bytes(kTiles * format.plane_bytes[high_bits], 0, largest);
+  const auto low = random_bytes(kTiles * format.plane_bytes[low_bits], 0, largest);
   std::vector<int8_t> grid;
   for (uint8_t byte : random_bytes(2048 * 8, 0, 2)) grid.push_back(byte - 1);
   Layer layer{};
@@ -82,11 +83,11 @@ void check_chunks(const Code& code, int high_bits, int low_bits, int tokens, boo
     x_offsets.push_back((tokens - 1 - t) * kTiles), out_offsets.push_back(t * kRow);
   const auto multiply = [&](const Kernels& kernels) {
     std::vector<float> out(tokens * kRow);
-    kernels.multiply_chunks({tiles, kTiles, along_groups, tokens, nullptr, x_offsets.data(),
-                             out.data(), out_offsets.data(), tiles, x.data(), &layer});
+    (kernels.*format.multiply)({tiles, kTiles, along_groups, tokens, nullptr, x_offsets.data(),
+                                out.data(), out_offsets.data(), tiles, x.data(), &layer});
     return out;
   };
-  expect_close(multiply(tested), multiply(scalar), 1e-4f, "multiply_chunks");
+  expect_close(multiply(tested), multiply(scalar), 1e-4f, "multiply by chunks");
 }
 
 void check_codes(int tokens, bool along_groups) {
@@ -96,7 +97,7 @@ void check_codes(int tokens, bool along_groups) {
                            {CodeKind::kInt4, 64, kFloat32, true},
                            {CodeKind::kInt4, 128, kFloat16, true}}) {
     for (int low : {0, 1}) check_chunks(code, 3, low, tokens, along_groups);
-    if (code.kind == CodeKind::kInt4) check_chunks(code, 1, 0, tokens, along_groups);
+    if (descriptor_of(code).reads_residual_alone) check_chunks(code, 1, 0, tokens, along_groups);
   }
   for (auto [high, low] : {std::pair{1, 0}, {1, 2}, {4, 0}})
     check_chunks({CodeKind::kGgml}, high, low, tokens, along_groups);

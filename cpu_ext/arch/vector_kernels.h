@@ -1,0 +1,18 @@
+// The Kernels of any vector width. Included last in a target stretch.
+
+#include "arch/vector_product.h"
+// After it, since it builds on it.
+#include "arch/vector_chunks.h"
+
+consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = quantise<>) {
+  return {.name = name,
+          .multiply = multiply,
+          .quantise = quantise<>,
+          .quantise_operand = quantise_operand,
+          .silu = silu,
+          .repeat_dots = repeat_dots,
+          .multiply_int4 = multiply_int4,
+          .multiply_mxfp4 = multiply_mxfp4,
+          .multiply_ggml = multiply_superblocks<multiply_open>,
+          .quantise_chunks = quantise_chunks};
+}
