@@ -1,7 +1,6 @@
 #include "channel.h"
 
 #include <algorithm>
-#include <span>
 #include <utility>
 
 #include "unit.h"
@@ -14,24 +13,26 @@ constexpr Microseconds kCallerSpin{50};
 void Mailbox::start_request() { started = nanoseconds_now(); }
 
 void Mailbox::finish_request() {
+  ++progress;
   const int64_t now = nanoseconds_now();
   const uint64_t number = rounds;
-  recent[number % kRecentRounds] = {uint32_t(number), request, std::exchange(posted, 0),
-                                    started,          now,     0};
-  busy_nanoseconds += now - started;
+  const uint16_t tokens = request, layer = request >> kTokenBits;
+  recent[number % kRecentRounds] = {uint32_t(number), tokens, layer, std::exchange(posted, 0),
+                                    started,          now,    0};
+  busy_ns += now - started;
   rounds = number + 1;
   release();
 }
 
 void Mailbox::note_wait(int64_t since) {
   const int64_t now = nanoseconds_now();
-  waited_nanoseconds += now - since;
+  waited_ns += now - since;
   if (status == Status::kOpen) recent[(rounds - 1) % kRecentRounds].collected = now;
 }
 
 void Channel::post(int layer, int tokens) const {
   const int64_t now = nanoseconds_now();
-  for (Mailbox& mailbox : std::span(mailboxes, units)) {
+  for (Mailbox& mailbox : all()) {
     mailbox.posted = now;
     mailbox.request = make_request(layer, tokens);
     mailbox.asked.ring();
@@ -40,7 +41,7 @@ void Channel::post(int layer, int tokens) const {
 }
 
 Status Channel::collect(int tokens) const {
-  for (Mailbox& mailbox : std::span(mailboxes, units)) {
+  for (Mailbox& mailbox : all()) {
     // An inline unit has already done its work, on the caller's time.
     const int64_t since = inline_unit ? mailbox.started : nanoseconds_now();
     mailbox.answered.wait([&] { return mailbox.request == 0 || mailbox.status != Status::kOpen; },
@@ -55,61 +56,47 @@ Status Channel::collect(int tokens) const {
 }
 
 Status Channel::status() const {
-  for (const Mailbox& mailbox : std::span(mailboxes, units))
+  for (const Mailbox& mailbox : all())
     if (const Status status = mailbox.status; status != Status::kOpen) return status;
   return Status::kOpen;
 }
 
-}  // namespace hm
-
-HM_EXPORT void hm_channel_post(const hm::Channel* channel, int layer, int tokens) {
-  channel->post(layer, tokens);
+void Channel::wake() const {
+  for (Mailbox& mailbox : all()) mailbox.asked.ring();
 }
 
-HM_EXPORT hm::Status hm_channel_collect(const hm::Channel* channel, int tokens) {
-  return channel->collect(tokens);
+void Channel::make_vital() const {
+  for (Mailbox& mailbox : all()) mailbox.is_vital = true;
 }
 
-HM_EXPORT hm::Status hm_channel_status(const hm::Channel* channel) { return channel->status(); }
-
-HM_EXPORT void hm_channel_wake(const hm::Channel* channel) {
-  for (hm::Mailbox& mailbox : std::span(channel->mailboxes, channel->units)) mailbox.asked.ring();
-}
-
-HM_EXPORT void hm_channel_make_vital(const hm::Channel* channel) {
-  for (hm::Mailbox& mailbox : std::span(channel->mailboxes, channel->units))
-    mailbox.is_vital = true;
-}
-
-HM_EXPORT void hm_channel_end(const hm::Channel* channel, hm::Status why) {
+void Channel::end(Status why) const {
   // An earlier cause may not have reached every mailbox yet.
-  if (const hm::Status first = channel->status(); first != hm::Status::kOpen) why = first;
-  for (hm::Mailbox& mailbox : std::span(channel->mailboxes, channel->units)) mailbox.end(why);
+  if (const Status first = status(); first != Status::kOpen) why = first;
+  for (Mailbox& mailbox : all()) mailbox.end(why);
 }
 
-// The request, or 0 if none came in time. A GPU rings no bell, so a sleeper looks every `nap`.
-HM_EXPORT uint32_t hm_mailbox_take(hm::Mailbox* mailbox, int spin_microseconds,
-                                   int nap_microseconds, int patience_milliseconds) {
-  const auto has_ended = [&] { return mailbox->status != hm::Status::kOpen; };
-  const auto deadline = hm::Clock::now() + std::chrono::milliseconds(patience_milliseconds);
+// A GPU rings no bell, so a sleeper looks after every nap.
+uint32_t Channel::take(int unit, int spin_us, int nap_us, int patience_ms) const {
+  Mailbox& mailbox = mailboxes[unit];
+  const auto has_ended = [&] { return mailbox.status != Status::kOpen; };
+  const auto deadline = Clock::now() + std::chrono::milliseconds(patience_ms);
   const auto is_ready = [&] {
-    return mailbox->request != 0 || has_ended() || hm::Clock::now() >= deadline;
+    return mailbox.request != 0 || has_ended() || Clock::now() >= deadline;
   };
-  const auto nap = std::min(nap_microseconds, patience_milliseconds * 1000);
-  mailbox->asked.wait(is_ready, hm::Microseconds(spin_microseconds), hm::Microseconds(nap));
-  const uint32_t request = has_ended() ? 0 : mailbox->request.load();
-  if (request != 0) mailbox->start_request();
+  const Microseconds nap(std::min(nap_us, patience_ms * 1000));
+  mailbox.asked.wait(is_ready, Microseconds(spin_us), nap);
+  const uint32_t request = has_ended() ? 0 : mailbox.request.load();
+  if (request != 0) mailbox.start_request();
   return request;
 }
 
-HM_EXPORT void hm_mailbox_answer(hm::Mailbox* mailbox) {
-  ++mailbox->progress;
-  mailbox->finish_request();
+void Channel::answer(int unit) const { mailboxes[unit].finish_request(); }
+
+// The unit may have been killed at any point: asleep, or between its answer and the bell.
+void Channel::note_restart(int unit) const {
+  ++mailboxes[unit].restarts;
+  mailboxes[unit].asked.forget_sleeper();
+  mailboxes[unit].answered.ring();
 }
 
-// Its unit may have been killed at any point: asleep, or between its answer and the bell.
-HM_EXPORT void hm_mailbox_note_restart(hm::Mailbox* mailbox) {
-  ++mailbox->restarts;
-  mailbox->asked.forget_sleeper();
-  mailbox->answered.ring();
-}
+}  // namespace hm

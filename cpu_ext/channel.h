@@ -1,6 +1,8 @@
 // The mailboxes between a device and its units, in memory that all of them map.
 #pragma once
 
+#include <span>
+
 #include "formats.h"
 #include "waiting.h"
 
@@ -22,7 +24,8 @@ constexpr uint32_t make_request(int layer, int tokens) { return layer << kTokenB
 
 // Nanoseconds of CLOCK_MONOTONIC. The first and last are 0 where a GPU works the mailbox itself.
 struct RoundTimes {
-  uint32_t number, request;
+  uint32_t number;
+  uint16_t tokens, layer;
   int64_t posted, started, ended, collected;
 };
 constexpr int kRecentRounds = 4096;
@@ -34,15 +37,15 @@ struct Mailbox {
   std::atomic<Status> status;
   Bell asked, answered;
   int64_t posted;
-  std::atomic<int64_t> waited_nanoseconds;
+  std::atomic<int64_t> waited_ns;
   alignas(64) std::atomic<uint32_t> progress;
   // Other processes would go on with a failed round's result, so the watchdog ends this one.
   std::atomic<bool> is_vital;
   // How long the watchdog has seen a request and no progress.
-  std::atomic<uint32_t> silent_milliseconds;
+  std::atomic<uint32_t> silent_ms;
   std::atomic<uint32_t> restarts;
   std::atomic<uint64_t> rounds;
-  std::atomic<int64_t> busy_nanoseconds;
+  std::atomic<int64_t> busy_ns;
   int64_t started;
   // Written by the unit, for anybody to read. The first ten are those of scheduler.h.
   alignas(64) std::atomic<uint64_t> counters[16];
@@ -66,7 +69,6 @@ struct Mailbox {
     asked.ring();
   }
 };
-static_assert(sizeof(Mailbox) == 256 + 40 * kRecentRounds);
 
 class Unit;
 
@@ -80,11 +82,20 @@ struct Channel {
 
   size_t row_floats() const { return size_t(groups) * kGroup; }
   float* y_of(int unit) const { return round.y + size_t(unit) * max_num_tokens * row_floats(); }
+  std::span<Mailbox> all() const { return {mailboxes, size_t(units)}; }
 
   void post(int layer, int tokens) const;
   // Waits for every unit, and sums their results into the first one's.
   Status collect(int tokens) const;
   Status status() const;
+  void wake() const;
+  void make_vital() const;
+  void end(Status why) const;
+
+  // For a unit in Python. The request, or 0 if none came in time.
+  uint32_t take(int unit, int spin_us, int nap_us, int patience_ms) const;
+  void answer(int unit) const;
+  void note_restart(int unit) const;
 };
 
 }  // namespace hm

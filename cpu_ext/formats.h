@@ -5,8 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#define HM_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace hm {
 
 static_assert(std::endian::native == std::endian::little);
@@ -116,12 +114,9 @@ enum Projection { kGateUp, kDown };
 // Each plane is the expert's blocks in order. A block is gate/up tiles [8 row tiles][groups],
 // the gate's rows first (ungated: up's 4 alone), then down tiles [hidden / kTileRows].
 struct ExpertPlanes {
-  const uint8_t* base;
-  const uint8_t* residual;
-  const uint8_t* scales;
-  uint8_t bits[2][2];  // [Projection][base, residual]
+  const uint8_t* planes[3];  // base, residual, scales
+  uint8_t bits[2][2];        // [Projection][base, residual]
 };
-static_assert(sizeof(ExpertPlanes) == 32);
 
 // Where one block starts in the base, residual and scales planes.
 struct BlockPlanes {

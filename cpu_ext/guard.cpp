@@ -9,8 +9,6 @@
 #include <cstring>
 #include <mutex>
 
-#include "formats.h"
-
 namespace hm {
 namespace {
 
@@ -71,11 +69,9 @@ Guard* vacant_guard() {
 }
 
 }  // namespace
-}  // namespace hm
 
-// `start` maps the whole of `file`, which the guard takes over.
-HM_EXPORT hm::Guard* hm_guard_create(const void* start, int file, const char* path) {
-  hm::Guard* guard = hm::vacant_guard();
+Guard* Guard::take(const void* start, int file, const char* path) {
+  Guard* guard = vacant_guard();
   guard->file = file, guard->is_lost = false;
   fstat(file, &guard->mapped);
   snprintf(guard->complaint, sizeof guard->complaint,
@@ -83,23 +79,20 @@ HM_EXPORT hm::Guard* hm_guard_create(const void* start, int file, const char* pa
            "failed. Check it with `hybrid-moe inspect`, and start again.\n",
            path);
   guard->start = uintptr_t(start);
-  hm::take_the_signal();
+  take_the_signal();
   return guard;
 }
 
-HM_EXPORT void hm_guard_destroy(hm::Guard* guard) {
-  guard->start = 0;
-  close(guard->file);
-  guard->is_taken = false;
+void Guard::vacate() {
+  start = 0;
+  close(file);
+  is_taken = false;
 }
 
-// Null for memory that maps no guarded file.
-HM_EXPORT hm::Guard* hm_guard_of(const void* address) {
-  hm::Guard* guard = hm::guard_of(address);
-  if (guard) hm::take_the_signal();
+Guard* Guard::of(const void* address) {
+  Guard* guard = guard_of(address);
+  if (guard) take_the_signal();
   return guard;
 }
 
-HM_EXPORT void hm_guard_enter(hm::Guard* guard) { guard->enter(); }
-
-HM_EXPORT bool hm_guard_leave(hm::Guard* guard) { return guard->leave(); }
+}  // namespace hm

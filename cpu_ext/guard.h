@@ -12,6 +12,12 @@ namespace hm {
 // Touching a mapping past its file's end, or on a failing disk, raises SIGBUS. Between `enter` and
 // `leave` the reader then sees zeros, and is told. At any other time the process says why and ends.
 struct Guard {
+  // `start` maps the whole of `file`, which the guard takes over until `vacate`.
+  static Guard* take(const void* start, int file, const char* path);
+  void vacate();
+  // Null for memory that maps no guarded file.
+  static Guard* of(const void* address);
+
   void enter() { ++readers; }
   // False if what was read cannot be trusted. Overwriting, and a cut within a page, raise nothing,
   // so it looks at the file too.

@@ -1,6 +1,8 @@
 // What each instruction set provides. One is picked at run time.
 #pragma once
 
+#include <array>
+
 #include "formats.h"
 
 namespace hm {
@@ -49,5 +51,8 @@ const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 const Kernels* scalar_kernels();
+
+inline constexpr std::array kFastestFirst{avx512_kernels, avx2_kernels, neon_kernels,
+                                          scalar_kernels};
 
 }  // namespace hm

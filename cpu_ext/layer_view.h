@@ -21,10 +21,8 @@ class LayerView {
   // What `work` reads of a projection, from its tile `first` on.
   Tiles tiles(int expert, int block, Projection projection, Work work, int first) const {
     const ExpertPlanes& whole = layer_->experts[expert];
-    const auto [base, residual, scales] =
-        (layer_->places ? layer_->places[expert * layer_->blocks + block]
-                        : BlockPlanes{{whole.base, whole.residual, whole.scales}})
-            .planes;
+    const auto& [base, residual, scales] =
+        layer_->places ? layer_->places[expert * layer_->blocks + block].planes : whole.planes;
     const ptrdiff_t blocks = layer_->places ? 0 : block;
     const bool is_down = projection == kDown;
     const ptrdiff_t gate_ups =

@@ -199,15 +199,3 @@ Status CpuMoELayer::routed(const float* x, const int32_t* experts, const float* 
 }
 
 }  // namespace hm
-
-HM_EXPORT hm::Status hm_moe_layer_forward(const hm::CpuMoELayer* layer, const float* x,
-                                          const float* logits, const uint8_t* flags, float* y,
-                                          int tokens) {
-  return layer->forward(x, logits, flags, y, tokens);
-}
-
-HM_EXPORT hm::Status hm_moe_layer_routed(const hm::CpuMoELayer* layer, const float* x,
-                                         const int32_t* experts, const float* gates,
-                                         const uint8_t* flags, float* y, int tokens) {
-  return layer->routed(x, experts, gates, flags, y, tokens);
-}

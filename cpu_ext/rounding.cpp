@@ -93,14 +93,9 @@ HM_CLONED bool round_group(const Grid grid, const float* weights, const float* f
 }
 
 }  // namespace
-}  // namespace hm
 
-// With `factors`, one for each column, the rows are first multiplied by them and rotated.
-// Returns false if a weight is not finite or too large for any scale.
-HM_EXPORT bool hm_round_groups(const float* weights, const float* factors, int64_t rows,
-                               int64_t columns, int base_bits, int residual_bits, uint8_t* codes,
-                               uint8_t* scales) {
-  using namespace hm;
+bool round_groups(const float* weights, const float* factors, int64_t rows, int64_t columns,
+                  int base_bits, int residual_bits, uint8_t* codes, uint8_t* scales) {
   const Grid grid{base_bits + residual_bits, residual_bits};
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t at = 0; at < columns; at += kGroup, weights += kGroup, codes += kGroup)
@@ -108,3 +103,5 @@ HM_EXPORT bool hm_round_groups(const float* weights, const float* factors, int64
         return false;
   return true;
 }
+
+}  // namespace hm

@@ -4,8 +4,6 @@
 
 #include <cerrno>
 
-#include "formats.h"
-
 namespace hm {
 
 // Long enough to bridge the work between two layers of a decode step.
@@ -56,22 +54,13 @@ void Team::take_tasks(int thread) {
   if (done && (unfinished_ -= done) == 0) finished_.ring();
 }
 
-}  // namespace hm
-
-HM_EXPORT hm::Team* hm_team_create(int threads) try {
-  return new hm::Team(threads);
-} catch (const std::exception&) {
-  return nullptr;
+int Team::pin(int thread, const cpu_set_t* mask, size_t mask_bytes) {
+  const pthread_t pinned = thread ? helpers_[thread - 1].native_handle() : pthread_self();
+  return pthread_setaffinity_np(pinned, mask_bytes, mask);
 }
 
-HM_EXPORT void hm_team_destroy(hm::Team* team) { delete team; }
-
-// 0, or why the system refused. Thread 0 is the caller. `mask` has a bit for each CPU.
-HM_EXPORT int hm_team_pin(hm::Team* team, int thread, const cpu_set_t* mask, size_t mask_bytes) {
-  return pthread_setaffinity_np(thread ? team->helper(thread) : pthread_self(), mask_bytes, mask);
-}
-
-// For the caller and the threads that it starts later. `mask` has a bit for each NUMA node.
-HM_EXPORT int hm_bind_memory(const unsigned long* mask, size_t mask_bytes) {
+int bind_memory(const unsigned long* mask, size_t mask_bytes) {
   return syscall(SYS_set_mempolicy, MPOL_BIND, mask, mask_bytes * CHAR_BIT + 1) == 0 ? 0 : errno;
 }
+
+}  // namespace hm

@@ -17,7 +17,8 @@ class Team {
 
   int size() const { return static_cast<int>(helpers_.size()) + 1; }
 
-  pthread_t helper(int thread) { return helpers_[thread - 1].native_handle(); }
+  // 0, or why the system refused. Thread 0 is the caller. `mask` has a bit for each CPU.
+  int pin(int thread, const cpu_set_t* mask, size_t mask_bytes);
 
   // Calls body(task, thread) for every task below `tasks`. It waits for the tasks and not for the
   // threads, so a helper that sleeps or has lost its core delays nothing.
@@ -46,5 +47,8 @@ class Team {
   alignas(64) std::atomic<int> unfinished_{0};
   Bell finished_;
 };
+
+// For the caller and the threads that it starts later. As `pin`, with a bit for each NUMA node.
+int bind_memory(const unsigned long* mask, size_t mask_bytes);
 
 }  // namespace hm

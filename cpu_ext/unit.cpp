@@ -9,7 +9,7 @@ class InMemory final : public Runner {
  public:
   InMemory(const Kernels& kernels, Team& team, const PassShape& shape,
            std::span<const Layer> layers, Mailbox& mailbox, Guard* guard)
-      : pass_(kernels, team, shape), layers_(layers), guard_(guard) {
+      : pass_(kernels, team, shape), layers_(layers.begin(), layers.end()), guard_(guard) {
     pass_.report_progress_to(&mailbox.progress);
   }
 
@@ -27,7 +27,7 @@ class InMemory final : public Runner {
 
  private:
   ExpertPass pass_;
-  std::span<const Layer> layers_;
+  const std::vector<Layer> layers_;
   Guard* guard_;
 };
 
@@ -51,7 +51,6 @@ void Unit::answer() {
   const uint32_t layer = request >> kTokenBits, tokens = request & ((1 << kTokenBits) - 1);
   if (const Status status = runner_->run(layer, round_, tokens); status != Status::kOpen)
     return mailbox_.end(status);
-  ++mailbox_.progress;
   mailbox_.finish_request();
 }
 
@@ -64,21 +63,3 @@ void Unit::serve(Microseconds spin, Microseconds nap) {
 }
 
 }  // namespace hm
-
-HM_EXPORT hm::Unit* hm_unit_create(const hm::Kernels* kernels, hm::Team* team,
-                                   const hm::PassShape* shape, const hm::Layer* layers,
-                                   int layer_count, const hm::Channel* channel, int index,
-                                   hm::Guard* guard) try {
-  return new hm::Unit(*kernels, *team, *shape, {layers, size_t(layer_count)}, *channel, index,
-                      guard);
-} catch (const std::bad_alloc&) {
-  return nullptr;
-}
-
-HM_EXPORT void hm_unit_destroy(hm::Unit* unit) { delete unit; }
-
-HM_EXPORT void hm_unit_serve(hm::Unit* unit, int spin_microseconds, int nap_microseconds) {
-  unit->serve(hm::Microseconds(spin_microseconds), hm::Microseconds(nap_microseconds));
-}
-
-HM_EXPORT size_t hm_unit_scratch_bytes(const hm::Unit* unit) { return unit->scratch_bytes(); }

@@ -22,7 +22,7 @@ class Runner {
 
 class Unit {
  public:
-  // With its weights in memory. `layers` is indexed by the requests, and must outlive the unit.
+  // With its weights in memory. `layers` is indexed by the requests.
   // `guard` is that of the file which they map, if any.
   Unit(const Kernels& kernels, Team& team, const PassShape& shape, std::span<const Layer> layers,
        const Channel& channel, int index, Guard* guard = nullptr);

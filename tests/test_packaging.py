@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def build(kind, source, output):
-    program = f"from setuptools import build_meta; build_meta.build_{kind}({str(output)!r})"
+    program = f"from scikit_build_core import build; build.build_{kind}({str(output)!r})"
     subprocess.run([sys.executable, "-c", program], cwd=source, check=True, capture_output=True)
     (made,) = output.iterdir()
     return made
@@ -31,7 +31,7 @@ def build(kind, source, output):
 @pytest.fixture(scope="module")
 def unpacked_sdist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sdist")
-    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "__pycache__")
+    leftovers = shutil.ignore_patterns(".*", "build", "dist", "*.so", "__pycache__")
     shutil.copytree(ROOT, folder / "clone", symlinks=True, ignore=leftovers)
     shutil.unpack_archive(build("sdist", folder / "clone", folder / "dist"), folder)
     return folder / f"vllm_hybrid_moe-{__version__}"
@@ -54,11 +54,17 @@ def test_the_sdist_builds_a_whole_wheel_that_links_neither_torch_nor_python(
     assert (site / "vllm_hybrid_moe/triton_kernels/route.py").exists()
     linked = subprocess.check_output(["ldd", *site.rglob("*.so")], text=True)
     assert "libc.so" in linked and "torch" not in linked and "python" not in linked
-    program = "import vllm_hybrid_moe.native.library as n; print(n.PATH, *n.instruction_sets())"
+    program = "import vllm_hybrid_moe.native.library as n; print(n.__file__, *n.instruction_sets())"
     found = subprocess.check_output(
         [sys.executable, "-SPc", program], env={"PYTHONPATH": str(site)}, text=True
     )
     assert found.startswith(str(site)) and "scalar" in found
+
+
+def test_the_install_does_not_expose_a_bare_triton_kernels(tmp_path):
+    program = "import importlib.util as u; print(u.find_spec('triton_kernels'))"
+    found = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert str(ROOT) + "/triton_kernels" not in found
 
 
 ONE_ROUND = """

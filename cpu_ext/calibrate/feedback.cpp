@@ -14,13 +14,6 @@ namespace {
 constexpr int kLanes = 32;  // rows rounded side by side
 constexpr int kBase = 0, kPrecise = 1;
 
-struct Reading {
-  const float* weights;   // [kGroup][rows]
-  float* carried;         // [kGroup][rows]: feedback from earlier groups in, weights - value out
-  const float* feedback;  // [kGroup][kGroup]: row j weighs the errors of the columns before j
-  const float* cost;      // [kGroup]: of a squared miss in each column
-};
-
 struct Trial {
   alignas(64) float errors[2][kGroup][kLanes];
   alignas(64) int32_t codes[kGroup][kLanes];
@@ -100,14 +93,11 @@ void fastest_attempt(Arguments... arguments) {
 }
 
 }  // namespace
-}  // namespace hm
 
-// `rows` is a multiple of kLanes, codes are [kGroup][rows] and scales [rows]. Each row tries
-// `trials` scale bytes, downwards from the one that suits a plain grid.
-HM_EXPORT void hm_round_with_feedback(const hm::Reading* readings, int64_t rows, int base_bits,
-                                      int residual_bits, int highest, int trials, uint8_t* codes,
-                                      uint8_t* scales) {
-  using namespace hm;
+void round_with_feedback(const Reading& base, const Reading& precise, int64_t rows, int base_bits,
+                         int residual_bits, int highest, int trials, uint8_t* codes,
+                         uint8_t* scales) {
+  const Reading readings[] = {base, precise};
   Trial trial, best;
   for (ptrdiff_t first = 0; first < rows; first += kLanes) {
     float squares[kLanes] = {};
@@ -143,3 +133,5 @@ HM_EXPORT void hm_round_with_feedback(const hm::Reading* readings, int64_t rows,
     }
   }
 }
+
+}  // namespace hm

@@ -7,7 +7,6 @@
 #include <system_error>
 
 namespace hm {
-namespace {
 
 // Never stored, so it need only be quick. Each step is one-to-one, so a single changed word always
 // shows; the lanes keep the multiplier busy.
@@ -31,8 +30,6 @@ uint64_t digest(const uint8_t* bytes, size_t size) {
   return mix(mix(mix(a, b), c), d);
 }
 
-}  // namespace
-
 int File::read(uint8_t* pages, int64_t offset, int64_t size) const {
   const int64_t start = offset - offset % page, needed = offset + size - start;
   const int64_t length = (needed + page - 1) / page * page;
@@ -48,7 +45,7 @@ int File::read(uint8_t* pages, int64_t offset, int64_t size) const {
   return 0;
 }
 
-int File::read(uint8_t* pages, const Piece& piece) const {
+int File::read_piece(uint8_t* pages, const Piece& piece) const {
   if (const int error = read(pages, piece.offset, piece.size())) return error;
   return digest(pages + piece.offset % page, piece.size()) == piece.digest ? 0 : kDamaged;
 }
@@ -102,7 +99,8 @@ void Readers::work() {
     lock.unlock();
     // Each wakes the next, which spares the thread that computes.
     if (is_more) asked_.notify_one();
-    if (const int error = file_.read(read.pages, read.piece)) return report(error, read.piece);
+    if (const int error = file_.read_piece(read.pages, read.piece))
+      return report(error, read.piece);
     if (bytes_a_second_ > 0) std::this_thread::sleep_until(read.due);
     lock.lock();
     if (--outstanding_ == 0) busy_ += 2 * Clock::now().time_since_epoch().count() - 1;
@@ -136,9 +134,3 @@ Clock::duration Readers::busy_time() const {
 }
 
 }  // namespace hm
-
-HM_EXPORT int hm_file_read(const hm::File* file, uint8_t* pages, int64_t offset, int64_t size) {
-  return file->read(pages, offset, size);
-}
-
-HM_EXPORT uint64_t hm_digest(const uint8_t* bytes, size_t size) { return hm::digest(bytes, size); }

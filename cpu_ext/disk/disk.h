@@ -22,7 +22,8 @@ struct Piece {
 
   int64_t size() const { return int64_t(block_bytes) * blocks; }
 };
-static_assert(sizeof(Piece) == 32);
+
+uint64_t digest(const uint8_t* bytes, size_t size);
 
 struct File {
   const char* path;
@@ -34,7 +35,7 @@ struct File {
   // Bytes [offset, offset + size) land at pages + offset % page. 0, kTruncated or an errno.
   int read(uint8_t* pages, int64_t offset, int64_t size) const;
   // The same, or kDamaged.
-  int read(uint8_t* pages, const Piece& piece) const;
+  int read_piece(uint8_t* pages, const Piece& piece) const;
 };
 
 // Threads that read in the order of asking. Reads are in numbered groups, one for each expert.

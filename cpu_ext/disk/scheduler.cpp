@@ -37,7 +37,7 @@ int64_t own_processor_time() {
 Scheduler::Scheduler(const Kernels& kernels, Team& team, const PassShape& shape,
                      std::span<const Layer> layers, const Stream& stream, Mailbox& mailbox)
     : shape_(shape),
-      layers_(layers),
+      layers_(layers.begin(), layers.end()),
       policy_(stream.policy),
       budget_(stream.budget),
       page_(stream.file.page),
@@ -70,7 +70,7 @@ Status Scheduler::run(uint32_t layer, const Round& round, int tokens) {
   if (layer >= layers_.size()) return Status::kBadPlan;
   const Clock::time_point start = Clock::now();
   const Clock::duration busy_before = readers_->busy_time();
-  const uint64_t others_before = counts_[kComputeTime] + counts_[kWaitTime];
+  const uint64_t others_before = counts_[kComputeNs] + counts_[kWaitNs];
   layer_ = layers_[layer], layer_.places = places_.data(), first_piece_ = first_pieces_[layer];
   if (!sort_pairs(round, tokens)) return Status::kBadPlan;
   make_tasks(round, tokens);
@@ -88,11 +88,11 @@ Status Scheduler::run(uint32_t layer, const Round& round, int tokens) {
   }
 
   const Clock::time_point scheduled = Clock::now();
-  counts_[kScheduleTime] +=
-      nanoseconds(scheduled - start) - (counts_[kComputeTime] + counts_[kWaitTime] - others_before);
+  counts_[kScheduleNs] +=
+      nanoseconds(scheduled - start) - (counts_[kComputeNs] + counts_[kWaitNs] - others_before);
   pass_.finish(round, tokens);
-  counts_[kComputeTime] += nanoseconds(Clock::now() - scheduled);
-  counts_[kReadTime] += nanoseconds(readers_->busy_time() - busy_before);
+  counts_[kComputeNs] += nanoseconds(Clock::now() - scheduled);
+  counts_[kReadNs] += nanoseconds(readers_->busy_time() - busy_before);
   publish();
   return Status::kOpen;
 }
@@ -196,7 +196,7 @@ void Scheduler::hand_over_reads() {
   readers_->ask(reads_);
   reads_.clear();
   const int64_t own = own_processor_time() - before;
-  counts_[kWaitTime] += std::max<int64_t>(nanoseconds(Clock::now() - start) - own, 0);
+  counts_[kWaitNs] += std::max<int64_t>(nanoseconds(Clock::now() - start) - own, 0);
 }
 
 // False if the cache is full of pinned pieces. It goes on from there when called again.
@@ -247,7 +247,7 @@ void Scheduler::await_news() {
       readers_->fail(Status::kReadFailed, "is on a disk that has stopped answering");
     }
   }
-  counts_[kWaitTime] += nanoseconds(Clock::now() - start);
+  counts_[kWaitNs] += nanoseconds(Clock::now() - start);
 }
 
 bool Scheduler::compute(Task& task, const Round& round) {
@@ -264,8 +264,8 @@ bool Scheduler::compute(Task& task, const Round& round) {
   const Clock::duration busy_before = readers_->busy_time();
   const Clock::time_point start = Clock::now();
   const bool fits = pass_.add(layer_, round, task.pairs);
-  counts_[kComputeTime] += nanoseconds(Clock::now() - start);
-  counts_[kOverlapTime] += nanoseconds(readers_->busy_time() - busy_before);
+  counts_[kComputeNs] += nanoseconds(Clock::now() - start);
+  counts_[kOverlapNs] += nanoseconds(readers_->busy_time() - busy_before);
 
   for (int piece : task.needs) cache_->unpin(piece);
   task.is_done = true;
@@ -281,15 +281,3 @@ void Scheduler::publish() {
 }
 
 }  // namespace hm
-
-HM_EXPORT hm::Unit* hm_streaming_unit_create(const hm::Kernels* kernels, hm::Team* team,
-                                             const hm::PassShape* shape, const hm::Layer* layers,
-                                             int layer_count, const hm::Channel* channel, int index,
-                                             const hm::Stream* stream) try {
-  return new hm::Unit(
-      std::make_unique<hm::Scheduler>(*kernels, *team, *shape, std::span(layers, layer_count),
-                                      *stream, channel->mailboxes[index]),
-      *channel, index);
-} catch (const std::exception&) {
-  return nullptr;
-}

@@ -22,18 +22,18 @@ struct Stream {
   Policy policy;
 };
 
-// In Mailbox::counters. Times are in nanoseconds.
+// In Mailbox::counters.
 enum Counter {
   kHits,
   kMisses,
   kHitBytes,
   kStreamedBytes,
   kCachedBytes,
-  kReadTime,
-  kComputeTime,
-  kOverlapTime,
-  kWaitTime,
-  kScheduleTime,
+  kReadNs,
+  kComputeNs,
+  kOverlapNs,
+  kWaitNs,
+  kScheduleNs,
   kCounters
 };
 
@@ -80,7 +80,7 @@ class Scheduler final : public Runner {
   void publish();
 
   const PassShape shape_;
-  const std::span<const Layer> layers_;
+  const std::vector<Layer> layers_;
   const Policy policy_;
   const int64_t budget_;
   const int page_;

@@ -23,7 +23,7 @@ void write_cache(const Attention& a, int head, int tokens) {
 
 }  // namespace
 
-HM_EXPORT bool hm_engine_attention(Context& context, const Attention& a, int tokens) {
+bool run(Context& context, const Attention& a, int tokens) {
   if (a.key.data)
     context.team.run(a.cache_heads, [&](int head, int) { write_cache(a, head, tokens); });
 

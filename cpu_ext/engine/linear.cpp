@@ -30,10 +30,8 @@ void quantise_row(const Kernels& kernels, const float* x, int width, const float
 
 }  // namespace
 
-// `tiles` starts zeroed.
-HM_EXPORT void hm_engine_round_weights(Context& context, const void* weights, Storage storage,
-                                       int outputs, int inputs, const float* signs,
-                                       ByteTile* tiles) {
+void round_weights(Context& context, const void* weights, Storage storage, int outputs, int inputs,
+                   const float* signs, ByteTile* tiles) {
   const int groups = (inputs + kGroup - 1) / kGroup;
   context.split(
       (outputs + kTileRows - 1) / kTileRows, inputs * kTileRows, [&](int first, int last) {
@@ -52,7 +50,7 @@ HM_EXPORT void hm_engine_round_weights(Context& context, const void* weights, St
       });
 }
 
-HM_EXPORT bool hm_engine_byte_linear(Context& context, const ByteLinear& op, int tokens) {
+bool run(Context& context, const ByteLinear& op, int tokens) {
   const int groups = (op.x.width + kGroup - 1) / kGroup, all_rows = tokens * op.x.parts;
   const int row_tiles = (op.out.width + kTileRows - 1) / kTileRows;
   if (context.activations.size() < size_t(kMaxRows * groups))
@@ -77,7 +75,7 @@ HM_EXPORT bool hm_engine_byte_linear(Context& context, const ByteLinear& op, int
 }
 
 // The rows of x are evenly spaced.
-HM_EXPORT bool hm_engine_panel_linear(Context& context, const PanelLinear& op, int tokens) {
+bool run(Context& context, const PanelLinear& op, int tokens) {
   const int all_rows = tokens * op.x.parts, depth = op.x.width;
   const int panels = (op.out.width + kPanel - 1) / kPanel;
   const int stretches = (all_rows + kMaxRows - 1) / kMaxRows;

@@ -42,7 +42,7 @@ void rotate_pairs(const float* __restrict x, float* __restrict out, const float*
 
 }  // namespace
 
-HM_EXPORT bool hm_engine_elementwise(Context& context, const Elementwise& op, int tokens) {
+bool run(Context& context, const Elementwise& op, int tokens) {
   for_each_row(context, op.out, tokens, [&](int row) {
     const int width = op.out.width;
     const float factor = op.factor, constant = op.constant;
@@ -74,7 +74,7 @@ HM_EXPORT bool hm_engine_elementwise(Context& context, const Elementwise& op, in
   return true;
 }
 
-HM_EXPORT bool hm_engine_embedding(Context& context, const Embedding& op, int tokens) {
+bool run(Context& context, const Embedding& op, int tokens) {
   if (!all_below(op.ids, tokens * op.out.parts, op.vocabulary)) return false;
   for_each_row(context, op.out, tokens, [&](int row) {
     read_stored(op.storage, op.table, op.ids[row] * op.out.width, op.out.width, op.out[row]);
@@ -82,7 +82,7 @@ HM_EXPORT bool hm_engine_embedding(Context& context, const Embedding& op, int to
   return true;
 }
 
-HM_EXPORT bool hm_engine_rms_norm(Context& context, const RmsNorm& op, int tokens) {
+bool run(Context& context, const RmsNorm& op, int tokens) {
   for_each_row(context, op.out, tokens, [&](int row) {
     const int width = op.out.width;
     const float *x = op.x[row], *weight = op.weight;
@@ -93,7 +93,7 @@ HM_EXPORT bool hm_engine_rms_norm(Context& context, const RmsNorm& op, int token
   return true;
 }
 
-HM_EXPORT bool hm_engine_rotary(Context& context, const Rotary& op, int tokens) {
+bool run(Context& context, const Rotary& op, int tokens) {
   if (!all_below(op.positions, tokens, op.table_rows)) return false;
   for_each_row(context, op.out, tokens, [&](int row) {
     const float* x = op.x[row];

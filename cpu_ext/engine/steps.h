@@ -1,9 +1,10 @@
-// The ops of a model around its experts, for the no-GPU platform. cpu_engine/native/steps.py
-// declares the same structs. No struct holds the number of tokens, so one recording serves a batch
-// of any size.
+// The ops of a model around its experts, for the no-GPU engine. No struct holds the number of
+// tokens, so one recording serves a batch of any size.
 #pragma once
 
 #include <algorithm>
+#include <functional>
+#include <string_view>
 #include <vector>
 
 #include "moe_layer.h"
@@ -62,7 +63,6 @@ struct ByteTile {
   int8_t codes[kGroup / 4][kTileRows][4];
   float scales[kTileRows];
 };
-static_assert(sizeof(ByteTile) == 4224);
 
 struct ByteLinear {
   Rows out, x;
@@ -83,8 +83,8 @@ struct PanelLinear {
 // A page is one head of one block, in fp16: keys as [block_size / kPanel][width][kPanel], then
 // values as [block_size][width].
 struct Attention {
-  Rows out, query, key,
-      value;  // a part is a head; key.data is null if another layer wrote the cache
+  // A part is a head. key.data is null if another layer wrote the cache.
+  Rows out, query, key, value;
   uint16_t* cache;
   int64_t block_stride, head_stride;
   const int32_t* query_starts;  // [request + 1]
@@ -125,6 +125,8 @@ struct EngineKernels {
 
 // Each goes with the Kernels of the same name, and exists on that architecture only.
 extern const EngineKernels kAvx512, kAvx2, kNeon, kScalar;
+// Null for an instruction set that has none.
+const EngineKernels* kernels_named(std::string_view name);
 
 struct Context {
   const Kernels& kernels;
@@ -146,11 +148,32 @@ struct Context {
   }
 };
 
-// An op returns false if an index in its input is out of range, or if the pool has failed.
-struct Step {
-  bool (*run)(Context&, const void* arguments, int tokens);
-  const void* arguments;
-  int64_t nanoseconds;  // of all its runs
+// `tiles` starts zeroed.
+void round_weights(Context&, const void* weights, Storage, int outputs, int inputs,
+                   const float* signs, ByteTile* tiles);
+
+// Each is false if an index in its input is out of range, or if the pool has failed.
+bool run(Context&, const Elementwise&, int tokens);
+bool run(Context&, const Embedding&, int tokens);
+bool run(Context&, const RmsNorm&, int tokens);
+bool run(Context&, const Rotary&, int tokens);
+bool run(Context&, const ByteLinear&, int tokens);
+bool run(Context&, const PanelLinear&, int tokens);
+bool run(Context&, const Attention&, int tokens);
+bool run(Context&, const Experts&, int tokens);
+
+struct Program {
+  // The op must outlive the program.
+  template <class Op>
+  void append(const Op& op) {
+    steps.push_back([&op](Context& context, int tokens) { return run(context, op, tokens); });
+    nanoseconds.push_back(0);
+  }
+  // Returns the number of steps that succeeded.
+  size_t replay(Context&, int tokens);
+
+  std::vector<std::function<bool(Context&, int tokens)>> steps;
+  std::vector<int64_t> nanoseconds;  // of all the runs of each
 };
 
 }  // namespace hm::engine

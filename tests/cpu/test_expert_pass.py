@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis.strategies import booleans, integers, sampled_from
 
 from support.layers import (
     ACTIVATION_ROUNDING,
+    CODES,
     quantise_layer,
+    random_coded_layer,
     random_experts,
     random_input,
     random_layer,
@@ -16,7 +20,7 @@ from support.layers import (
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.expert import Expert
 from vllm_hybrid_moe.formats.rotation import rotate
-from vllm_hybrid_moe.layout import BASE_BITS, GATE_UP, GROUP, RESIDUAL_BITS, Work
+from vllm_hybrid_moe.layout import BASE_BITS, GATE_UP, GROUP, RESIDUAL_BITS, ActivationSpec, Work
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.library import instruction_set, instruction_sets
 from vllm_hybrid_moe.native.unit import Shard
@@ -129,12 +133,27 @@ def test_a_token_does_not_depend_on_its_batch_or_the_threads(isa):
         assert torch.equal(run(layer, x[token : token + 1], alone)[0], together[token])
 
 
-def test_shards_add_up_to_the_whole(isa):
-    layer = random_layer(5, 256, 640)
-    plan, x = random_plan(layer, 9), random_input(9, 256)
-    parts = [run(layer, x, plan, shard=Shard(number, 3)) for number in range(3)]
-    assert all(part.any() for part in parts)
-    assert relative_error(sum(parts), run(layer, x, plan)) < 1e-5
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    isa=sampled_from(list(instruction_sets())),
+    code=sampled_from(list(CODES)),
+    shards=integers(2, 5),
+    blocks=integers(1, 6),
+    tokens=integers(1, 12),
+    biased=booleans(),
+    seed=integers(0, 99),
+)
+def test_shards_add_up_to_the_whole(isa, code, shards, blocks, tokens, biased, seed):
+    spec = ActivationSpec(biased=biased)
+    layer = random_coded_layer(CODES[code], 3, 256, blocks * GROUP, activation_spec=spec)
+    plan, x = random_plan(layer, tokens, seed=seed), random_input(tokens, 256, seed)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYBRID_MOE_ISA", isa)
+        parts = [run(layer, x, plan, shard=Shard(number, shards)) for number in range(shards)]
+        assert relative_error(sum(parts), run(layer, x, plan)) < 1e-5
+    for number, part in enumerate(parts):
+        has_blocks = Shard(number, shards).blocks_below(plan.experts, plan.blocks) > 0
+        assert torch.equal(part.any(1), has_blocks.any(1))
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

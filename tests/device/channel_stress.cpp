@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <random>
 
-#include "handoff.cpp"
+#include "handoff.h"
 #include "unit.h"
-#include "watchdog.cpp"
+#include "watchdog.h"
 
 using namespace hm;
 
@@ -45,9 +45,9 @@ int main(int, char** arguments) {
   static int32_t experts[kTokens], blocks[kTokens];
   static Work work[kTokens];
   static uint8_t plane[1 << 16];
-  static const ExpertPlanes expert{plane, plane, plane, {{2, 2}, {2, 2}}};
-  const Channel channel{
-      mailboxes, {x, experts, gates, blocks, work, partial, y}, kUnits, kTokens, 1, 1, nullptr};
+  static const ExpertPlanes expert{{plane, plane, plane}, {{2, 2}, {2, 2}}};
+  Channel channel{mailboxes, {x, experts, gates, blocks, work, partial, y}, kUnits, kTokens, 1, 1,
+                  nullptr};
   Layer layers[kLayers];
   for (int i = 0; i < kLayers; ++i)
     scales[i][0] = i + 1, layers[i] = {&expert, scales[i], 1, kBlocks};
@@ -65,7 +65,7 @@ int main(int, char** arguments) {
   const int rounds = std::atoi(arguments[1]);
   int wrong = 0;
   for (int round = 0; round < rounds; ++round) {
-    const Ticket ticket{&channel, int(random() % kLayers), int(random() % kTokens + 1)};
+    Ticket ticket{&channel, int(random() % kLayers), int(random() % kTokens + 1)};
     const auto value = [&](int token) { return float(round % 4096 * kTokens + token); };
     for (int t = 0; t < ticket.tokens; ++t) {
       std::fill_n(x + t * kGroup, kGroup, value(t));
@@ -74,13 +74,13 @@ int main(int, char** arguments) {
       gates[t] = 2 + round % 3, blocks[t] = kBlocks, work[t] = Work::kFinish;
     }
     if (random() % 2) {
-      hm_handoff_post(&ticket);
+      handoff_post(&ticket);
     } else {  // as a GPU does, with no bell
       for (Mailbox& mailbox : mailboxes)
         mailbox.request.store(make_request(ticket.layer, ticket.tokens), std::memory_order_release);
     }
     dawdle(4);
-    hm_handoff_wait(&channel);
+    handoff_wait(&channel);
     for (int unit = 0; unit < kUnits; ++unit)
       for (int t = 0; t < ticket.tokens; ++t) {
         const float* row = channel.y_of(unit) + t * kGroup;

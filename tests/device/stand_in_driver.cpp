@@ -1,10 +1,13 @@
-// The driver calls that native/cuda.py makes, done at once on the host. NVIDIA's own header gives
+// The driver calls that native/cuda.py makes, done at once on the CPU. NVIDIA's own header gives
 // them their symbols, types and constants.
 #include <cuda.h>
+#include <dlfcn.h>
 #include <sched.h>
 
 #include <atomic>
 #include <cstdint>
+#include <cstring>
+#include <string>
 
 // The device sees host memory at another address.
 constexpr CUdeviceptr kShift = CUdeviceptr{1} << 50;
@@ -22,8 +25,12 @@ static std::atomic<uint32_t>& at(CUdeviceptr word) {
   return *reinterpret_cast<std::atomic<uint32_t>*>(word - kShift);
 }
 
-CUresult cuGetErrorName(CUresult error, const char** name) {
-  *name = error == CUDA_ERROR_NOT_SUPPORTED ? "CUDA_ERROR_NOT_SUPPORTED" : nullptr;
+// cuda.bindings finds every call through this.
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+                          CUdriverProcAddressQueryResult*) {
+  void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  *function = dlsym(self, (std::string(name) + "_v2").c_str());
+  if (!*function) *function = dlsym(self, name);
   return CUDA_SUCCESS;
 }
 
@@ -59,7 +66,12 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr word, cuuint32_t value
   return CUDA_SUCCESS;
 }
 
+// A wrapper around the extension's function might take the GIL, or not survive a replay.
 CUresult cuLaunchHostFunc(CUstream, CUhostFn function, void* argument) {
+  Dl_info where;
+  if (!dladdr(reinterpret_cast<void*>(function), &where) ||
+      !std::strstr(where.dli_fname, "/cpu_ext."))
+    return CUDA_ERROR_INVALID_VALUE;
   function(argument);
   return CUDA_SUCCESS;
 }

@@ -1,6 +1,5 @@
 """The channel under stress, the driver's bindings, and what becomes of a failed worker."""
 
-import gc
 import os
 import random
 import shutil
@@ -14,22 +13,14 @@ import pytest
 import torch
 import triton
 
-from support.devices import GPUS, expected, make_device, mixed_layer, random_step, split_model
-from support.layers import (
-    ACTIVATION_ROUNDING,
-    random_input,
-    random_plan,
-    relative_error,
-)
+from support.devices import GPUS, make_device, mixed_layer, random_step, split_model
+from support.layers import random_input, random_plan
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.moe.gpu.cuda import connect
 from vllm_hybrid_moe.native.cuda import Driver
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[1] / "cpu_ext"
 ROUNDS = 100_000
-# The stand-in driver has stream memory operations on this stream, and none on stream 0.
-STREAM = 0x7ABC00000010
 LAYERS = [mixed_layer(4, 128, 256, seed=seed) for seed in range(2)]
 
 
@@ -40,44 +31,20 @@ def build(target, *arguments):
     return str(target)
 
 
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
+def test_the_drivers_calls_on_a_stand_in(tmp_path):
     headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
-    target = tmp_path_factory.mktemp("driver") / "driver.so"
-    return Driver(build(target, "-shared", "-fPIC", f"-I{headers}", HERE / "stand_in_driver.cpp"))
+    flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}"
+    build(tmp_path / "libcuda.so.1", *flags, HERE / "stand_in_driver.cpp")
+    command = [sys.executable, "-Pm", "pytest", "--noconftest", HERE / "on_stand_in_driver.py"]
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(
-    ("stream", "wanted", "kind"),
-    [(STREAM, "auto", "memory"), (0, "auto", "function"), (STREAM, "function", "function")],
-)
-def test_hand_offs_through_the_drivers_interface(driver, stream, wanted, kind, caplog):
-    gc.collect()  # the stand-in takes one registration at a time, so each must have been undone
-    device = make_device("native")
-    device.connect = lambda channel: connect(channel, driver, lambda: stream, wanted)
-    with split_model(device, LAYERS, 0.5) as layers:
-        assert kind in layers[0].workspace.handoff.kind
-        for tokens, layer in enumerate(layers * 2, 1):
-            step = random_step(layer, tokens, tokens)
-            layer.workspace.before_step()
-            assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
-    assert ("no stream memory operations" in caplog.text) == (stream == 0)
-
-
-@pytest.mark.parametrize(
-    ("wanted", "message"), [("memory", "CUDA_ERROR_NOT_SUPPORTED"), ("fast", "Use auto, memory")]
-)
-def test_a_hand_off_that_cannot_be_had(driver, wanted, message):
-    gc.collect()
-    device = make_device("native")
-    device.connect = lambda channel: connect(channel, driver, lambda: 0, wanted)
-    with pytest.raises(HybridMoEError, match=message), split_model(device, LAYERS, 0):
-        pass
-
-
-def test_a_missing_driver():
+def test_a_missing_driver(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(HybridMoEError, match="Install one"):
-        Driver("libcuda-that-is-not-there.so")
+        Driver()
 
 
 FAILING_WORKER = """

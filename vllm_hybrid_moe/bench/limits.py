@@ -1,9 +1,8 @@
 """How fast this machine can read memory and multiply bytes."""
 
 import time
-from ctypes import c_int, c_int64, c_size_t, c_void_p
 
-from vllm_hybrid_moe.native.library import function, kernels
+from vllm_hybrid_moe.native.library import cpu_ext, kernels
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.native.team import shared_team
 
@@ -19,17 +18,16 @@ class Limits:
 
     def bandwidth(self) -> float:
         """Bytes a second, by the best of several ways to read."""
-        read = function("hm_probe_memory", c_size_t, c_void_p, c_void_p, c_size_t, c_int)
 
         def speed(streams: int) -> float:
             start = time.perf_counter()
-            size = read(self._team.handle, self._memory.ctypes.data, len(self._memory), streams)
+            size = cpu_ext.probe_memory(self._team.handle, self._memory, len(self._memory), streams)
             return size / (time.perf_counter() - start)
 
         return max(map(speed, _STREAMS))
 
     def int8_peak(self) -> float:
         """Multiply-adds a second."""
-        repeat = function("hm_probe_dots", c_int64, c_void_p, c_void_p, c_int)
         start = time.perf_counter()
-        return repeat(self._team.handle, kernels(), _DOT_ROUNDS) / (time.perf_counter() - start)
+        done = cpu_ext.probe_dots(self._team.handle, kernels(), _DOT_ROUNDS)
+        return done / (time.perf_counter() - start)

@@ -1,1 +1,1 @@
-"""Bindings to cpu_ext. Every call releases the GIL."""
+"""The Python side of cpu_ext. Every call that can block or take long releases the GIL."""

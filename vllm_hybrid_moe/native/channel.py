@@ -1,51 +1,18 @@
 """The shared memory between a device and its units: cpu_ext/channel.h."""
 
-import ctypes
 import mmap
 import os
 import weakref
-from ctypes import c_int, c_int32, c_uint32, c_void_p
-from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import GROUP
-from vllm_hybrid_moe.native.library import destroy_with, function
+from vllm_hybrid_moe.native.library import cpu_ext
 
-TOKEN_BITS = 16
-RECENT_ROUNDS = 4096
-
-_TIMES = [(name, np.int64) for name in ("posted", "started", "ended", "collected")]
-# A request's low half is its tokens, and its high half its layer.
-_ROUND = np.dtype([("number", np.uint32), ("tokens", np.uint16), ("layer", np.uint16), *_TIMES])
-# What Python reads of struct Mailbox: each field's type and offset.
-_MAILBOX = np.dtype(  # type: ignore[call-overload]
-    {
-        "words": ((np.uint32, 32), 0),
-        "request": (np.uint32, 0),
-        "waited_ns": (np.int64, 32),
-        "progress": (np.uint32, 64),
-        "silent_ms": (np.uint32, 72),
-        "restarts": (np.uint32, 76),
-        "rounds": (np.uint64, 80),
-        "busy_ns": (np.int64, 88),
-        "counters": ((np.uint64, 16), 128),
-        "recent": ((_ROUND, RECENT_ROUNDS), 256),
-    }
-)
-
-
-class Status(IntEnum):
-    OPEN = 0
-    CLOSED = 1
-    BAD_PLAN = 2
-    STALLED = 3
-    LOST = 4
-    READ_FAILED = 5
-    PACK_CHANGED = 6
-
+TOKEN_BITS: int = cpu_ext.TOKEN_BITS
+Status: Any = cpu_ext.Status
 
 FAILURES = {
     Status.CLOSED: "The CPU pool has been shut down",
@@ -85,18 +52,6 @@ class UnitTotals(NamedTuple):
     restarts: int
 
 
-# In the order of struct Channel.
-_BUFFERS = ("mailboxes", "x", "experts", "gates", "blocks", "work", "partial", "y")
-
-
-class _View(ctypes.Structure):
-    _fields_ = (
-        *((name, c_void_p) for name in _BUFFERS),
-        *((name, c_int32) for name in ChannelShape._fields[:4]),
-        ("inline_unit", c_void_p),
-    )
-
-
 class Channel:
     """Makes a channel, or with the `path` of another process's, joins that.
 
@@ -104,8 +59,6 @@ class Channel:
     the size of /dev/shm does not matter. Pages that are never touched take no room.
     """
 
-    # uint32 [unit, word]. Word 0 is the request: `layer << TOKEN_BITS | tokens`.
-    mailboxes: np.ndarray
     x: np.ndarray
     experts: np.ndarray
     gates: np.ndarray
@@ -119,7 +72,7 @@ class Channel:
         pairs, row = (shape.max_num_tokens, shape.top_k), shape.groups * GROUP
         layout = np.dtype(
             [
-                ("mailboxes", _MAILBOX, (shape.units,)),
+                ("mailboxes", np.dtype(cpu_ext.MAILBOX), (shape.units,)),
                 ("x", np.float32, (shape.max_num_tokens, row)),
                 ("y", np.float32, (shape.units, shape.max_num_tokens, row)),
                 ("partial", np.float32, (*pairs, shape.blocks, 2, GROUP)),
@@ -134,35 +87,37 @@ class Channel:
         os.ftruncate(file, layout.itemsize)
         self.path = f"/proc/{os.getpid()}/fd/{file}"
         self.memory = np.frombuffer(mmap.mmap(file, layout.itemsize), np.uint8)
-        for name in _BUFFERS:
-            setattr(self, name, self.memory.view(layout)[name][0])
-        self._boxes, self.mailboxes = self.mailboxes, self.mailboxes["words"]
-        self.counters = self._boxes["counters"]  # uint64 [unit, 16]
-        self.view = _View(*(getattr(self, name).ctypes.data for name in _BUFFERS), *shape[:4])
-        self.address = ctypes.addressof(self.view)
+        buffers = {name: self.memory.view(layout)[name][0] for name in layout.names or ()}
+        self._boxes = buffers.pop("mailboxes")
+        vars(self).update(buffers)
+        # uint32 [unit, 1]: each one's request, `layer << TOKEN_BITS | tokens`.
+        self.mailboxes = self._boxes["request"][:, None]
+        self.counters = self._boxes["counters"]  # uint64 [unit, counter]
+        self.view = cpu_ext.Channel(
+            shape, mailboxes=self._boxes, round=cpu_ext.Round(**buffers), inline_unit=None
+        )
 
     def post(self, layer: int, tokens: int) -> None:
-        function("hm_channel_post", None, c_void_p, c_int, c_int)(self.address, layer, tokens)
+        self.view.post(layer, tokens)
 
     def collect(self, tokens: int) -> np.ndarray:
         """Wait for the round that was posted. Its result is valid until the next."""
-        collect = function("hm_channel_collect", c_uint32, c_void_p, c_int)
-        raise_unless_open(collect(self.address, tokens))
+        raise_unless_open(self.view.collect(tokens))
         return self.y[0, :tokens]
 
     def status(self) -> Status:
-        return Status(function("hm_channel_status", c_uint32, c_void_p)(self.address))
+        return self.view.status()
 
     def wake(self) -> None:
         """Set sleeping units spinning, ahead of requests from a device that cannot wake them."""
-        function("hm_channel_wake", None, c_void_p)(self.address)
+        self.view.wake()
 
     def make_vital(self) -> None:
         """From now on the watchdog ends the process if the channel fails, and frees no device."""
-        function("hm_channel_make_vital", None, c_void_p)(self.address)
+        self.view.make_vital()
 
     def end(self, why: Status) -> None:
-        function("hm_channel_end", None, c_void_p, c_uint32)(self.address, why)
+        self.view.end(why)
 
     def take(
         self, mailbox: int, seconds: float, spin: int = 100, nap: int = 5000
@@ -171,8 +126,9 @@ class Channel:
 
         `spin` and `nap` are those of `Waiting`.
         """
-        take = function("hm_mailbox_take", c_uint32, c_void_p, c_int, c_int, c_int)
-        request = take(self.mailboxes[mailbox].ctypes.data, spin, nap, round(seconds * 1000))
+        request = self.view.take(
+            mailbox, spin_us=spin, nap_us=nap, patience_ms=round(seconds * 1000)
+        )
         return divmod(request, 1 << TOKEN_BITS) if request else None
 
     def progress(self, mailbox: int) -> int:
@@ -183,7 +139,7 @@ class Channel:
 
     def answer(self, mailbox: int) -> None:
         """Once `y[mailbox]` holds the result of the request that was taken."""
-        function("hm_mailbox_answer", None, c_void_p)(self.mailboxes[mailbox].ctypes.data)
+        self.view.answer(mailbox)
 
     def is_asked(self, mailbox: int) -> bool:
         return bool(self._boxes["request"][mailbox])
@@ -194,7 +150,7 @@ class Channel:
 
     def note_restart(self, mailbox: int) -> None:
         """Between the end of one unit and the start of the next."""
-        function("hm_mailbox_note_restart", None, c_void_p)(self.mailboxes[mailbox].ctypes.data)
+        self.view.note_restart(mailbox)
 
     def totals(self) -> list[UnitTotals]:
         return [UnitTotals(*(int(box[n]) for n in UnitTotals._fields)) for box in self._boxes]
@@ -202,16 +158,14 @@ class Channel:
     def recent_rounds(self, mailbox: int, since: int = 0) -> np.ndarray:
         """Those from number `since` on that are still kept. See RoundTimes in cpu_ext/channel.h."""
         box = self._boxes[mailbox]
-        end, ring = int(box["rounds"]), box["recent"].copy()
+        end, ring = int(box["rounds"]), box["recent"].copy().view(cpu_ext.ROUND_TIMES)
         # The unit went on writing over the oldest while they were copied.
-        first = max(since, int(box["rounds"]) + 1 - RECENT_ROUNDS)
-        return ring[np.arange(first, end) % RECENT_ROUNDS]
+        first = max(since, int(box["rounds"]) + 1 - len(ring))
+        return ring[np.arange(first, end) % len(ring)]
 
 
 class Watchdog:
     """While it lives, it ends the channel if a unit makes no progress for `patience` seconds."""
 
     def __init__(self, channel: Channel, patience: float) -> None:
-        create = function("hm_watchdog_create", c_void_p, c_void_p, c_int)
-        handle = create(channel.address, round(patience * 1000))
-        destroy_with(self, "hm_watchdog_destroy", handle, keeping=channel)
+        self._thread = cpu_ext.start_watchdog(channel.view, round(patience * 1000))

@@ -1,34 +1,27 @@
 """Reading a pack past the page cache, piece by piece: cpu_ext/disk/."""
 
-import ctypes
 import errno
 import mmap
 import os
 import threading
 import weakref
-from ctypes import c_bool, c_char_p, c_double, c_int, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import NamedTuple
 
 import numpy as np
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.library import function
+from vllm_hybrid_moe.native.library import cpu_ext
 from vllm_hybrid_moe.native.tables import LayerTable
 
 PAGE = mmap.PAGESIZE
 # A plane with smaller blocks is read for a whole expert at once.
 MIN_PIECE_BYTES = 8192
-PIECE = np.dtype(
-    [
-        ("offset", np.int64),
-        ("digest", np.uint64),
-        ("block_bytes", np.int32),
-        ("blocks", np.int32),  # 0 where no piece starts
-        ("room", np.int64),
-    ]
-)
-_TRUNCATED, _DAMAGED = -1, -2
-_FAULTS = {_TRUNCATED: "it has been truncated", _DAMAGED: "it has changed since the start"}
+# Its `blocks` is 0 where no piece starts.
+PIECE = np.dtype(cpu_ext.PIECE)
+_FAULTS = {
+    cpu_ext.TRUNCATED: "it has been truncated",
+    cpu_ext.DAMAGED: "it has changed since the start",
+}
 
 
 class Policy(NamedTuple):
@@ -73,7 +66,8 @@ class DiskCounts(NamedTuple):
     @classmethod
     def of(cls, counters: np.ndarray) -> "DiskCounts":
         """Summed over the units of a channel's `counters`."""
-        return cls(*counters[:, : len(cls._fields)].sum(0).tolist())
+        totals = counters.sum(0).tolist()
+        return cls(**{counter.name.lower(): totals[counter] for counter in cpu_ext.Counter})
 
 
 def cut_into_pieces(table: LayerTable) -> np.ndarray:
@@ -92,20 +86,7 @@ def cut_into_pieces(table: LayerTable) -> np.ndarray:
 
 
 def digest(data: np.ndarray) -> int:
-    return function("hm_digest", c_uint64, c_void_p, c_size_t)(data.ctypes.data, data.size)
-
-
-class _File(ctypes.Structure):
-    _fields_ = (("path", c_char_p), ("descriptor", c_int32), ("page", c_int32), ("direct", c_bool))
-
-
-class NativeStream(ctypes.Structure):
-    class _Policy(ctypes.Structure):
-        _fields_ = tuple(
-            zip(Policy._fields, [*[c_bool] * 5, c_int32, c_double, c_double], strict=True)
-        )
-
-    _fields_ = (("file", _File), ("pieces", c_void_p), ("budget", c_int64), ("policy", _Policy))
+    return cpu_ext.digest(data, data.size)
 
 
 def _open_directly(path: str) -> int | None:
@@ -140,12 +121,13 @@ class DirectFile:
         except OSError as error:
             raise self._fault(error.errno or errno.EIO) from None
         weakref.finalize(self, os.close, descriptor).atexit = False
-        self.native = _File(os.fsencode(path), descriptor, PAGE, self.is_direct)
+        self.native = cpu_ext.File(
+            path=os.fsencode(path), descriptor=descriptor, page=PAGE, is_direct=self.is_direct
+        )
 
     def read(self, offset: int, size: int) -> np.ndarray:
-        read = function("hm_file_read", c_int, c_void_p, c_void_p, c_int64, c_int64)
         pages = self._pages(size)
-        if error := read(ctypes.byref(self.native), pages.ctypes.data, offset, size):
+        if error := self.native.read(pages, offset, size):
             raise self._fault(error)
         return pages[offset % PAGE :][:size]
 
@@ -160,7 +142,7 @@ class DirectFile:
     def _checked(self, piece: np.void) -> np.ndarray:
         data = self.read(int(piece["offset"]), int(piece["blocks"]) * int(piece["block_bytes"]))
         if digest(data) != piece["digest"]:
-            raise self._fault(_DAMAGED)
+            raise self._fault(cpu_ext.DAMAGED)
         return data
 
     def _pages(self, size: int) -> np.ndarray:

@@ -1,12 +1,10 @@
 """The native inner loop of error-compensated rounding."""
 
-from ctypes import c_int, c_int64, c_void_p
-
 import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.layout import GROUP, TILE_ROWS
-from vllm_hybrid_moe.native.library import function
+from vllm_hybrid_moe.native.library import cpu_ext
 
 
 def round_with_feedback(
@@ -27,22 +25,24 @@ def round_with_feedback(
     if rows % TILE_ROWS or carried.shape != (2, GROUP, rows):
         raise ValueError(f"cannot round a group of shape {tuple(carried.shape)}")
     errors = carried.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    arrays = [array.cpu().contiguous() for array in (weights, errors, feedback, costs)]
-    readings = (c_void_p * 8)(*(array[k].data_ptr() for k in range(2) for array in arrays))
-    codes, scales = (
-        torch.empty(GROUP, rows, dtype=torch.uint8),
-        torch.empty(rows, dtype=torch.uint8),
+    weights_here, feedback, costs = (t.cpu().contiguous() for t in (weights, feedback, costs))
+    base, precise = (
+        cpu_ext.Reading(
+            weights=weights_here[k], carried=errors[k], feedback=feedback[k], cost=costs[k]
+        )
+        for k in range(2)
     )
-    native = function(
-        "hm_round_with_feedback", None, c_void_p, c_int64, *[c_int] * 4, *[c_void_p] * 2
-    )
-    native(
-        readings,
+    codes = torch.empty(GROUP, rows, dtype=torch.uint8)
+    scales = codes.new_empty(rows)
+    cpu_ext.round_with_feedback(
+        base,
+        precise,
         rows,
-        *bits,
-        scale_steps[-1],
-        len(scale_steps),
-        codes.data_ptr(),
-        scales.data_ptr(),
+        base_bits=bits[0],
+        residual_bits=bits[1],
+        highest=scale_steps[-1],
+        trials=len(scale_steps),
+        codes=codes,
+        scales=scales,
     )
     return codes, scales, errors.to(weights.device)

@@ -1,16 +1,10 @@
-"""The hand-offs as native host functions: cpu_ext/handoff.cpp."""
+"""The hand-offs as native host functions: cpu_ext/handoff.h."""
 
-import ctypes
 from collections.abc import Callable
-from ctypes import c_int32, c_void_p
 from typing import Any
 
 from vllm_hybrid_moe.native.channel import Channel
-from vllm_hybrid_moe.native.library import function
-
-
-class _Ticket(ctypes.Structure):
-    _fields_ = (("channel", c_void_p), ("layer", c_int32), ("tokens", c_int32))
+from vllm_hybrid_moe.native.library import cpu_ext
 
 
 class FunctionHandoff:
@@ -21,12 +15,13 @@ class FunctionHandoff:
     def __init__(self, channel: Channel, enqueue: Callable[[Any, int], None]) -> None:
         self._channel, self._enqueue = channel, enqueue
         # Never changed or freed, since a captured graph passes their addresses on each replay.
-        self._tickets: dict[tuple[int, int], _Ticket] = {}
+        self._tickets: dict[tuple[int, int], Any] = {}
 
     def post(self, layer: int, tokens: int) -> None:
-        ticket = _Ticket(self._channel.address, layer, tokens)
-        ticket = self._tickets.setdefault((layer, tokens), ticket)
-        self._enqueue(function("hm_handoff_post", None, c_void_p), ctypes.addressof(ticket))
+        if (layer, tokens) not in self._tickets:
+            ticket = cpu_ext.Ticket(channel=self._channel.view, layer=layer, tokens=tokens)
+            self._tickets[layer, tokens] = ticket
+        self._enqueue(cpu_ext.HANDOFF_POST, cpu_ext.address_of(self._tickets[layer, tokens]))
 
     def wait(self) -> None:
-        self._enqueue(function("hm_handoff_wait", None, c_void_p), self._channel.address)
+        self._enqueue(cpu_ext.HANDOFF_WAIT, cpu_ext.address_of(self._channel.view))

@@ -3,15 +3,16 @@
 import fcntl
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ctypes import c_bool, c_char_p, c_int, c_void_p
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.library import destroy_with, function
+from vllm_hybrid_moe.native.library import cpu_ext
 
 
 def _with_huge_pages(mapping: mmap.mmap) -> np.ndarray:
@@ -31,26 +32,26 @@ def map_file(path: Path | str) -> np.ndarray:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         data = _with_huge_pages(mapping)
-        create = function("hm_guard_create", c_void_p, c_void_p, c_int, c_char_p)
-        guard = create(data.ctypes.data, os.dup(file.fileno()), os.fsencode(path))
-    destroy_with(mapping, "hm_guard_destroy", guard)
+        guard = cpu_ext.Guard.take(data, file=os.dup(file.fileno()), path=os.fsencode(path))
+    # Not at exit, when a daemon thread may still be reading.
+    weakref.finalize(mapping, guard.vacate).atexit = False
     return data
 
 
-def guard_of(address: int) -> int | None:
+def guard_of(address: int) -> Any:
     """The guard of the file that `map_file` mapped there, if any."""
-    return function("hm_guard_of", c_void_p, c_void_p)(address)
+    return cpu_ext.Guard.of(address)
 
 
 @contextmanager
-def guarded(guard: int | None) -> Iterator[None]:
+def guarded(guard: Any) -> Iterator[None]:
     """Raises at the end if what was read from the guard's file cannot be trusted."""
     if guard:
-        function("hm_guard_enter", None, c_void_p)(guard)
+        guard.enter()
     try:
         yield
     finally:
-        if guard and not function("hm_guard_leave", c_bool, c_void_p)(guard):
+        if guard and not guard.leave():
             raise HybridMoEError(
                 "The pack was truncated or changed while in use. Check it with `hybrid-moe "
                 "inspect`, and start again."

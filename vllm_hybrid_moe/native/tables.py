@@ -1,14 +1,17 @@
 """A layer as the native code is told of it: cpu_ext/formats.h."""
 
-import ctypes
-from ctypes import c_float, c_int32, c_void_p
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from vllm_hybrid_moe.layout import NESTED, SWIGLU, ActivationSpec, Code
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
+from vllm_hybrid_moe.native.library import cpu_ext
 
-EXPERT_PLANES = np.dtype([("planes", np.int64, 3), ("bits", np.uint8, (2, 2))], align=True)
+if TYPE_CHECKING:
+    from vllm_hybrid_moe.layout import Code
+
+EXPERT_PLANES = np.dtype(cpu_ext.EXPERT_PLANES)
 
 
 class LayerTable(NamedTuple):
@@ -20,41 +23,25 @@ class LayerTable(NamedTuple):
     # int64 [plane, expert], for whoever moves blocks about. The pass does not read it.
     block_bytes: np.ndarray = np.empty((3, 0), np.int64)
     activation_spec: ActivationSpec = SWIGLU
-    code: Code = NESTED
+    code: "Code | None" = None
     biases: np.ndarray | None = None  # as in PackedLayer, and so is the next
     codebook: np.ndarray | None = None
 
 
-class NativeLayer(ctypes.Structure):
-    _fields_ = (
-        ("experts", c_void_p),
-        ("input_scale", c_void_p),
-        ("expert_count", c_int32),
-        ("blocks", c_int32),
-        ("places", c_void_p),
-        ("activation", c_int32),
-        ("gated", c_int32),
-        ("limit", c_float),
-        ("alpha", c_float),
-        ("beta", c_float),
-        ("gate_on_input", c_int32),
-        ("code", c_int32 * len(NESTED)),
-        ("biases", c_void_p),
-        ("codebook", c_void_p),
-    )
-
-
-def native_layer(table: LayerTable, origin: int = 0) -> NativeLayer:
+def native_layer(table: LayerTable, origin: int = 0, places: np.ndarray | None = None) -> Any:
     """It keeps alive the arrays that it points to."""
+    if table.code is None or table.code.kind not in list(cpu_ext.CodeKind):
+        raise HybridMoEError(
+            f"The CPU's kernels do not know the weight format {table.code}. Upgrade "
+            "vllm-hybrid-moe, or convert the model again."
+        )
     experts = table.experts.copy()
     experts["planes"] += origin
-    arrays = experts, table.input_scale, table.biases, table.codebook
-    planes, scale, biases, codebook = (None if a is None else a.ctypes.data for a in arrays)
-    # The kernels tell from `biases` whether there are any.
-    *activation_spec, _ = table.activation_spec
-    sizes = len(experts), table.blocks
-    layer = NativeLayer(
-        planes, scale, *sizes, None, *activation_spec, tuple(table.code), biases, codebook
+    return cpu_ext.Layer(
+        table,
+        experts=experts,
+        expert_count=len(experts),
+        places=places,
+        activation_spec=cpu_ext.ActivationSpec(table.activation_spec),
+        code=cpu_ext.Code(table.code),
     )
-    layer.kept = table, experts
-    return layer

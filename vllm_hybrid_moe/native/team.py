@@ -2,33 +2,32 @@
 
 import os
 from collections.abc import Collection
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.library import destroy_with, function
+from vllm_hybrid_moe.native.library import cpu_ext
 
 
 class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.handle: int = function("hm_team_create", c_void_p, c_int)(threads)
-        if not self.handle:
+        try:
+            self.handle = cpu_ext.start_team(threads)
+        except (RuntimeError, MemoryError):
             raise HybridMoEError(
                 f"Could not start {threads} threads. Lower `threads`, or raise `ulimit -u`."
-            )
-        destroy_with(self, "hm_team_destroy", self.handle)
+            ) from None
 
     def pin(self, thread: int, cpus: Collection[int]) -> None:
         """Thread 0 is the caller. Raises OSError if the system refuses."""
-        pin, mask = function("hm_team_pin", c_int, c_void_p, c_int, c_char_p, c_size_t), _mask(cpus)
-        _raise_if(pin(self.handle, thread, mask, len(mask)))
+        mask = _mask(cpus)
+        _raise_if(self.handle.pin(thread, mask, len(mask)))
 
 
 def bind_memory(node: int) -> None:
     """Whatever this thread and its later children first touch goes on that NUMA node."""
     mask = _mask([node])
-    _raise_if(function("hm_bind_memory", c_int, c_char_p, c_size_t)(mask, len(mask)))
+    _raise_if(cpu_ext.bind_memory(mask, len(mask)))
 
 
 def _mask(members: Collection[int]) -> bytes:

@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.disk import DirectFile, Disk, NativeStream
+from vllm_hybrid_moe.native.disk import DirectFile, Disk
+from vllm_hybrid_moe.native.library import cpu_ext
 from vllm_hybrid_moe.native.memory import allocate, map_file
 from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.unit import Shard, Weights
@@ -83,5 +84,7 @@ def stream_weights(disk: Disk, tables: Mapping[int, LayerTable], shard: Shard) -
     require_room(disk, shard)
     file = DirectFile(disk.path)
     pieces = np.concatenate([disk.pieces[index].ravel() for index in sorted(tables)])
-    stream = NativeStream(file.native, pieces.ctypes.data, disk.budget, tuple(disk.policy))
-    return Weights(disk.budget, stream=stream, kept=(file, pieces))
+    stream = cpu_ext.Stream(
+        disk, file=file.native, pieces=pieces, policy=cpu_ext.Policy(disk.policy)
+    )
+    return Weights(disk.budget, stream=stream, kept=file)

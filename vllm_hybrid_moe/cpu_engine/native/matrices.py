@@ -1,6 +1,5 @@
 """The weights of linear layers, in the forms that the native kernels read."""
 
-from ctypes import c_int, c_void_p
 from typing import NamedTuple
 
 import torch
@@ -8,12 +7,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_hybrid_moe.cpu_engine.native.processor import Processor
-from vllm_hybrid_moe.cpu_engine.native.steps import BYTE_TILE_SIZE, PANEL, STORAGE
+from vllm_hybrid_moe.cpu_engine.native.steps import PANEL, STORAGE, engine
 from vllm_hybrid_moe.layout import GROUP, TILE_ROWS, groups_in
-from vllm_hybrid_moe.native.library import function
 from vllm_hybrid_moe.native.memory import allocate
 
-SHELF_SIZE = 2**28
+SLAB_SIZE = 2**28
 
 
 class ByteMatrix(NamedTuple):
@@ -39,7 +37,7 @@ class WeightArena:
 
     def _take(self, size: int) -> Tensor:
         if size > len(self._free):
-            self._free = torch.from_numpy(allocate(max(size, SHELF_SIZE)))
+            self._free = torch.from_numpy(allocate(max(size, SLAB_SIZE)))
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken
 
@@ -52,11 +50,8 @@ class WeightArena:
         """`signs` has a 1 or a -1 for each input."""
         weight, (outputs, inputs) = weight.contiguous(), weight.shape
         signs = pad(signs.float(), (0, -inputs % GROUP))
-        tiles = self._take(-(-outputs // TILE_ROWS) * groups_in(inputs) * BYTE_TILE_SIZE)
-        types = c_void_p, c_void_p, c_int, c_int, c_int, c_void_p, c_void_p
-        function("hm_engine_round_weights", None, *types)(
-            self._on.handle,
-            *(weight.data_ptr(), STORAGE[weight.dtype], outputs, inputs),
-            *(signs.data_ptr(), tiles.data_ptr()),
+        tiles = self._take(-(-outputs // TILE_ROWS) * groups_in(inputs) * engine.BYTE_TILE_SIZE)
+        self._on.handle.round_weights(
+            weight, STORAGE[weight.dtype], outputs, inputs, signs=signs, tiles=tiles
         )
         return ByteMatrix(signs, tiles)

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.cpu_engine.native import steps
 from vllm_hybrid_moe.cpu_engine.native.matrices import ByteMatrix, PanelMatrix
 from vllm_hybrid_moe.cpu_engine.native.processor import Processor
-from vllm_hybrid_moe.cpu_engine.native.steps import STORAGE
+from vllm_hybrid_moe.cpu_engine.native.steps import STORAGE, engine
 
 
 def _new(*shape: int) -> Tensor:
@@ -27,7 +26,7 @@ def _vector(values: Tensor | None) -> Tensor | None:
 def embed(on: Processor, ids: Tensor, table: Tensor) -> Tensor:
     out = _new(ids.numel(), table.shape[1])
     on.submit(
-        steps.Embedding,
+        engine.Embedding,
         out,
         ids=ids.long().contiguous(),
         table=table.contiguous(),
@@ -40,7 +39,7 @@ def embed(on: Processor, ids: Tensor, table: Tensor) -> Tensor:
 def rms_norm(on: Processor, x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     out = _new(*x.shape)
     on.submit(
-        steps.RmsNorm,
+        engine.RmsNorm,
         torch.atleast_2d(out),
         x=_by_rows(torch.atleast_2d(x)),
         weight=_vector(weight),
@@ -55,7 +54,7 @@ def rotate(
     """Rotary embedding of the first table.shape[1] values of each head. A row is cos, then sin."""
     heads = _by_rows(x).reshape(positions.numel(), -1, head_size)
     return on.submit(
-        steps.Rotary,
+        engine.Rotary,
         _new(*heads.shape),
         x=heads,
         positions=positions.long().contiguous(),
@@ -70,7 +69,7 @@ def linear(
     on: Processor, x: Tensor, matrix: ByteMatrix | PanelMatrix, outputs: int, bias: Tensor | None
 ) -> Tensor:
     rows = _by_rows(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
-    kind = steps.ByteLinear if isinstance(matrix, ByteMatrix) else steps.PanelLinear
+    kind = engine.ByteLinear if isinstance(matrix, ByteMatrix) else engine.PanelLinear
     out = on.submit(kind, _new(len(rows), outputs), x=rows, bias=_vector(bias), **matrix._asdict())
     return out if x.ndim == 2 else out.view(*x.shape[:-1], outputs)
 
@@ -106,7 +105,7 @@ def attend(
     Tensors are [tokens, heads, width], and the fp16 cache is [blocks, heads, slots, 2 * width].
     """
     return on.submit(
-        steps.Attention,
+        engine.Attention,
         out,
         query=_by_rows(query),
         key=None if key is None else _by_rows(key),
@@ -128,4 +127,4 @@ def attend(
 def run_experts(on: Processor, layer: int, x: Tensor, logits: Tensor, flags: Tensor) -> Tensor:
     """`layer` is the address of an hm::CpuMoELayer."""
     x, logits = x.float().contiguous(), logits.float().contiguous()
-    return on.submit(steps.Experts, _new(*x.shape), x=x, logits=logits, layer=layer, flags=flags)
+    return on.submit(engine.Experts, _new(*x.shape), x=x, logits=logits, layer=layer, flags=flags)

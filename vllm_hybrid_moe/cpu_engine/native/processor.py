@@ -1,15 +1,13 @@
 """Where ops go: to the native threads, or into a recording."""
 
-import weakref
-from collections.abc import Callable
-from ctypes import addressof, c_bool, c_int, c_void_p
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.cpu_engine.native.steps import Op, Rows
-from vllm_hybrid_moe.native.library import function, kernels
+from vllm_hybrid_moe.cpu_engine.native.steps import Op, engine, raise_failure
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.library import instruction_set, kernels
 from vllm_hybrid_moe.native.team import Team
 
 
@@ -23,19 +21,18 @@ class Listener(Protocol):
     def add(self, op: Op, tensors: list[Tensor]) -> None: ...
 
 
-def entry(op: Op) -> Callable[..., Any]:
-    return function(f"hm_engine_{op.name}", c_bool, c_void_p, c_void_p, c_int)
-
-
 class Processor:
     """Serves one thread at a time."""
 
     def __init__(self, team: Team) -> None:
         self.team = team
         self.listener: Listener | None = None
-        create = function("hm_engine_create", c_void_p, c_void_p, c_void_p)
-        self.handle: int = create(kernels(), team.handle)
-        weakref.finalize(self, function("hm_engine_destroy", None, c_void_p), self.handle)
+        name = instruction_set()
+        if not (own_kernels := engine.kernels_named(name)):
+            raise HybridMoEError(
+                f"The no-GPU engine has no kernels for {name}. Name another set in HYBRID_MOE_ISA."
+            )
+        self.handle = engine.Context(kernels(), own_kernels, team.handle)
 
     def submit(self, kind: type[Op], out: Tensor, **arguments: Any) -> Tensor:
         """Tensors become Rows or addresses, as `kind` declares them; None leaves a field null."""
@@ -46,8 +43,8 @@ class Processor:
         for name, value in {"out": out, **arguments}.items():
             if isinstance(value, Tensor):
                 tensors.append(value)
-                is_rows = isinstance(getattr(op, name), Rows)
-                value = _rows(value, tokens) if is_rows else value.data_ptr()
+                if isinstance(getattr(op, name), engine.Rows):
+                    value = _rows(value, tokens)
             if value is not None:
                 setattr(op, name, value)
         if self.listener:
@@ -57,18 +54,24 @@ class Processor:
         return out
 
     def run(self, op: Op, tokens: int) -> None:
-        if not entry(op)(self.handle, addressof(op), tokens):
-            op.raise_failure()
+        if not op.run(self.handle, tokens):
+            raise_failure(op)
 
 
-def _rows(tensor: Tensor, tokens: int) -> Rows:
+def _rows(tensor: Tensor, tokens: int) -> Any:
     width = tensor.shape[-1]
     if tensor.dtype != torch.float32 or (width > 1 and tensor.stride(-1) != 1):
         raise NotReplayable(f"a {tensor.dtype} tensor with strides {tensor.stride()}")
     if tensor.ndim == 2 and len(tensor) == tokens:
-        return Rows(tensor.data_ptr(), tensor.stride(0), 0, 1, width)
+        return engine.Rows(data=tensor, token_stride=tensor.stride(0), parts=1, width=width)
     try:
         rows = tensor.view(tokens, -1, width)
     except RuntimeError:
         raise NotReplayable(f"a tensor of shape {tuple(tensor.shape)}, not one by token") from None
-    return Rows(rows.data_ptr(), *rows.stride()[:2], *rows.shape[1:])
+    return engine.Rows(
+        data=rows,
+        token_stride=rows.stride(0),
+        part_stride=rows.stride(1),
+        parts=rows.shape[1],
+        width=width,
+    )

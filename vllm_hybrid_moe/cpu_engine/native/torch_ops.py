@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.cpu_engine.native.processor import NotReplayable, Processor
-from vllm_hybrid_moe.cpu_engine.native.steps import Arithmetic, Elementwise
+from vllm_hybrid_moe.cpu_engine.native.steps import engine
 
 Operand = Tensor | float
+Arithmetic = engine.Arithmetic
 
 
 class TorchOps:
@@ -21,7 +22,7 @@ class TorchOps:
         self._on, self._new = on, new
 
     def _apply(
-        self, arithmetic: Arithmetic, out: Tensor | None, *operands: Tensor, **numbers: float
+        self, arithmetic: int, out: Tensor | None, *operands: Tensor, **numbers: float
     ) -> Tensor:
         if out is None:
             out = self._new(np.broadcast_shapes(*(operand.shape for operand in operands)))
@@ -29,7 +30,7 @@ class TorchOps:
         for name, operand in zip("ab", operands, strict=False):
             is_column = name == "b" and operand.shape[-1:] in ((), (1,))
             inputs[name] = operand.expand(*out.shape[:-1], 1 if is_column else out.shape[-1])
-        return self._on.submit(Elementwise, out, arithmetic=arithmetic, **inputs, **numbers)
+        return self._on.submit(engine.Elementwise, out, arithmetic=arithmetic, **inputs, **numbers)
 
     def _affine(self, a: Tensor, out: Tensor | None, factor: float, constant: float) -> Tensor:
         return self._apply(Arithmetic.AFFINE, out, a, factor=factor, constant=constant)

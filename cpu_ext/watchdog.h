@@ -1,5 +1,7 @@
 // Frees a device whose unit has stopped. It needs neither the GIL nor the GPU's driver, since the
 // thread that holds those may be the one that is stuck.
+#pragma once
+
 #include <sysexits.h>
 
 #include <thread>
@@ -12,7 +14,7 @@ namespace hm {
 
 constexpr std::chrono::milliseconds kTick{100};
 
-[[noreturn]] static void stop_process() {
+[[noreturn]] inline void stop_process() {
   constexpr char kMessage[] =
       "vllm-hybrid-moe: a unit of the CPU pool has died, stalled or refused its work. This worker "
       "stops, so that no other goes on with its result. Start the engine again.\n";
@@ -45,7 +47,7 @@ class Watchdog {
         const uint32_t before = std::exchange(progress[unit], mailbox.progress.load());
         const bool is_asked = mailbox.request != 0;
         stuck_ticks[unit] = is_asked && progress[unit] == before ? stuck_ticks[unit] + 1 : 0;
-        mailbox.silent_milliseconds = stuck_ticks[unit] * kTick.count();
+        mailbox.silent_ms = stuck_ticks[unit] * kTick.count();
         if (status != Status::kOpen || stuck_ticks[unit] > patience_ticks_) {
           mailbox.end(status != Status::kOpen ? status : Status::kStalled);
           if (mailbox.is_vital && mailbox.status != Status::kClosed) stop_process();
@@ -65,9 +67,3 @@ class Watchdog {
 };
 
 }  // namespace hm
-
-HM_EXPORT hm::Watchdog* hm_watchdog_create(const hm::Channel* channel, int patience_milliseconds) {
-  return new hm::Watchdog(*channel, patience_milliseconds);
-}
-
-HM_EXPORT void hm_watchdog_destroy(hm::Watchdog* watchdog) { delete watchdog; }

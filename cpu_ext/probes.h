@@ -1,14 +1,15 @@
 // The machine's limits, for benchmarks to stand beside.
+#pragma once
+
 #include "kernels.h"
 #include "team.h"
 
 namespace hm {
-namespace {
 
 constexpr size_t kLine = 64, kTaskBytes = 1 << 22, kAhead = 2048;
 
 // One word of a line brings all of it in, so no instruction set could read faster.
-uint64_t touch_lines(const uint8_t* start, int streams) {
+inline uint64_t touch_lines(const uint8_t* start, int streams) {
   const size_t length = kTaskBytes / streams;
   uint64_t sum = 0;
   for (size_t offset = 0; offset < length; offset += kLine)
@@ -19,22 +20,21 @@ uint64_t touch_lines(const uint8_t* start, int streams) {
   return sum;
 }
 
-}  // namespace
-}  // namespace hm
-
 // Returns the bytes read. `streams` is a power of two: some CPUs need several to fill their queues.
-HM_EXPORT size_t hm_probe_memory(hm::Team* team, const uint8_t* data, size_t size, int streams) {
-  const int tasks = size / hm::kTaskBytes;
-  team->run(tasks, [&](int task, int) {
-    const uint64_t sum = hm::touch_lines(data + task * hm::kTaskBytes, streams);
+inline size_t probe_memory(Team& team, const uint8_t* data, size_t size, int streams) {
+  const int tasks = size / kTaskBytes;
+  team.run(tasks, [&](int task, int) {
+    const uint64_t sum = touch_lines(data + task * kTaskBytes, streams);
     asm volatile("" : : "r"(sum));
   });
-  return tasks * hm::kTaskBytes;
+  return tasks * kTaskBytes;
 }
 
 // Returns the multiply-adds done.
-HM_EXPORT int64_t hm_probe_dots(hm::Team* team, const hm::Kernels* kernels, int rounds) {
+inline int64_t probe_dots(Team& team, const Kernels& kernels, int rounds) {
   std::atomic<int64_t> done = 0;
-  team->run(team->size(), [&](int, int) { done += kernels->repeat_dots(rounds); });
+  team.run(team.size(), [&](int, int) { done += kernels.repeat_dots(rounds); });
   return done;
 }
+
+}  // namespace hm

@@ -1,4 +1,6 @@
 // What the Triton kernels do on a GPU, for the CPU in the role of the device.
+#pragma once
+
 #include <algorithm>
 #include <vector>
 
@@ -51,22 +53,3 @@ class DevicePass {
 };
 
 }  // namespace hm
-
-HM_EXPORT hm::DevicePass* hm_device_pass_create(const hm::Kernels* kernels,
-                                                const hm::PassShape* shape) try {
-  return new hm::DevicePass(*kernels, *shape);
-} catch (const std::bad_alloc&) {
-  return nullptr;
-}
-
-HM_EXPORT void hm_device_pass_destroy(hm::DevicePass* pass) { delete pass; }
-
-HM_EXPORT bool hm_device_pass_run(hm::DevicePass* pass, const hm::Layer* layer,
-                                  const hm::Round* round, int tokens) {
-  return pass->run(*layer, *round, tokens);
-}
-
-HM_EXPORT void hm_device_pass_write_partials(hm::DevicePass* pass, const hm::Layer* layer,
-                                             const hm::Round* round, int tokens) {
-  pass->write_partials(*layer, *round, tokens);
-}

@@ -1,0 +1,70 @@
+// The channel, and all that works on either side of it.
+#include "disk/scheduler.h"
+#include "handoff.h"
+#include "python/names.h"
+#include "watchdog.h"
+
+namespace hm::python {
+namespace {
+
+struct Callback {
+  HostFunction function;
+};
+
+// With a `stream`, the weights are on disk.
+std::shared_ptr<Unit> make_unit(const Kernels& kernels, Team& team, const PassShape& shape,
+                                const std::vector<Layer>& layers, const Channel& channel, int index,
+                                Guard* guard, const Stream* stream, nb::handle keeping) {
+  if (!stream) return owned<Unit>(keeping, kernels, team, shape, layers, channel, index, guard);
+  auto scheduler = without_gil([&] {
+    return std::make_unique<Scheduler>(kernels, team, shape, layers, *stream,
+                                       channel.mailboxes[index]);
+  });
+  return owned<Unit>(keeping, std::move(scheduler), channel, index);
+}
+
+void serve(Unit& unit, int spin, int nap) { unit.serve(Microseconds(spin), Microseconds(nap)); }
+
+}  // namespace
+
+void bind_pool(nb::module_& module) {
+  HM_CONSTANTS(module, kTokenBits, kRecentRounds);
+  HM_ENUM(module, Status, kOpen, kClosed, kBadPlan, kStalled, kLost, kReadFailed, kPackChanged);
+  HM_DTYPE(module, RoundTimes, number, tokens, layer, posted, started, ended, collected);
+  HM_DTYPE(module, Mailbox, request, waited_ns, progress, silent_ms, restarts, rounds, busy_ns,
+           counters, recent);
+  HM_STRUCT(module, Channel, mailboxes, round, units, max_num_tokens, top_k, groups, inline_unit)
+      .def("post", unlocked(&Channel::post))
+      .def("collect", unlocked(&Channel::collect))
+      .def("status", &Channel::status)
+      .def("wake", unlocked(&Channel::wake))
+      .def("make_vital", &Channel::make_vital)
+      .def("end", unlocked(&Channel::end))
+      .def("take", unlocked(&Channel::take), "unit"_a, "spin_us"_a, "nap_us"_a, "patience_ms"_a)
+      .def("answer", unlocked(&Channel::answer))
+      .def("note_restart", unlocked(&Channel::note_restart));
+
+  nb::class_<Watchdog>(module, "Watchdog");
+  module.def("start_watchdog", [](nb::pointer_and_handle<Channel> channel, int patience_ms) {
+    return owned<Watchdog>(channel.h, *channel.p, patience_ms);
+  });
+
+  HM_STRUCT(module, Ticket, channel, layer, tokens);
+  nb::class_<Callback>(module, "HostFunction")
+      .def_prop_ro("address", [](Callback self) { return uintptr_t(self.function); })
+      .def("__call__", unlocked(+[](Callback self, void* argument) { self.function(argument); }));
+  module.attr("HANDOFF_POST") = Callback{handoff_post};
+  module.attr("HANDOFF_WAIT") = Callback{handoff_wait};
+
+  nb::class_<Team>(module, "Team").def("pin", unlocked(&Team::pin));
+  module.def("start_team", [](int threads) { return owned<Team>({}, threads); });
+  module.def("bind_memory", unlocked(bind_memory));
+
+  nb::class_<Unit>(module, "Unit")
+      .def("serve", unlocked(serve), "spin"_a, "nap"_a)
+      .def_prop_ro("scratch_bytes", &Unit::scratch_bytes);
+  module.def("make_unit", make_unit, "kernels"_a, "team"_a, "shape"_a, "layers"_a, "channel"_a,
+             "index"_a, "guard"_a.none(), "stream"_a.none(), "keeping"_a);
+}
+
+}  // namespace hm::python

@@ -1,0 +1,79 @@
+"""What Python and the extension must agree on, and how native objects end."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from support.layers import random_layer
+from vllm_hybrid_moe import layout
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.native.library import cpu_ext
+from vllm_hybrid_moe.native.tables import native_layer
+
+NUMBERS = "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE SUPERBLOCK"
+MXFP4 = "MXFP4_LEVELS MXFP4_UNIT MXFP4_BASE_UNIT"
+
+
+def test_the_extension_has_the_numbers_of_the_layout():
+    for name in f"{NUMBERS} {MXFP4}".split():
+        assert getattr(cpu_ext, name) == getattr(layout, name), name
+    # A look-up table has 16 entries.
+    assert (*layout.MXFP4_BASE_LEVELS, *[0] * 8) == cpu_ext.MXFP4_BASE_LEVELS
+    for name in ("Activation", "CodeKind", "ScaleType", "TokenFlag", "Work"):
+        assert dict(getattr(cpu_ext, name).__members__) == getattr(layout, name).__members__
+    assert (cpu_ext.Projection.GATE_UP, cpu_ext.Projection.DOWN) == (layout.GATE_UP, layout.DOWN)
+
+
+@pytest.mark.parametrize("code", [None, SimpleNamespace(kind=len(cpu_ext.CodeKind))])
+def test_an_unknown_format_is_refused(code):
+    with pytest.raises(HybridMoEError, match="do not know the weight format"):
+        native_layer(random_layer(1).table()._replace(code=code))
+
+
+def test_a_struct_refuses_what_it_cannot_hold():
+    with pytest.raises(AttributeError, match="gate"):
+        cpu_ext.Round(gate=np.zeros(4))
+    with pytest.raises(ValueError, match="contiguous"):
+        cpu_ext.Round(gates=np.zeros(4)[::2])
+
+
+BUSY = """
+import os, sys, threading
+from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Watchdog
+from vllm_hybrid_moe.native.team import Team
+
+channel = Channel(ChannelShape(1, 1, 1, 1, 1))
+team, watchdog = Team(3), Watchdog(channel, 60)
+"""
+ENDINGS = {
+    "a daemon thread comes back from native code during the exit": """
+import time
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+sys.slow = Slow()
+threading.Thread(target=channel.take, args=(0, 0.1), daemon=True).start()
+""",
+    "a forked child drops objects whose threads it lacks": """
+if os.fork() == 0:
+    del team, watchdog
+    sys.exit()
+assert os.wait()[1] == 0
+""",
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_process_ends_quietly(ending):
+    command = [sys.executable, "-PW", "ignore", "-c", BUSY + ENDINGS[ending]]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_dropping_an_object_ends_its_threads():
+    count = "len(os.listdir('/proc/self/task'))"
+    program = f"before = {count}; del team, watchdog\nwhile {count} != before - 3: pass"
+    subprocess.run([sys.executable, "-Pc", BUSY + program], check=True, timeout=60)
