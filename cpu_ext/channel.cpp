@@ -65,10 +65,6 @@ void Channel::wake() const {
   for (Mailbox& mailbox : all()) mailbox.asked.ring();
 }
 
-void Channel::make_vital() const {
-  for (Mailbox& mailbox : all()) mailbox.is_vital = true;
-}
-
 void Channel::end(Status why) const {
   // An earlier cause may not have reached every mailbox yet.
   if (const Status first = status(); first != Status::kOpen) why = first;
@@ -89,8 +85,6 @@ uint32_t Channel::take(int unit, int spin_us, int nap_us, int patience_ms) const
   if (request != 0) mailbox.start_request();
   return request;
 }
-
-void Channel::answer(int unit) const { mailboxes[unit].finish_request(); }
 
 // The unit may have been killed at any point: asleep, or between its answer and the bell.
 void Channel::note_restart(int unit) const {

@@ -89,12 +89,11 @@ struct Channel {
   Status collect(int tokens) const;
   Status status() const;
   void wake() const;
-  void make_vital() const;
   void end(Status why) const;
 
   // For a unit in Python. The request, or 0 if none came in time.
   uint32_t take(int unit, int spin_us, int nap_us, int patience_ms) const;
-  void answer(int unit) const;
+  void answer(int unit) const { mailboxes[unit].finish_request(); }
   void note_restart(int unit) const;
 };
 

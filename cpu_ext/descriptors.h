@@ -1,8 +1,6 @@
 // All that sets one weight format apart from another. Nothing else looks at a Code's kind.
 #pragma once
 
-#include <array>
-
 #include "kernels.h"
 
 namespace hm {

@@ -1,6 +1,7 @@
 // Every layout that crosses into or through the extension. layout.py holds the same numbers.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -44,8 +45,9 @@ struct ActivationChunks {
 };
 
 // An MXFP4 weight is scale * unit * levels[code].
-constexpr int8_t kMxfp4Levels[16] = {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12};
-constexpr int8_t kMxfp4BaseLevels[16] = {-12, -7, -3, -1, 2, 5, 9, 16};
+using Levels = std::array<int8_t, 16>;
+constexpr Levels kMxfp4Levels{-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12};
+constexpr Levels kMxfp4BaseLevels{-12, -7, -3, -1, 2, 5, 9, 16};
 constexpr float kMxfp4Unit = 0.5f, kMxfp4BaseUnit = 0.375f;
 constexpr int kLargestLevel = 16;
 constexpr int kInt4Middle = 8;

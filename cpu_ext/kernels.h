@@ -1,8 +1,6 @@
 // What each instruction set provides. One is picked at run time.
 #pragma once
 
-#include <array>
-
 #include "formats.h"
 
 namespace hm {

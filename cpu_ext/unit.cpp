@@ -54,7 +54,8 @@ void Unit::answer() {
   mailbox_.finish_request();
 }
 
-void Unit::serve(Microseconds spin, Microseconds nap) {
+void Unit::serve(int spin_us, int nap_us) {
+  const Microseconds spin(spin_us), nap(nap_us);
   const auto has_ended = [this] { return mailbox_.status != Status::kOpen; };
   for (;; answer()) {
     mailbox_.asked.wait([&] { return mailbox_.request != 0 || has_ended(); }, spin, nap);

@@ -30,8 +30,8 @@ class Unit {
 
   // The pending request, if there is one.
   void answer();
-  // Until the channel ends. A GPU cannot ring a bell, so a sleeper also looks every `nap`.
-  void serve(Microseconds spin, Microseconds nap);
+  // Until the channel ends. A GPU cannot ring a bell, so a sleeper also looks after every nap.
+  void serve(int spin_us, int nap_us);
 
   size_t scratch_bytes() const { return runner_->scratch_bytes(); }
 

@@ -3,7 +3,7 @@
 
 namespace hm::engine {
 
-const EngineKernels* kernels_named(std::string_view name) {
+const EngineKernels* kernels_named(const std::string& name) {
 #if defined(__x86_64__)
   if (name == "avx512") return &kAvx512;
   if (name == "avx2") return &kAvx2;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <functional>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "moe_layer.h"
@@ -126,7 +126,7 @@ struct EngineKernels {
 // Each goes with the Kernels of the same name, and exists on that architecture only.
 extern const EngineKernels kAvx512, kAvx2, kNeon, kScalar;
 // Null for an instruction set that has none.
-const EngineKernels* kernels_named(std::string_view name);
+const EngineKernels* kernels_named(const std::string& name);
 
 struct Context {
   const Kernels& kernels;

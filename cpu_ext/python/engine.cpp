@@ -1,6 +1,4 @@
 // The no-GPU engine's ops.
-#include <nanobind/stl/string_view.h>
-
 #include "engine/steps.h"
 #include "python/names.h"
 

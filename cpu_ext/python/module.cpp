@@ -1,6 +1,4 @@
 // vllm_hybrid_moe.native.cpu_ext. Each area registers its own bindings.
-#include <sstream>
-
 #include "python/names.h"
 
 namespace hm::python {
@@ -12,13 +10,6 @@ std::string python_name(const std::string& name) {
     words += std::toupper(name[i]);
   }
   return words;
-}
-
-std::vector<std::string> split(const std::string& names) {
-  std::vector<std::string> list;
-  std::istringstream text(names);
-  for (std::string name; std::getline(text >> std::ws, name, ',');) list.push_back(name);
-  return list;
 }
 
 void* address_of(nb::handle given, const std::type_info& type) {

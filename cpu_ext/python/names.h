@@ -2,13 +2,11 @@
 // value, type and offset, and the order of a list does not matter.
 #pragma once
 
-#include <atomic>
-
 #include "python/binding.h"
 
 #define HM_CONSTANTS(module, ...)                                                                 \
   for_each_named(#__VA_ARGS__, std::tie(__VA_ARGS__), [&](const std::string& name, auto& value) { \
-    module.attr(python_name(name).c_str()) = constant(value);                                     \
+    module.attr(python_name(name).c_str()) = value;                                               \
   })
 
 // An IntEnum.
@@ -38,21 +36,15 @@ namespace hm::python {
 
 // "kBadPlan" is "BAD_PLAN".
 std::string python_name(const std::string& name);
-// "a, b" is {"a", "b"}.
-std::vector<std::string> split(const std::string& names);
+
+inline std::vector<std::string> split(const char* names) {
+  return nb::cast<std::vector<std::string>>(nb::str(names).attr("split")(", "));
+}
 
 void for_each_named(const char* names, auto values, auto visit) {
   const std::vector<std::string> list = split(names);
   auto name = list.begin();
   std::apply([&](auto&... value) { (visit(*name++, value), ...); }, values);
-}
-
-template <class Value>
-nb::object constant(const Value& value) {
-  if constexpr (std::is_array_v<Value>)
-    return nb::tuple(nb::cast(std::vector<int>(std::begin(value), std::end(value))));
-  else
-    return nb::cast(value);
 }
 
 template <class Enum>
@@ -63,12 +55,8 @@ void bind_enum(nb::module_& module, const char* name, const char* names, auto va
   });
 }
 
-inline ptrdiff_t offset_in(const void* whole, const void* field) {
-  return static_cast<const char*>(field) - static_cast<const char*>(whole);
-}
-
 template <class Struct, class Field>
-void bind_field(nb::class_<Struct>& bound, const char* name, ptrdiff_t offset) {
+void bind_field(nb::class_<Struct>& bound, const char* name, size_t offset) {
   const auto field = [offset](Struct& self) -> Field& {
     return *reinterpret_cast<Field*>(reinterpret_cast<char*>(&self) + offset);
   };
@@ -89,7 +77,7 @@ nb::class_<Struct> bind_struct(nb::module_& module, const char* name, const char
                                auto& sample) {
   nb::class_<Struct> bound(module, name);
   for_each_named(names, sample.listed(), [&]<class Field>(const std::string& name, Field& field) {
-    bind_field<Struct, Field>(bound, name.c_str(), offset_in(&sample, &field));
+    bind_field<Struct, Field>(bound, name.c_str(), uintptr_t(&field) - uintptr_t(&sample));
   });
   const auto build = [names](nb::pointer_and_handle<Struct> self, nb::handle like,
                              nb::kwargs fields) {
@@ -120,7 +108,7 @@ template <class Struct>
 void bind_dtype(nb::module_& module, const char* name, const char* names, auto& sample) {
   nb::list formats, offsets;
   for_each_named(names, sample.listed(), [&](const std::string&, auto& field) {
-    formats.append(numpy_format(field)), offsets.append(offset_in(&sample, &field));
+    formats.append(numpy_format(field)), offsets.append(uintptr_t(&field) - uintptr_t(&sample));
   });
   nb::dict dtype;
   dtype["names"] = split(names), dtype["formats"] = formats, dtype["offsets"] = offsets;

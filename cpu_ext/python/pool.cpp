@@ -23,22 +23,19 @@ std::shared_ptr<Unit> make_unit(const Kernels& kernels, Team& team, const PassSh
   return owned<Unit>(keeping, std::move(scheduler), channel, index);
 }
 
-void serve(Unit& unit, int spin, int nap) { unit.serve(Microseconds(spin), Microseconds(nap)); }
-
 }  // namespace
 
 void bind_pool(nb::module_& module) {
   HM_CONSTANTS(module, kTokenBits, kRecentRounds);
   HM_ENUM(module, Status, kOpen, kClosed, kBadPlan, kStalled, kLost, kReadFailed, kPackChanged);
   HM_DTYPE(module, RoundTimes, number, tokens, layer, posted, started, ended, collected);
-  HM_DTYPE(module, Mailbox, request, waited_ns, progress, silent_ms, restarts, rounds, busy_ns,
-           counters, recent);
+  HM_DTYPE(module, Mailbox, request, waited_ns, progress, is_vital, silent_ms, restarts, rounds,
+           busy_ns, counters, recent);
   HM_STRUCT(module, Channel, mailboxes, round, units, max_num_tokens, top_k, groups, inline_unit)
       .def("post", unlocked(&Channel::post))
       .def("collect", unlocked(&Channel::collect))
       .def("status", &Channel::status)
       .def("wake", unlocked(&Channel::wake))
-      .def("make_vital", &Channel::make_vital)
       .def("end", unlocked(&Channel::end))
       .def("take", unlocked(&Channel::take), "unit"_a, "spin_us"_a, "nap_us"_a, "patience_ms"_a)
       .def("answer", unlocked(&Channel::answer))
@@ -61,7 +58,7 @@ void bind_pool(nb::module_& module) {
   module.def("bind_memory", unlocked(bind_memory));
 
   nb::class_<Unit>(module, "Unit")
-      .def("serve", unlocked(serve), "spin"_a, "nap"_a)
+      .def("serve", unlocked(&Unit::serve), "spin_us"_a, "nap_us"_a)
       .def_prop_ro("scratch_bytes", &Unit::scratch_bytes);
   module.def("make_unit", make_unit, "kernels"_a, "team"_a, "shape"_a, "layers"_a, "channel"_a,
              "index"_a, "guard"_a.none(), "stream"_a.none(), "keeping"_a);

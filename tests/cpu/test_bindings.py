@@ -13,15 +13,14 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import cpu_ext
 from vllm_hybrid_moe.native.tables import native_layer
 
-NUMBERS = "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE SUPERBLOCK"
-MXFP4 = "MXFP4_LEVELS MXFP4_UNIT MXFP4_BASE_UNIT"
+NUMBERS = "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE SUPERBLOCK MXFP4_UNIT MXFP4_BASE_UNIT"
 
 
 def test_the_extension_has_the_numbers_of_the_layout():
-    for name in f"{NUMBERS} {MXFP4}".split():
+    for name in NUMBERS.split():
         assert getattr(cpu_ext, name) == getattr(layout, name), name
-    # A look-up table has 16 entries.
-    assert (*layout.MXFP4_BASE_LEVELS, *[0] * 8) == cpu_ext.MXFP4_BASE_LEVELS
+    assert tuple(cpu_ext.MXFP4_LEVELS) == layout.MXFP4_LEVELS
+    assert tuple(cpu_ext.MXFP4_BASE_LEVELS[:8]) == layout.MXFP4_BASE_LEVELS
     for name in ("Activation", "CodeKind", "ScaleType", "TokenFlag", "Work"):
         assert dict(getattr(cpu_ext, name).__members__) == getattr(layout, name).__members__
     assert (cpu_ext.Projection.GATE_UP, cpu_ext.Projection.DOWN) == (layout.GATE_UP, layout.DOWN)

@@ -57,7 +57,7 @@ int main(int, char** arguments) {
     units.emplace_back([&, index] {
       Team team(index + 1);
       Unit(kCarrying, team, {kTokens, 1, 1, kBlocks, index, kUnits}, layers, channel, index)
-          .serve(Microseconds(10), Microseconds(50));
+          .serve(10, 50);
     });
   const Watchdog watchdog(channel, 60'000);
 

@@ -114,7 +114,7 @@ class Channel:
 
     def make_vital(self) -> None:
         """From now on the watchdog ends the process if the channel fails, and frees no device."""
-        self.view.make_vital()
+        self._boxes["is_vital"] = True
 
     def end(self, why: Status) -> None:
         self.view.end(why)

@@ -92,7 +92,7 @@ class Unit:
 
     def serve(self, waiting: Waiting) -> None:
         """Returns when the channel ends."""
-        self.handle.serve(spin=waiting.spin, nap=waiting.nap)
+        self.handle.serve(spin_us=waiting.spin, nap_us=waiting.nap)
 
     @property
     def scratch_bytes(self) -> int:
