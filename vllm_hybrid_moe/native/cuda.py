@@ -20,8 +20,8 @@ class Driver:
         try:
             from cuda.bindings import driver
 
-            # cuda.bindings puts a wrapper around a host function, which takes the GIL and frees
-            # its argument after one call. A graph could not replay that, so this call is direct.
+            # cuda.bindings 13.0 wraps a host function in one that takes the GIL, and frees its own
+            # argument after the first call. No graph could replay that, so this call is direct.
             self._launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
         except (ImportError, OSError, AttributeError) as error:
             raise HybridMoEError(
