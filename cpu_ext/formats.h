@@ -1,11 +1,10 @@
 // Every layout that crosses into or through the extension. layout.py holds the same numbers.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-
-#define HM_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace hm {
 
@@ -46,8 +45,9 @@ struct ActivationChunks {
 };
 
 // An MXFP4 weight is scale * unit * levels[code].
-constexpr int8_t kMxfp4Levels[16] = {-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12};
-constexpr int8_t kMxfp4BaseLevels[16] = {-12, -7, -3, -1, 2, 5, 9, 16};
+using Levels = std::array<int8_t, 16>;
+constexpr Levels kMxfp4Levels{-12, -8, -6, -4, -3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 12, 12};
+constexpr Levels kMxfp4BaseLevels{-12, -7, -3, -1, 2, 5, 9, 16};
 constexpr float kMxfp4Unit = 0.5f, kMxfp4BaseUnit = 0.375f;
 constexpr int kLargestLevel = 16;
 constexpr int kInt4Middle = 8;
@@ -56,6 +56,7 @@ constexpr int kInt4Middle = 8;
 constexpr int kSuperblock = 256;
 constexpr int superblock_bytes(int bits) { return bits == 1 ? 56 : bits == 2 ? 84 : 144; }
 
+// Each has a row in descriptors.h.
 enum class CodeKind : int32_t { kNested, kInt4, kMxfp4, kGgml };
 enum class ScaleType : int32_t { kByte, kE8M0, kFloat16, kBfloat16, kFloat32 };
 
@@ -71,11 +72,7 @@ struct Code {
   }
   constexpr int spans() const { return span == kGroup ? 1 : span == kChunk ? kChunks : 2; }
   constexpr ptrdiff_t scale_bytes() const {
-    return kind == CodeKind::kGgml ? 0 : kTileRows * spans() * (scale_size() + zero_points);
-  }
-  constexpr ptrdiff_t plane_bytes(int bits) const {
-    return kind == CodeKind::kGgml ? kTileRows * kGroup / kSuperblock * superblock_bytes(bits)
-                                   : tile_bytes(bits);
+    return kTileRows * spans() * (scale_size() + zero_points);
   }
 };
 
@@ -119,12 +116,9 @@ enum Projection { kGateUp, kDown };
 // Each plane is the expert's blocks in order. A block is gate/up tiles [8 row tiles][groups],
 // the gate's rows first (ungated: up's 4 alone), then down tiles [hidden / kTileRows].
 struct ExpertPlanes {
-  const uint8_t* base;
-  const uint8_t* residual;
-  const uint8_t* scales;
-  uint8_t bits[2][2];  // [Projection][base, residual]
+  const uint8_t* planes[3];  // base, residual, scales
+  uint8_t bits[2][2];        // [Projection][base, residual]
 };
-static_assert(sizeof(ExpertPlanes) == 32);
 
 // Where one block starts in the base, residual and scales planes.
 struct BlockPlanes {

@@ -22,7 +22,7 @@ class Runner {
 
 class Unit {
  public:
-  // With its weights in memory. `layers` is indexed by the requests, and must outlive the unit.
+  // With its weights in memory. `layers` is indexed by the requests.
   // `guard` is that of the file which they map, if any.
   Unit(const Kernels& kernels, Team& team, const PassShape& shape, std::span<const Layer> layers,
        const Channel& channel, int index, Guard* guard = nullptr);
@@ -30,8 +30,8 @@ class Unit {
 
   // The pending request, if there is one.
   void answer();
-  // Until the channel ends. A GPU cannot ring a bell, so a sleeper also looks every `nap`.
-  void serve(Microseconds spin, Microseconds nap);
+  // Until the channel ends. A GPU cannot ring a bell, so a sleeper also looks after every nap.
+  void serve(int spin_us, int nap_us);
 
   size_t scratch_bytes() const { return runner_->scratch_bytes(); }
 
