@@ -3,9 +3,9 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS
@@ -47,21 +47,27 @@ def _recipe(text: str) -> Recipe:
     return Recipe(base, residual)
 
 
+def prefixed(step: int, *endings: str) -> dict[str, int]:
+    """The units k, m, g and t, with each ending."""
+    return {prefix + end: step**n for n, prefix in enumerate("kmgt", 1) for end in endings}
+
+
+def parse_size(text: str, units: Mapping[str, int]) -> float:
+    """pydantic's ByteSize would read 12G as 12 GB, and ignore whatever follows a unit."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(.*)", text)
+    if not match or match[2] not in units:
+        raise ValueError(text)
+    return float(match[1]) * units[match[2]]
+
+
 def _budget(text: str) -> Budget:
-    match = re.fullmatch(r"(\d+\.?\d*) *(?:(%)|([kmgt])(b|ib|i)?|(b))?", text)
-    if not match:
-        raise ValueError(text)
-    digits, percent, prefix, suffix, plain_bytes = match.groups()
-    number = float(digits)
-    if percent and number <= 100:
-        return Budget(share=number / 100)
-    if prefix:
-        unit = 1000 if suffix == "b" else 1024
-        return Budget(size=round(number * unit ** ("kmgt".index(prefix) + 1)))
+    if text.endswith("%") and (percent := parse_size(text, {"%": 1})) <= 100:
+        return Budget(share=percent / 100)
+    size = parse_size(text, {"": 1, "b": 1} | prefixed(1000, "b") | prefixed(1024, "", "i", "ib"))
     # A bare 12 or 0.5 surely means gigabytes or a share, but which is a guess.
-    if percent or (not plain_bytes and 0 < number < 2**20):
+    if 0 < size < 2**20 and not text[-1].isalpha():
         raise ValueError(text)
-    return Budget(size=round(number))
+    return Budget(size=round(size))
 
 
 def _file(text: str) -> Path:
@@ -71,82 +77,74 @@ def _file(text: str) -> Path:
     return path
 
 
-class _Syntax(NamedTuple):
-    words: tuple[str, ...]
-    parse: Callable[[str], Any] | None = None
-    otherwise: str = ""
+def _text(key: str, value: Any) -> str:
+    """So that quotes, spaces and letter case do not matter, and True is no count."""
+    return str(value).strip() if key.endswith("_file") else str(value).strip().lower()
 
 
-_BUDGET = _Syntax(("auto",), _budget, 'a size with its unit, such as "12GiB" or "25%", or 0')
-_COUNT = _Syntax(("auto",), _count, "a whole number from 1")
-_FILE = _Syntax((), _file, "the path of a file in a folder that exists")
-_SYNTAX = {
-    "critical": _Syntax(("auto", "all"), lambda text: _count(text, 0), "a whole number from 0"),
-    "width": _Syntax(("auto", "full", "tiers")),
-    "recipe": _Syntax(
-        ("auto", "source", "paper"),
-        _recipe,
-        'base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"',
-    ),
-    "device_budget": _BUDGET,
-    "host_budget": _BUDGET,
-    "stream_from": _Syntax(("auto", "never"), _count, "a number of tokens"),
-    "pool": _Syntax(("auto", "ray", "local")),
-    "units": _COUNT,
-    "threads": _COUNT,
-    "dense": _Syntax(("auto", "source")),
-    "remote_units": _Syntax((), lambda text: _count(text, 0), "a whole number from 0"),
-    "routing_file": _FILE,
-    "trace_file": _FILE,
-}
+@dataclass(frozen=True)
+class _Form:
+    """How a value is written. It imports pydantic late, since the core must run without it."""
+
+    parse: Callable[[str], Any]
+    advice: str
+
+    def __get_pydantic_core_schema__(self, *_: Any) -> Any:
+        from pydantic_core import core_schema
+
+        schema = core_schema.no_info_plain_validator_function(self.parse)
+        return core_schema.custom_error_schema(schema, "form", custom_error_message=self.advice)
 
 
-def _parse_value(key: str, value: Any) -> Any:
-    if key not in _SYNTAX:
-        close = difflib.get_close_matches(key, _SYNTAX, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else f"Use any of {', '.join(_SYNTAX)}."
-        raise HybridMoEError(f"There is no {SECTION} setting {key!r}. {hint}")
-    words, parse, otherwise = _SYNTAX[key]
-    text = str(value).strip()
-    if parse is not _file:
-        text = text.lower()
-    if text in words:
-        return text
-    try:
-        if parse:
-            return parse(text)
-    except ValueError:
-        pass
-    choices = " or ".join(filter(None, [*(f'"{word}"' for word in words), otherwise]))
-    raise HybridMoEError(f"The {SECTION} setting {key!r} cannot be {value!r}. Use {choices}.")
+_Whole = Annotated[int, _Form(lambda text: _count(text, 0), "a whole number from 0")]
+_Count = Annotated[int, _Form(_count, "a whole number from 1")]
+_Bits = Annotated[
+    Recipe, _Form(_recipe, 'base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"')
+]
+_Size = Annotated[Budget, _Form(_budget, 'a size with its unit, such as "12GiB" or "25%", or 0')]
+_File = Annotated[Path, _Form(_file, "the path of a file in a folder that exists")]
 
 
 @dataclass(frozen=True)
 class Settings:
     """docs/settings.md explains each."""
 
-    critical: Literal["auto", "all"] | int = "auto"
+    critical: Literal["auto", "all"] | _Whole = "auto"
     width: Literal["auto", "full", "tiers"] = "auto"
-    recipe: Literal["auto", "source", "paper"] | Recipe = "auto"
-    device_budget: Literal["auto"] | Budget = "auto"
-    host_budget: Literal["auto"] | Budget = "auto"
-    stream_from: Literal["auto", "never"] | int = "auto"
+    recipe: Literal["auto", "source", "paper"] | _Bits = "auto"
+    device_budget: Literal["auto"] | _Size = "auto"
+    host_budget: Literal["auto"] | _Size = "auto"
+    stream_from: Literal["auto", "never"] | _Count = "auto"
     pool: Literal["auto", "ray", "local"] = "auto"
-    units: Literal["auto"] | int = "auto"
-    threads: Literal["auto"] | int = "auto"
+    units: Literal["auto"] | _Count = "auto"
+    threads: Literal["auto"] | _Count = "auto"
     dense: Literal["auto", "source"] = "auto"
-    remote_units: int = 0
-    routing_file: Path | None = None
-    trace_file: Path | None = None
+    remote_units: _Whole = 0
+    routing_file: _File | None = None
+    trace_file: _File | None = None
 
     @classmethod
     def parse(cls, values: Any) -> Self:
+        from pydantic import TypeAdapter, ValidationError
+
         if not isinstance(values, Mapping):
             raise HybridMoEError(
                 f'The {SECTION} settings are {values!r}. Give an object, such as {{"critical": 2}}.'
             )
-        tidy = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
-        return cls(**{key: _parse_value(key, value) for key, value in tidy.items()})
+        given = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
+        if unknown := [key for key in given if key not in _NAMES]:
+            close = difflib.get_close_matches(unknown[0], _NAMES, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Use any of {', '.join(_NAMES)}."
+            raise HybridMoEError(f"There is no {SECTION} setting {unknown[0]!r}. {hint}")
+        try:
+            return TypeAdapter(cls).validate_python({key: _text(key, given[key]) for key in given})
+        except ValidationError as error:
+            key = str(error.errors()[0]["loc"][0])
+            forms = " or ".join(fault["msg"] for fault in error.errors() if fault["loc"][0] == key)
+            forms = forms.replace("Input should be ", "").replace("'", '"')
+            raise HybridMoEError(
+                f"The {SECTION} setting {key!r} cannot be {given[key]!r}. Use {forms}."
+            ) from None
 
     @classmethod
     def from_additional_config(cls, config: Any) -> Self:
@@ -154,7 +152,7 @@ class Settings:
         if not isinstance(config, Mapping):
             return cls()
         for key in config.keys() - {SECTION}:
-            if key in _SYNTAX or difflib.get_close_matches(str(key).lower(), [SECTION], cutoff=0.7):
+            if key in _NAMES or difflib.get_close_matches(str(key).lower(), [SECTION], cutoff=0.7):
                 raise HybridMoEError(
                     f"The additional config has the key {key!r}, which would be ignored. Settings "
                     f'go under "{SECTION}", as in {{"{SECTION}": {{"critical": 2}}}}.'
@@ -163,3 +161,6 @@ class Settings:
 
     def thread_count(self) -> int:
         return usable_cores() if self.threads == "auto" else self.threads
+
+
+_NAMES = [field.name for field in fields(Settings)]

@@ -111,7 +111,7 @@ def test_short_ram_streams_and_says_how_much_would_do(plan):
     assert roomy["simulated"]["decode"]["1"] > 5 * figures["simulated"]["decode"]["1"]
 
 
-@pytest.mark.parametrize("text", ["32", "32GB", "32 GiB", "32g", "32768mb"])
+@pytest.mark.parametrize("text", ["32", "32GB", "32 GiB", "32g", "32768mb", " 32. Gi"])
 def test_sizes_as_people_type_them(plan, tmp_path, text):
     (tmp_path / "config.json").write_text(json.dumps(config_of(QWEN) | {"num_hidden_layers": 1}))
     figures = plan(tmp_path, gpu_memory=text, ram="1.5 TB", bandwidth="80GB/s")

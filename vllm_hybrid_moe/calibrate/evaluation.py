@@ -18,7 +18,7 @@ from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import Experts
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
-from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.paths import cache_folder
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import Usage
 

@@ -18,7 +18,7 @@ from vllm_hybrid_moe.capacity.sizes import GIB, as_sold
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.library import instruction_set, instruction_sets
 from vllm_hybrid_moe.native.team import bind_memory
-from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.paths import cache_folder
 
 ROOT = Path("/")
 PACKAGES = ("vllm", "torch", "triton", "ray", "transformers", "gguf")

@@ -12,7 +12,7 @@ from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.cli.options import positive
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.cache_entries import FREE, Entry, list_entries, remove
-from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.paths import cache_folder
 
 DAY = 24 * 3600
 

@@ -2,8 +2,8 @@
 
 import argparse
 import logging
-import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from vllm_hybrid_moe.capacity import probing
 from vllm_hybrid_moe.capacity.hardware import (
@@ -18,22 +18,24 @@ from vllm_hybrid_moe.capacity.hardware import (
     Rates,
 )
 from vllm_hybrid_moe.cli.options import count
-from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.config import Settings, parse_size, prefixed
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import numa_nodes, total_memory, usable_cores
 
 logger = logging.getLogger(__name__)
 
-_QUANTITY = re.compile(r"(\d+\.?\d*|\.\d+) *(?:([mgt])(?:i?b?|flops?|macs?))?(?:/s)?")
 # Of the usual unit: anything beyond was surely given in another.
 _LARGEST = 1e6
 
 
 def _quantity(step: int, usual: str, example: str, factor: float = 1) -> Callable[[str], int]:
+    units = prefixed(step, "", "i", "b", "ib", "flop", "flops", "mac", "macs")
+    units[""] = units[usual]
+
     def parse(text: str) -> int:
-        if match := _QUANTITY.fullmatch(text.strip().lower()):
-            value, unit = (step ** ("mgt".index(p) + 2) for p in (match[2] or usual, usual))
-            if 0 < (value := float(match[1]) * value) < _LARGEST * unit:
+        with suppress(ValueError):
+            value = parse_size(text.strip().lower().removesuffix("/s"), units)
+            if 0 < value < _LARGEST * units[usual]:
                 return max(1, round(value * factor))
         raise argparse.ArgumentTypeError(f"{text!r} is not a figure such as {example}")
 

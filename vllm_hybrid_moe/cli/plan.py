@@ -23,8 +23,8 @@ from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
 from vllm_hybrid_moe.config import SECTION, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule
-from vllm_hybrid_moe.pack.store import cache_folder, open_pack
-from vllm_hybrid_moe.paths import expanded
+from vllm_hybrid_moe.pack.store import open_pack
+from vllm_hybrid_moe.paths import cache_folder, expanded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
