@@ -3,7 +3,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -52,23 +51,24 @@ def test_a_profile_as_people_save_it(load, encoding):
     [
         ({"format": 2, "news": []}, "has format 2.*Upgrade"),
         ({"format": True}, "in format, True"),
-        ({"format": 0}, "no format 0"),
+        ({"format": 0}, "in format, 0.0 should be 1 or more"),
         ({"theta": float("nan")}, "in theta, nan"),
-        ({"alpha": "inf"}, "in alpha, 'inf'"),
+        ({"alpha": "inf"}, "in alpha, inf"),
         ({"omega": 10**400}, "in omega, inf"),
         ({"beta": {"1": -1}}, r"in beta\[1\], -1"),
-        ({"beta": {"1": 1, "1.0": 1}}, "gives 1 twice"),
-        ({"beta": {"1.5": 1}}, "'1.5' is not a whole"),
-        ({"theta": "0,5"}, "'0,5' is not a number"),
+        ({"beta": {"1": 1, "1.0": 1}}, "in beta, .* should give each layer once"),
+        ({"beta": {"1.5": 1}}, "'1.5' should be a whole"),
+        ({"precision_weights": {"3": [1, None]}}, r"in precision_weights\[3\]\[1\], None"),
+        ({"theta": "0,5"}, "'0,5' should be a valid number"),
         ({"drift_limit": 7}, "from 0 to 1\\."),
         ({"omaga": 1}, "did you mean omega"),
         ({"Theta": 1}, "'theta' twice"),
-        ({"block_factors": {"1": [2, 1]}}, "does not ascend"),
-        ({"width_weights": {"1": "123"}}, "not a list"),
-        ({"frequencies": {"1": [0, 0, 0]}}, "nothing above 0"),
-        ({"tiers": {"1": ["HHH", "HxH", "HHH"]}}, r"tiers\[1\] is not a square"),
-        ({"tiers": {"1": ["HH"]}}, "not a square"),
-        (b'{"format": 1, "pack": "abc"}', "lacks alpha"),
+        ({"block_factors": {"1": [2, 1]}}, r"block_factors\[1\], .* should ascend"),
+        ({"width_weights": {"1": "123"}}, r"width_weights\[1\], '123' should be a list"),
+        ({"frequencies": {"1": [0, 0, 0]}}, "should have a value above 0"),
+        ({"tiers": {"1": ["HHH", "HxH", "HHH"]}}, r"tiers\[1\], .* should be a square"),
+        ({"tiers": {"1": ["HH"]}}, "should be a square"),
+        (b'{"format": 1, "pack": "abc"}', "lacks theta"),
         (b"[]", "not an object"),
         (codecs.BOM_UTF8, "not JSON"),
         (b"\x89PNG\r\n", "not JSON"),
@@ -118,8 +118,8 @@ def test_a_profile_may_leave_out_a_prediction_layer(load):
 
 def test_fuzzed_profiles_work_or_are_refused_within_caps_on_memory_and_time(tmp_path):
     command = [sys.executable, "-m", profiles.__name__, tmp_path / "profile.json", "2000"]
-    tests = Path(profiles.__file__).parents[1]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": tests}, capture_output=True)
+    paths = os.pathsep.join(sys.path)
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     worked, refused = map(int, done.stdout.split())
     assert worked > 60 and refused > 1000

@@ -8,9 +8,8 @@ from typing import Self
 
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Rule
-from vllm_hybrid_moe.routing.profile_reader import FORMAT_VERSION, read_fields
 
-PROFILE_FILE = "profile.json"
+PROFILE_FILE, FORMAT_VERSION = "profile.json", 1
 
 ByLayer = dict[int, tuple[float, ...]]
 
@@ -73,4 +72,7 @@ class Profile:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        return cls(**read_fields(path))
+        # It needs pydantic, which the core runs without.
+        from vllm_hybrid_moe.routing.profile_reader import read_fields
+
+        return cls(**read_fields(path, FORMAT_VERSION))

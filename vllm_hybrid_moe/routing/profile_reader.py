@@ -3,108 +3,82 @@
 import difflib
 import json
 import reprlib
+from collections import Counter
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Required, TypeVar
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, FailFast, Field, TypeAdapter, WrapValidator
+from typing_extensions import TypedDict
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.routing.tiers import LETTERS
 
-FORMAT_VERSION = 1
 # Enough for 100 layers of 768 experts. Parsing costs about 100 bytes of memory for each value.
 MAX_BYTES, MAX_VALUES = 2**26, 2**19
-# The product of four still fits a float32.
-LARGEST_NUMBER = 1e9
-
-_shown = reprlib.repr
-# Takes a value and its name, and raises ValueError.
-Reader = Callable[[Any, str], Any]
 
 
-def _number(value: Any, name: str, most: float = LARGEST_NUMBER) -> float:
-    try:
-        if not isinstance(value, bool) and 0 <= (number := float(value)) <= most:
-            return number
-    except (TypeError, ValueError):
-        pass
-    raise ValueError(f"in {name}, {_shown(value)} is not a number from 0 to {most:g}")
+def _must(claim: str, holds: Callable[[Any], bool]) -> AfterValidator:
+    def check(value: Any) -> Any:
+        if not holds(value):
+            raise ValueError(f"should {claim}")
+        return value
 
-
-def _whole(value: Any, name: str) -> int:
-    if not (number := _number(value, name)).is_integer():
-        raise ValueError(f"in {name}, {_shown(value)} is not a whole number")
-    return int(number)
-
-
-def _typed(kind: type, words: str, value: Any, name: str) -> Any:
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} is {_shown(value)}, and not {words}")
-    return value
-
-
-_text = partial(_typed, str, "text")
-_list = partial(_typed, list, "a list")
-_object = partial(_typed, dict, "an object")
-
-
-def _fingerprint(value: Any, name: str) -> str:
-    return _text(value, name).strip().lower()[:64]
-
-
-def _numbers(value: Any, name: str) -> tuple[float, ...]:
-    return tuple(_number(item, name) for item in _list(value, name))
-
-
-def _ascending(value: Any, name: str) -> tuple[float, ...]:
-    if list(numbers := _numbers(value, name)) != sorted(numbers):
-        raise ValueError(f"{name} does not ascend")
-    return numbers
-
-
-def _frequencies(value: Any, name: str) -> tuple[float, ...]:
-    if not any(numbers := _numbers(value, name)):
-        raise ValueError(f"{name} has nothing above 0")
-    return numbers
-
-
-def _tier_rows(value: Any, name: str) -> tuple[str, ...]:
-    rows = tuple(_text(row, f"a row of {name}") for row in _list(value, name))
-    if not rows or any(len(row) != len(rows) or row.strip(LETTERS) for row in rows):
-        raise ValueError(f"{name} is not a square of the letters {', '.join(LETTERS)}")
-    return rows
-
-
-def _by_layer(read: Reader, value: Any, name: str) -> dict[int, Any]:
-    items = ((_whole(key, f"the layers of {name}"), v) for key, v in _object(value, name).items())
-    return _once_each([(layer, read(item, f"{name}[{layer}]")) for layer, item in items])
+    return AfterValidator(check)
 
 
 def _once_each(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    values = {}
-    for key, value in pairs:
-        if key in values:
-            raise ValueError(f"it gives {_shown(key)} twice")
-        values[key] = value
+    if len(values := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it gives {reprlib.repr(key)} twice")
     return values
 
 
-_REQUIRED: dict[str, Reader] = {
-    "pack": _fingerprint,
-    "theta": _number,
-    "alpha": _number,
-    "beta": partial(_by_layer, _number),
-}
-_READERS: dict[str, Reader] = _REQUIRED | {
-    "omega": _number,
-    "block_factors": partial(_by_layer, _ascending),
-    "precision_weights": partial(_by_layer, _numbers),
-    "width_weights": partial(_by_layer, _numbers),
-    "frequencies": partial(_by_layer, _frequencies),
-    "drift_limit": partial(_number, most=1),
-    "tiers": partial(_by_layer, _tier_rows),
-    "note": _text,
-}
+def _unquoted(value: Any) -> Any:
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
+def _each_layer_once(table: Any, read: Callable[[Any], Any]) -> Any:
+    if len(layers := read(table)) < len(table):
+        raise ValueError("should give each layer once")
+    return layers
+
+
+def _is_tier_table(rows: tuple[str, ...]) -> bool:
+    return bool(rows) and all(len(row) == len(rows) and not row.strip(LETTERS) for row in rows)
+
+
+_T = TypeVar("_T")
+# The product of four still fits a float32.
+_Number = Annotated[float, Field(strict=True, ge=0, le=1e9), BeforeValidator(_unquoted)]
+_Whole = Annotated[_Number, _must("be a whole number", float.is_integer), AfterValidator(int)]
+_List = Annotated[tuple[_T, ...], FailFast()]
+_ByLayer = Annotated[dict[_Whole, _T], FailFast(), WrapValidator(_each_layer_once)]
+_Ascending = Annotated[_List[_Number], _must("ascend", lambda row: list(row) == sorted(row))]
+_Tiers = Annotated[_List[str], _must(f"be a square of the letters {LETTERS}", _is_tier_table)]
+
+
+class _Version(TypedDict):
+    format: Annotated[_Whole, _must("be 1 or more", bool)]
+
+
+class _Fields(TypedDict, total=False):
+    pack: Required[Annotated[str, AfterValidator(lambda text: text.strip().lower()[:64])]]
+    theta: Required[_Number]
+    alpha: Required[_Number]
+    beta: Required[_ByLayer[_Number]]
+    omega: _Number
+    block_factors: _ByLayer[_Ascending]
+    precision_weights: _ByLayer[_List[_Number]]
+    width_weights: _ByLayer[_List[_Number]]
+    frequencies: _ByLayer[Annotated[_List[_Number], _must("have a value above 0", any)]]
+    drift_limit: Annotated[_Number, _must("be from 0 to 1", lambda limit: limit <= 1)]
+    tiers: _ByLayer[_Tiers]
+    note: str
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -122,29 +96,39 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ValueError("it is nested too deeply") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"it is not JSON ({error})") from None
-    return _once_each([(key.strip().lower(), v) for key, v in _object(values, "it").items()])
+    if not isinstance(values, dict):
+        raise ValueError("it is not an object")
+    return _once_each([(key.strip().lower(), value) for key, value in values.items()])
 
 
-def read_fields(path: Path) -> dict[str, Any]:
+def _validate(kind: type, values: dict[str, Any]) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+    name, *places = (str(part)[:20] for part in fault["loc"] if part != "[key]")
+    if fault["type"] == "missing":
+        raise ValueError(f"it lacks {name}")
+    where = name + "".join(f"[{place}]" for place in places)
+    claim = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    claim = claim.replace("valid tuple", "list").replace("a valid dictionary", "an object")
+    raise ValueError(f"in {where}, {reprlib.repr(fault['input'])} {claim}")
+
+
+def read_fields(path: Path, newest_format: int) -> dict[str, Any]:
     """The arguments of a Profile."""
     try:
-        values = _parse(path)
-        if "format" not in values:
-            raise ValueError("it lacks format")
-        if (version := _whole(values.pop("format"), "format")) > FORMAT_VERSION:
+        values, known = _parse(path), _Fields.__annotations__
+        if (version := _validate(_Version, values)["format"]) > newest_format:
             raise HybridMoEError(
                 f"The profile {path} has format {version}, and this release reads format "
-                f"{FORMAT_VERSION}. Upgrade vllm-hybrid-moe, or run `hybrid-moe tune` again."
+                f"{newest_format}. Upgrade vllm-hybrid-moe, or run `hybrid-moe tune` again."
             )
-        if not version:
-            raise ValueError("there is no format 0")
-        if unknown := values.keys() - _READERS.keys():
-            close = difflib.get_close_matches(min(unknown)[:64], _READERS, n=1)
+        if unknown := values.keys() - {"format", *known}:
+            close = difflib.get_close_matches(min(unknown)[:64], known, n=1)
             hint = f" (did you mean {close[0]}?)" if close else ""
-            raise ValueError(f"it has the unknown key {_shown(min(unknown))}{hint}")
-        if missing := _REQUIRED.keys() - values.keys():
-            raise ValueError(f"it lacks {min(missing)}")
-        return {name: _READERS[name](value, name) for name, value in values.items()}
+            raise ValueError(f"it has the unknown key {reprlib.repr(min(unknown))}{hint}")
+        return _validate(_Fields, values)
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise HybridMoEError(
