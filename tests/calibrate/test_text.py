@@ -20,6 +20,8 @@ SAVED_AS = {
     "utf-16 little, unmarked": CLEAN.encode("utf-16-le"),
     "utf-16 big, unmarked": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
+    "utf-32 big, marked": ("\ufeff" + CLEAN).encode("utf-32-be"),
+    "joined, from DOS": b"".join(f"{line}\r\n".encode("utf-8-sig") for line in LINES) + b"\x1a",
     "blank lines": ("\n" + CLEAN.replace("\n", "\n \t\n\n")).encode(),
     "no last line end": CLEAN.rstrip().encode(),
     "json lines": RECORDS.encode(),
@@ -36,6 +38,12 @@ def tokenizer():
 def test_every_way_of_saving_gives_the_clean_text(form, tokenizer, tmp_path):
     (path := tmp_path / "text.txt").write_bytes(SAVED_AS[form])
     assert read_text(path, tokenizer) == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf_16_need_not_start_with_ascii(encoding, tokenizer, tmp_path):
+    (path := tmp_path / "text.txt").write_bytes("мост и река\n".encode(encoding))
+    assert read_text(path, tokenizer) == "мост и река\n"
 
 
 def test_chats_go_through_the_template_with_their_tools(tokenizer, tmp_path):

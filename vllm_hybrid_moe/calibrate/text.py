@@ -1,6 +1,5 @@
 """Users' text files, however they were saved, as windows of tokens."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -14,21 +13,13 @@ from transformers import PreTrainedTokenizerBase
 
 from vllm_hybrid_moe.errors import HybridMoEError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 RECORD_FORMS = 'a string, {"text": "..."} or {"messages": [{"role": ..., "content": ...}]}'
 
 
 def _encoding(data: bytes) -> str:
-    for mark, encoding in MARKS.items():
-        if data.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):
+        return marked
     # Unmarked UTF-16 gives itself away by the zero half of each space and line end.
     even, odd = data[::2].count(0), data[1::2].count(0)
     if max(even, odd) > 4 * min(even, odd) + len(data) // 100:
