@@ -121,7 +121,7 @@ def instructions() -> Iterator[Finding]:
         (
             best == "scalar",
             "With no AVX2 or NEON dot products the experts are many times slower. In a virtual "
-            "machine, pass the host's CPU through (`-cpu host`).",
+            "machine, pass the real CPU through (`-cpu host`).",
         ),
     )
 

@@ -6,7 +6,7 @@ import numpy as np
 HALF_LIFE = 24.0
 # A newcomer must promise this many more hits a token than the base that it displaces.
 MIN_GAIN = 0.07
-# Bounds the host's work between two steps.
+# Bounds the CPU's work between two steps.
 MAX_SWAPS = 32
 
 

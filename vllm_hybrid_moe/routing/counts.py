@@ -1,4 +1,4 @@
-"""A layer's running counts: one flat int64 array, to which the host layer and the router add."""
+"""A layer's running counts: one flat int64 array, to which the CPU layer and the router add."""
 
 import math
 from typing import NamedTuple, Self
@@ -45,7 +45,7 @@ def expert_uses(couple_counts: np.ndarray) -> np.ndarray:
 
 
 def add_plan(flat: Tensor, plan: Plan, flags: Tensor) -> None:
-    """What the native code and the router kernel do, for tensors on the host."""
+    """What the native code and the router kernel do, in torch."""
     counts = Counts.of(flat.numpy())
     size, real = len(counts.uses), flags & TokenFlag.PADDING.value == 0
     experts, gates, critical, blocks = (field[real] for field in plan)

@@ -1,4 +1,4 @@
-"""Scoring and top-k on the host."""
+"""Scoring and top-k in torch."""
 
 from dataclasses import dataclass
 from typing import Literal
