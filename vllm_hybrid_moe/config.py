@@ -122,6 +122,7 @@ class Settings:
     remote_units: _Whole = 0
     routing_file: _File | None = None
     trace_file: _File | None = None
+    token_averaged: bool = False
 
     @classmethod
     def parse(cls, values: Any) -> Self:
@@ -142,6 +143,7 @@ class Settings:
             key = str(error.errors()[0]["loc"][0])
             forms = " or ".join(fault["msg"] for fault in error.errors() if fault["loc"][0] == key)
             forms = forms.replace("Input should be ", "").replace("'", '"')
+            forms = re.sub("a valid boolean.*", "true or false", forms)
             raise HybridMoEError(
                 f"The {SECTION} setting {key!r} cannot be {given[key]!r}. Use {forms}."
             ) from None

@@ -41,11 +41,11 @@ def test_config_alone_gives_the_sizes_of_the_tensors_and_the_pack(family, tmp_pa
     (built := build(family)).save_pretrained(tmp_path)
     checkpoint = Checkpoint(tmp_path)
     pack = open_pack(checkpoint, Settings())
-    planned = Model.from_config("model", checkpoint.config)
+    foreseen = Model.from_config("model", checkpoint.config)
     served = Model.of("model", checkpoint.config, built.config.to_dict(), checkpoint.shapes)
     # The checkpoint is in float32, and has the routers' biases too.
-    assert planned.dense.nbytes == pytest.approx(checkpoint.dense_bytes / 2, rel=0.01)
-    assert planned.dense == pytest.approx(served.dense, rel=0.01)
+    assert foreseen.dense.nbytes == pytest.approx(checkpoint.dense_bytes / 2, rel=0.01)
+    assert foreseen.dense == pytest.approx(served.dense, rel=0.01)
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()
     assert plan(tmp_path / "config.json")["ram"]["experts"] == pack.nbytes
@@ -71,7 +71,7 @@ def test_quantised_dense_layers_count_at_their_size(section, share):
     assert dense.body_bytes / dense.body / 2 == pytest.approx(share, abs=0.01)
 
 
-def test_the_gpu_is_filled_and_the_command_holds_what_was_planned(plan):
+def test_the_gpu_is_filled_and_the_command_holds_what_was_forecast(plan):
     figures = plan(QWEN, "--set", "critical=2", "--set", "recipe=2+2")
     assert sum(figures["gpu"].values()) == 24 * 2**30 and not figures["streamed_bytes"]
     words = shlex.split(figures["command"])
@@ -130,6 +130,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
         ({"num_attention_heads": "many"}, [], "cannot build"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         ({}, ["--set", "recipe=source"], "has neither"),
+        ({}, ["--set", "token_averaged=true"], "would change nothing"),
         ({}, ["--set", "critical=9"], "Use 0 to 8"),
         ({}, ["--set", "device_budget=100%", "--gpu-memory", "7"], "to spare"),
         ({}, ["--ram", "2", "--gpu-memory", "0"], "every expert on disk"),

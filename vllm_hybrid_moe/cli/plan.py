@@ -22,7 +22,7 @@ from vllm_hybrid_moe.cli import hardware
 from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
 from vllm_hybrid_moe.config import SECTION, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule
+from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule, with_averaging
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.paths import cache_folder, expanded
 
@@ -103,6 +103,8 @@ def run(args: argparse.Namespace) -> None:
         # A profile's thresholds mean nothing to gates that were drawn.
         if is_recorded and (profiled := [chosen[index] for index in family.layers]) != rules:
             rules, critical = profiled, "the folder's profile"
+    else:
+        with_averaging({0: rule}, family.top_k, settings)  # refuses what the server would
     simulator = forecast.simulator(_trace(name, args, forecast), rules)
     is_here = not (forecast.pack or args.ram or args.gpu_memory)
     figures = figures_of(forecast, simulator) | {

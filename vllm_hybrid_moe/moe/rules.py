@@ -63,6 +63,23 @@ def fixed_rule(top_k: int, settings: Settings) -> Rule:
     return Rule(count)
 
 
+def with_averaging(rules: dict[int, Rule], top_k: int, settings: Settings) -> dict[int, Rule]:
+    if not settings.token_averaged:
+        return rules
+    if top_k == 1:
+        raise HybridMoEError(
+            "`token_averaged` would change nothing, since a token of this model has one expert. "
+            "Leave it out."
+        )
+    if not any(0 < rule.prefill_threshold < math.inf for rule in rules.values()):
+        raise HybridMoEError(
+            "`token_averaged` would change nothing, since no threshold decides which experts are "
+            "critical. It needs a folder that `hybrid-moe prepare` calibrated, with `critical` at "
+            '"auto" and a `theta` above 0 in its profile.'
+        )
+    return {index: replace(rule, token_averaged=True) for index, rule in rules.items()}
+
+
 def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
     critical, width = settings.critical, settings.width
     rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.top_k, settings))
@@ -73,6 +90,7 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
         rules |= profile.rules()
         if critical != "auto":
             rules = {index: _with_count(rule, critical) for index, rule in rules.items()}
+    rules = with_averaging(rules, checkpoint.top_k, settings)
 
     if width == "tiers":
         if not profile or not profile.tiers:
