@@ -19,8 +19,6 @@ from vllm_hybrid_moe.triton_kernels.router import DeviceRouter
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLAGS = [0, *(flag.value for flag in TokenFlag), (TokenFlag.DECODE | TokenFlag.PADDING).value]
-# Irrational, so that no share lies on one, where rounding would decide.
-THRESHOLDS = st.integers(0, 20).map(lambda step: step / math.pi / 10)
 
 
 @cache
@@ -31,15 +29,21 @@ def layer_of(experts, blocks):
 @st.composite
 def cases(draw):
     def maybe(value, otherwise):
-        return value if draw(st.booleans()) else otherwise
+        return chance.choice([value, otherwise])
+
+    def threshold():
+        """Near the shares, and seldom on one, where rounding would decide."""
+        return chance.choice([0.0, math.inf, *[chance.uniform(0.3, 2) / top_k] * 8])
 
     def weights():
         return maybe(tuple((torch.rand(experts, generator=random) + 0.5).tolist()), ())
 
-    random = generator(draw(st.integers(0, 999)))
+    # Hypothesis favours the plainest values, which would leave most of the rule switched off.
+    chance = draw(st.randoms(use_true_random=True))
+    random = generator(chance.getrandbits(32))
     groups, members = draw(st.sampled_from([(1, 8), (1, 13), (2, 4), (3, 4), (4, 2), (4, 3)]))
     experts, top_groups = groups * members, draw(st.integers(1, groups))
-    top_k, blocks = draw(st.integers(1, min(8, top_groups * members))), draw(st.integers(1, 3))
+    top_k, blocks = chance.randint(1, min(8, top_groups * members)), draw(st.integers(1, 3))
     router = Router(
         top_k,
         scoring=draw(st.sampled_from(["softmax", "sigmoid"])),
@@ -51,20 +55,21 @@ def cases(draw):
     )
     tiers = torch.randint(3, (2 * experts**2,), generator=random)
     rule = Rule(
-        count=maybe(draw(st.integers(1, top_k)), 0),
-        prefill_threshold=draw(THRESHOLDS | st.just(math.inf)),
-        decode_threshold=draw(THRESHOLDS | st.just(math.inf)),
-        token_averaged=draw(st.booleans()),
-        width_thresholds=tuple(sorted(draw(st.lists(THRESHOLDS, max_size=blocks)))),
+        count=maybe(chance.randint(1, top_k), 0),
+        prefill_threshold=threshold(),
+        decode_threshold=threshold(),
+        token_averaged=maybe(True, False),
+        width_thresholds=tuple(sorted(threshold() for _ in range(chance.randint(0, blocks)))),
         precision_weights=weights(),
         width_weights=weights(),
         tiers=maybe(bytes(tiers.tolist()), b""),
     )
-    tokens = draw(st.sampled_from([40, 7, 1]))
-    flags = torch.tensor(FLAGS, dtype=torch.uint8)[
-        torch.randint(len(FLAGS), (tokens,), generator=random)
-    ]
-    logits = torch.randn(tokens, experts, generator=random)
+    tokens = chance.choice([40, 12, 12, 1])
+    kinds = torch.randint(len(FLAGS), (tokens,), generator=random)
+    flags = torch.tensor(FLAGS, dtype=torch.uint8)[kinds]
+    # Each kind of token has its own spread, so that a mean over the wrong ones shows.
+    spreads = 3 * torch.rand(len(FLAGS), 1, generator=random) ** 2
+    logits = spreads[kinds] * torch.randn(tokens, experts, generator=random)
     # Whole logits tie.
     return router, rule, blocks, maybe(logits.round(), logits), flags
 
