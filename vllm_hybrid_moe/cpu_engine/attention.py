@@ -19,8 +19,10 @@ from vllm_hybrid_moe.cpu_engine.layers import processor_for
 from vllm_hybrid_moe.cpu_engine.native import ops
 from vllm_hybrid_moe.cpu_engine.native.steps import PANEL, WIDEST_HEAD
 from vllm_hybrid_moe.cpu_engine.platform import refuse
+from vllm_hybrid_moe.plugin.patching import overriding
 
 
+@overriding()
 class CpuEngineAttentionBackend(AttentionBackend):
     supported_dtypes: ClassVar = [torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto"]
@@ -62,6 +64,7 @@ class _Metadata(ops.Sequences):
     """Unlike a bare tuple, it takes the attribute that vLLM sets for attention in chunks."""
 
 
+@overriding("__init__")
 class SequencesBuilder(AttentionMetadataBuilder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], config: VllmConfig, device: torch.device
@@ -80,6 +83,7 @@ class SequencesBuilder(AttentionMetadataBuilder):
         )
 
 
+@overriding("__init__")
 class CpuEngineAttention(AttentionImpl):
     def __init__(
         self,

@@ -1,6 +1,6 @@
-"""The ops of `vllm._cpu_ops` that lay out a step. Each is named as there, with `_cpu` added.
+"""The ops of `vllm._cpu_ops` that lay out a step. The parameters are vLLM's.
 
-`slots` maps a request's place in the batch to its row in the runner's state.
+`idx_mapping` maps a request's place in the batch to its slot in the runner's state.
 """
 
 from collections.abc import Iterator
@@ -10,16 +10,20 @@ import torch
 from torch import Tensor
 
 
-def _spans(slots: Tensor, query_starts: Tensor) -> Iterator[tuple[int, int, int]]:
-    starts = query_starts.tolist()
-    return zip(slots.tolist(), starts, starts[1:], strict=False)
+def _spans(idx_mapping: Tensor, query_start_loc: Tensor) -> Iterator[tuple[int, int, int]]:
+    starts = query_start_loc.tolist()
+    return zip(idx_mapping.tolist(), starts, starts[1:], strict=False)
 
 
 def gather_block_table(
-    table: Tensor, output: Tensor, slots: Tensor, block_counts: Tensor, padded_requests: int
+    block_table: Tensor,
+    output: Tensor,
+    idx_mapping: Tensor,
+    num_blocks: Tensor,
+    num_reqs_padded: int,
 ) -> None:
-    source, target, counts = table.numpy(), output.numpy(), block_counts.numpy()
-    for row, slot in enumerate(slots.tolist()):
+    source, target, counts = block_table.numpy(), output.numpy(), num_blocks.numpy()
+    for row, slot in enumerate(idx_mapping.tolist()):
         target[row, : counts[slot]] = source[slot, : counts[slot]]
 
 
@@ -32,10 +36,14 @@ def prepare_prefill_inputs(*_: object) -> None:
 
 
 def prepare_pos_seq_lens(
-    slots: Tensor, query_starts: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    num_computed_tokens: Tensor,
+    pos: Tensor,
+    seq_lens: Tensor,
 ) -> None:
-    past, all_positions, all_lengths = computed.numpy(), positions.numpy(), lengths.numpy()
-    for row, (slot, start, end) in enumerate(_spans(slots, query_starts)):
+    past, all_positions, all_lengths = num_computed_tokens.numpy(), pos.numpy(), seq_lens.numpy()
+    for row, (slot, start, end) in enumerate(_spans(idx_mapping, query_start_loc)):
         all_lengths[row] = length = past[slot] + end - start
         all_positions[start:end] = np.arange(past[slot], length)
 
@@ -44,57 +52,65 @@ def prepare_mrope_positions(
     positions: Tensor,
     prefill_positions: Tensor,
     prefill_delta: Tensor,
-    slots: Tensor,
-    query_starts: Tensor,
-    prefill_lengths: Tensor,
-    computed: Tensor,
+    idx_mapping: Tensor,
+    query_start_loc: Tensor,
+    prefill_lens: Tensor,
+    num_computed_tokens: Tensor,
 ) -> None:
     axes = len(positions)
-    for slot, start, end in _spans(slots, query_starts):
-        past = int(computed[slot])
-        if past < prefill_lengths[slot]:
+    for slot, start, end in _spans(idx_mapping, query_start_loc):
+        past = int(num_computed_tokens[slot])
+        if past < prefill_lens[slot]:
             own = prefill_positions.view(-1, axes, prefill_positions.shape[-1])[slot]
             positions[:, start:end] = own[:, past : past + end - start]
         else:
             positions[:, start:end] = torch.arange(end - start) + past + prefill_delta[slot]
 
 
-def combine_sampled_and_draft_tokens(
-    input_ids: Tensor, slots: Tensor, last_sampled: Tensor, query_starts: Tensor, *_: object
+def rows_with_logits(
+    input_ids: Tensor,
+    idx_mapping: Tensor,
+    last_sampled_tokens: Tensor,
+    query_start_loc: Tensor,
+    *_: object,
 ) -> Tensor:
-    """Only finds the rows that need logits: see `prepare_prefill_inputs`."""
-    return torch.from_numpy(query_starts.numpy()[1:].astype(np.int64) - 1)
+    """No token needs combining: see `prepare_prefill_inputs`."""
+    return torch.from_numpy(query_start_loc.numpy()[1:].astype(np.int64) - 1)
 
 
 def get_prompt_logprobs_token_ids(
-    tokens: int, query_starts: Tensor, slots: Tensor, computed: Tensor, history: Tensor
+    num_tokens: int,
+    query_start_loc: Tensor,
+    idx_mapping: Tensor,
+    num_computed_tokens: Tensor,
+    all_token_ids: Tensor,
 ) -> Tensor:
-    targets = torch.zeros(tokens, dtype=torch.int64)
-    for slot, start, end in _spans(slots, query_starts):
-        following = history[slot, int(computed[slot]) + 1 :][: end - start]
+    targets = torch.zeros(num_tokens, dtype=torch.int64)
+    for slot, start, end in _spans(idx_mapping, query_start_loc):
+        following = all_token_ids[slot, int(num_computed_tokens[slot]) + 1 :][: end - start]
         targets[start : start + len(following)] = following
     return targets
 
 
 def post_update(
-    slots: Tensor,
-    computed: Tensor,
-    last_sampled: Tensor,
-    output_counts: None,
-    sampled: Tensor,
-    sampled_counts: Tensor,
-    rejected_counts: Tensor,
-    query_starts: Tensor | None,
-    history: Tensor,
-    lengths: Tensor,
+    idx_mapping: Tensor,
+    num_computed_tokens: Tensor,
+    last_sampled_tokens: Tensor,
+    output_bin_counts: None,
+    sampled_tokens: Tensor,
+    num_sampled: Tensor,
+    num_rejected: Tensor,
+    query_start_loc: Tensor | None,
+    all_token_ids: Tensor,
+    total_len: Tensor,
 ) -> None:
-    all_tokens, all_lengths, past = history.numpy(), lengths.numpy(), computed.numpy()
-    starts = None if query_starts is None else query_starts.tolist()
-    results = (part.tolist() for part in (slots, sampled, sampled_counts, rejected_counts))
-    for row, (slot, tokens, count, rejected) in enumerate(zip(*results, strict=True)):
+    history, lengths, past = all_token_ids.numpy(), total_len.numpy(), num_computed_tokens.numpy()
+    starts = None if query_start_loc is None else query_start_loc.tolist()
+    sampled, counts, rejected = sampled_tokens.tolist(), num_sampled.tolist(), num_rejected.tolist()
+    for row, slot in enumerate(idx_mapping.tolist()):
         if slot < 0:
             continue
-        room = all_tokens[slot, all_lengths[slot] :][:count]
-        room[:] = tokens[: len(room)]
-        all_lengths[slot] += len(room)
-        past[slot] += (starts[row + 1] - starts[row] if starts else 0) - rejected
+        room = history[slot, lengths[slot] :][: counts[row]]
+        room[:] = sampled[row][: len(room)]
+        lengths[slot] += len(room)
+        past[slot] += (starts[row + 1] - starts[row] if starts else 0) - rejected[row]

@@ -2,15 +2,13 @@
 
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from vllm import ir
 from vllm.config import VllmConfig
 from vllm.ir.op import IrOpImpl
-from vllm.model_executor.layers import utils, vocab_parallel_embedding
-from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.rotary_embedding import DeepseekScalingRotaryEmbedding
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     ParallelLMHead,
@@ -41,7 +39,7 @@ def processor_for(config: VllmConfig) -> Processor:
 
 
 class NativeLayers:
-    """Build and load the model under `patches`, then `adopt` it."""
+    """Build and load the model under the patches for loading, then `adopt` it."""
 
     def __init__(self, config: VllmConfig) -> None:
         method = config.model_config.quantization
@@ -52,28 +50,15 @@ class NativeLayers:
         self._source_dtype = source if source in STORAGE else torch.float32
         self._arena = WeightArena(self._on)
 
-    def patches(self) -> list[Any]:
-        """What must hold while the model is built and loaded."""
-        prepare = "dispatch_cpu_unquantized_gemm"
-        return [
-            patch.object(utils, prepare, self._prepare_linear),
-            patch.object(vocab_parallel_embedding, prepare, self._prepare_linear),
-            self._create_in_source_dtype(UnquantizedLinearMethod),
-            self._create_in_source_dtype(UnquantizedEmbeddingMethod),
-        ]
-
-    def _create_in_source_dtype(self, method: Any) -> Any:
+    def create_weights(
+        self, original: Any, method: Any, layer: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
         """Activations are fp32, but large weights need not take twice their size."""
-        original = method.create_weights
+        if not _is_router(layer):
+            kwargs["params_dtype"] = self._source_dtype
+        original(method, layer, *args, **kwargs)
 
-        def create_weights(method: Any, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
-            if not _is_router(layer):
-                kwargs["params_dtype"] = self._source_dtype
-            original(method, layer, *args, **kwargs)
-
-        return patch.object(method, "create_weights", create_weights)
-
-    def _prepare_linear(self, layer: Any, remove_weight: bool) -> None:
+    def prepare_linear(self, layer: Any, remove_weight: bool) -> None:
         weight = layer.weight.detach()
         if weight.ndim != 2:
             return

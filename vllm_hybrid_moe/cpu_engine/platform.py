@@ -10,6 +10,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm_hybrid_moe.cpu_engine.quantisation import drop_checkpoint_quantisation
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import nvidia_gpus, total_memory
+from vllm_hybrid_moe.plugin.patching import is_hybrid, overriding
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -19,6 +20,7 @@ logger = init_logger(f"vllm.{__name__}")
 BLOCK_SIZE = 16
 
 
+@overriding()
 class CpuEnginePlatform(CpuPlatform):
     # Ray's executor places workers by logical GPUs, and knows no custom resource.
     ray_device_key = "GPU"
@@ -38,26 +40,27 @@ class CpuEnginePlatform(CpuPlatform):
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
     @classmethod
-    def apply_config_platform_defaults(cls, config: "VllmConfig") -> None:
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        drop_checkpoint_quantisation(config)
-        config.compilation_config.mode = CompilationMode.NONE
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
-        config.compilation_config.custom_ops = ["none"]
-        config.kernel_config.enable_jit_warmup = False
-        config.scheduler_config.async_scheduling = False
-        if model := config.model_config:
+        drop_checkpoint_quantisation(vllm_config)
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+        vllm_config.compilation_config.custom_ops = ["none"]
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.scheduler_config.async_scheduling = False
+        if model := vllm_config.model_config:
             model.dtype = torch.float32
             if model.original_max_model_len is None:
                 model.original_max_model_len = -1  # as long as fits the KV cache
 
     @classmethod
-    def check_and_update_config(cls, config: "VllmConfig") -> None:
-        if config.parallel_config.worker_cls == "auto":
-            config.parallel_config.worker_cls = "vllm_hybrid_moe.cpu_engine.worker.CpuEngineWorker"
-        config.parallel_config.disable_custom_all_reduce = True
-        if config.model_config is None:
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "vllm_hybrid_moe.cpu_engine.worker.CpuEngineWorker"
+        parallel.disable_custom_all_reduce = True
+        if vllm_config.model_config is None:
             return
         if gpus := nvidia_gpus():
             logger.warning_once(
@@ -66,16 +69,16 @@ class CpuEnginePlatform(CpuPlatform):
                 "`--gpus all`.",
                 ", ".join(gpus),
             )
-        if config.model_config.is_moe and config.kernel_config.moe_backend != "hybrid":
+        if vllm_config.model_config.is_moe and not is_hybrid(vllm_config):
             raise HybridMoEError(
                 "No GPU was found, and vLLM's own MoE layers need one. Pass `--moe-backend hybrid`."
             )
-        refuse(_unsupported_features(config))
+        refuse(_unsupported_features(vllm_config))
 
     @classmethod
-    def update_block_size_for_backend(cls, config: "VllmConfig") -> None:
-        if not config.cache_config.user_specified_block_size:
-            config.cache_config.block_size = BLOCK_SIZE
+    def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
+        if not vllm_config.cache_config.user_specified_block_size:
+            vllm_config.cache_config.block_size = BLOCK_SIZE
 
     @classmethod
     def get_attn_backend_cls(

@@ -1,8 +1,9 @@
 """Running a model's whole forward pass, for any batch, as one native call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from vllm.sequence import IntermediateTensors
 from vllm_hybrid_moe.cpu_engine.attention import CpuEngineAttentionBackend
 from vllm_hybrid_moe.cpu_engine.layers import processor_for
 from vllm_hybrid_moe.cpu_engine.native import ops
-from vllm_hybrid_moe.cpu_engine.native.processor import NotReplayable
+from vllm_hybrid_moe.cpu_engine.native.processor import NotReplayable, Processor
 from vllm_hybrid_moe.cpu_engine.native.recording import Recording
 from vllm_hybrid_moe.cpu_engine.runner import CpuEngineRunner
-from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
+from vllm_hybrid_moe.plugin.method import HybridMethod
 
 logger = init_logger(f"vllm.{__name__}")
 
@@ -29,6 +30,20 @@ def _tensors(output: Output | None) -> list[Tensor]:
     if output is None:
         return []
     return [output] if isinstance(output, Tensor) else list(output.tensors.values())
+
+
+@contextmanager
+def _experts_as_ops(model: torch.nn.Module, on: Processor) -> Iterator[None]:
+    """A recording would not see a layer's own call to the pool."""
+    methods = (getattr(module, "quant_method", None) for module in model.modules())
+    layers = {m: m.moe_layer for m in methods if isinstance(m, HybridMethod) and m.is_monolithic}
+    for method, layer in layers.items():
+        method.moe_layer = partial(ops.run_experts, on, layer.address)
+    try:
+        yield
+    finally:
+        for method, layer in layers.items():
+            method.moe_layer = layer
 
 
 class Replay:
@@ -69,12 +84,9 @@ class Replay:
         if served := getattr(runner.model, "hybrid_moe", None):
             varying.append(served.flags)
 
-        def run_experts(layer: CpuMoELayer, *tensors: Tensor) -> Tensor:
-            return ops.run_experts(on, layer.address, *tensors)
-
         with (
             set_forward_context(sequences, runner.vllm_config, num_tokens=tokens),
-            patch.object(CpuMoELayer, "__call__", run_experts),
+            _experts_as_ops(runner.model, on),
             Recording(on, tokens, varying, execute) as recording,
         ):
             return recording, self._forward(**inputs)

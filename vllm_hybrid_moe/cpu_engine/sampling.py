@@ -11,17 +11,18 @@ def _weights(logits: np.ndarray) -> np.ndarray:
 
 def sample(
     logits: Tensor,
-    slots: Tensor,
-    temperatures: Tensor,
+    expanded_idx_mapping: Tensor,
+    temperature: Tensor,
     seeds: Tensor,
     positions: Tensor,
     apply_temperature: bool,
     *_: object,
 ) -> Tensor:
     """A draw depends on the seed and the position alone, and not on the rest of the batch."""
-    all_temperatures, all_seeds = temperatures.numpy(), seeds.numpy().view(np.uint64)
+    all_temperatures, all_seeds = temperature.numpy(), seeds.numpy().view(np.uint64)
     tokens = []
-    for row, slot, position in zip(logits.numpy(), slots.tolist(), positions.tolist(), strict=True):
+    slots = expanded_idx_mapping.tolist()
+    for row, slot, position in zip(logits.numpy(), slots, positions.tolist(), strict=True):
         if all_temperatures[slot] == 0:
             tokens.append(row.argmax())
             continue
@@ -33,15 +34,13 @@ def sample(
     return torch.from_numpy(np.array(tokens, np.int64))
 
 
-def apply_top_k_top_p(
-    logits: Tensor, top_k: Tensor | None, top_p: Tensor | None, has_topp_only_rows: bool = False
-) -> Tensor:
+def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_: object) -> Tensor:
     """In place. Sorting values without their indices is ten times as fast as torch's sort."""
-    if top_k is None and top_p is None:
+    if k is None and p is None:
         return logits
     rows, vocabulary = logits.shape
-    counts = [vocabulary] * rows if top_k is None else top_k.tolist()
-    shares = [1.0] * rows if top_p is None else top_p.tolist()
+    counts = [vocabulary] * rows if k is None else k.tolist()
+    shares = [1.0] * rows if p is None else p.tolist()
     for row, count, share in zip(logits.numpy(), counts, shares, strict=True):
         if count >= vocabulary and share >= 1:
             continue
@@ -55,32 +54,33 @@ def apply_top_k_top_p(
 
 def apply_logit_bias(
     logits: Tensor,
-    slots: Tensor,
+    expanded_idx_mapping: Tensor,
     positions: Tensor,
-    allowed_counts: Tensor,
-    allowed_ids: Tensor,
-    bias_counts: Tensor,
-    bias_ids: Tensor,
-    biases: Tensor,
-    least_lengths: Tensor,
-    stop_counts: Tensor,
-    may_restore_stops: Tensor,
-    stop_ids: Tensor,
+    num_allowed_token_ids: Tensor,
+    allowed_token_ids: Tensor,
+    num_logit_bias: Tensor,
+    logit_bias_token_ids: Tensor,
+    logit_bias: Tensor,
+    min_lens: Tensor,
+    num_stop_token_ids: Tensor,
+    restore_when_all_masked: Tensor,
+    stop_token_ids: Tensor,
     *_: object,
 ) -> None:
-    for row, slot, position in zip(logits.numpy(), slots.tolist(), positions.tolist(), strict=True):
-        if len(allowed := allowed_ids[slot, : allowed_counts[slot]].numpy()):
+    slots = expanded_idx_mapping.tolist()
+    for row, slot, position in zip(logits.numpy(), slots, positions.tolist(), strict=True):
+        if len(allowed := allowed_token_ids[slot, : num_allowed_token_ids[slot]].numpy()):
             kept = row[allowed]
             row[:] = -np.inf
             row[allowed] = kept
-        count = bias_counts[slot]
-        row[bias_ids[slot, :count].numpy()] += biases[slot, :count].numpy()
-        if position + 1 < least_lengths[slot]:
-            stops = stop_ids[slot, : stop_counts[slot]].numpy()
+        count = num_logit_bias[slot]
+        row[logit_bias_token_ids[slot, :count].numpy()] += logit_bias[slot, :count].numpy()
+        if position + 1 < min_lens[slot]:
+            stops = stop_token_ids[slot, : num_stop_token_ids[slot]].numpy()
             kept = row[stops]
             row[stops] = -np.inf
             # A grammar that has ended leaves nothing else to sample.
-            if may_restore_stops[slot] and row.max() == -np.inf:
+            if restore_when_all_masked[slot] and row.max() == -np.inf:
                 row[stops] = kept
 
 

@@ -14,8 +14,10 @@ from vllm_hybrid_moe.cpu_engine.replay import install_replay
 from vllm_hybrid_moe.cpu_engine.runner import CpuEngineRunner
 from vllm_hybrid_moe.machine import total_memory
 from vllm_hybrid_moe.plugin.neighbours import take_own_cores, workers_here
+from vllm_hybrid_moe.plugin.patching import overriding
 
 
+@overriding("step_seconds")
 class CpuEngineWorker(Worker):
     def _validate_triton(self) -> None:
         """This runner needs none."""
@@ -29,7 +31,10 @@ class CpuEngineWorker(Worker):
         )
         take_own_cores(self.vllm_config)
         set_random_seed(self.model_config.seed)
-        self.model_runner = CpuEngineRunner(self.vllm_config, self.device)
+        self.model_runner = self._make_model_runner()
+
+    def _make_model_runner(self) -> CpuEngineRunner:
+        return CpuEngineRunner(self.vllm_config, self.device)
 
     def determine_available_memory(self) -> int:
         if size := self.cache_config.kv_cache_memory_bytes:

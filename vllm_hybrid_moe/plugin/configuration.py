@@ -27,7 +27,7 @@ def settings_for(vllm_config: Any) -> Settings:
     return settings
 
 
-def engine_for(vllm_config: Any) -> DeviceSpec | None:
+def device_for(vllm_config: Any) -> DeviceSpec | None:
     """None if the pool does everything, as it does with no GPU unless a budget is given."""
     budget = settings_for(vllm_config).device_budget
     device: Device

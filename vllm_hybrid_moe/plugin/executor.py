@@ -12,10 +12,9 @@ from threading import Thread
 from typing import Any
 
 from vllm.platforms import current_platform
-from vllm.v1.executor import UniProcExecutor
 
 from vllm_hybrid_moe.native.channel import FAILURES, Channel, Status
-from vllm_hybrid_moe.plugin.patching import is_hybrid, wrap
+from vllm_hybrid_moe.plugin.worker_cls import on_top_of
 from vllm_hybrid_moe.pool.cluster import start_ray_for_workers
 
 logger = logging.getLogger(__name__)
@@ -24,44 +23,36 @@ LOOK_SECONDS = 0.5
 ORDERLY_EXIT_SECONDS = 20
 
 
-def before_executor(config: Any) -> None:
-    _watch_process()
+def before_start(config: Any) -> None:
+    _watch_server()
     parallel = config.parallel_config
+    parallel.worker_cls = on_top_of(parallel.worker_cls)
     if parallel.distributed_executor_backend == "ray":
         logical_gpus = parallel.world_size if current_platform.is_cpu() else None
         start_ray_for_workers(logical_gpus, parallel.ray_runtime_env)
-        _unname_ray_queues()
     elif parallel.nnodes == 1 and parallel.distributed_executor_backend in ("uni", "mp"):
         # Gloo listens on the address of the machine's name, even for a group of one.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
+def after_start(executor: Any) -> None:
+    # vLLM kills its Ray workers at every stop, and each would leave its queue in /dev/shm.
+    if executor.parallel_config.distributed_executor_backend == "ray":
+        for buffer in filter(None, (queue.buffer for queue in executor.response_mqs)):
+            Path("/dev/shm", buffer.shared_memory.name).unlink(missing_ok=True)
+
+
+def watch_pool(executor: Any, fail_engine: Callable[[], None]) -> None:
+    if served := getattr(executor.driver_worker.model_runner.model, "hybrid_moe", None):
+        channel = served.experts.pool.channel
+        Thread(target=_report_failure, args=(channel, fail_engine), daemon=True).start()
+
+
 @cache
-def _watch_process() -> None:
+def _watch_server() -> None:
     server = multiprocessing.parent_process()
     if server and multiprocessing.current_process().name.startswith("EngineCore"):
         Thread(target=_leave_with, args=(server,), daemon=True).start()
-
-    # The other executors hear of a failure because the watchdog ends the worker's process.
-    @wrap(UniProcExecutor, "register_failure_callback")
-    def report_failures(original: Any, executor: Any, callback: Callable[[], None]) -> None:
-        original(executor, callback)
-        if served := getattr(executor.driver_worker.model_runner.model, "hybrid_moe", None):
-            channel = served.experts.pool.channel
-            Thread(target=_report_failure, args=(channel, callback), daemon=True).start()
-
-
-@cache
-def _unname_ray_queues() -> None:
-    """vLLM kills its Ray workers at every stop, and each would leave its queue in /dev/shm."""
-    from vllm.v1.executor.ray_executor_v2 import RayExecutorV2
-
-    @wrap(RayExecutorV2, "start_worker_monitor")
-    def once_all_have_them(original: Any, executor: Any, *args: Any, **kwargs: Any) -> None:
-        if is_hybrid(executor.vllm_config):
-            for buffer in filter(None, (queue.buffer for queue in executor.response_mqs)):
-                Path("/dev/shm", buffer.shared_memory.name).unlink(missing_ok=True)
-        original(executor, *args, **kwargs)
 
 
 def _leave_with(server: Any) -> None:

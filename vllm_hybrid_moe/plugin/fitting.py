@@ -64,6 +64,6 @@ def check_gpu_fit(config: Any, checkpoint: Checkpoint, gpus: list[int]) -> None:
         return
     needs = footprint.needs
     is_known = model.attention.is_plain and is_half and parallel.decode_context_parallel_size == 1
-    if needs.dense + needs.kv / KV_SLACK * is_known > footprint.memory:
+    if needs.dense + (needs.kv / KV_SLACK if is_known else 0) > footprint.memory:
         raise HybridMoEError(footprint.shortfall())
     logger.warning("By estimate, %s", footprint.shortfall())

@@ -3,14 +3,15 @@
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader import register_model_loader, weight_utils
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
@@ -19,37 +20,77 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import Experts, open_experts
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.store import open_pack
-from vllm_hybrid_moe.plugin.configuration import (
-    checkpoint_for,
-    engine_for,
-    log_through_vllm,
-    settings_for,
-)
+from vllm_hybrid_moe.plugin.configuration import checkpoint_for, device_for, settings_for
 from vllm_hybrid_moe.plugin.method import HybridMethod
 from vllm_hybrid_moe.plugin.neighbours import workers_here
-from vllm_hybrid_moe.plugin.patching import BACKEND, is_hybrid, wrap
-from vllm_hybrid_moe.plugin.step import allocate_flags, fill_flags
-from vllm_hybrid_moe.plugin.worker import Served, patch_worker
+from vllm_hybrid_moe.plugin.patches import PATCHES
+from vllm_hybrid_moe.plugin.patching import BACKEND, apply, is_hybrid, overriding
+from vllm_hybrid_moe.plugin.step import allocate_flags
 
 logger = logging.getLogger(__name__)
 
+# Before the load format that the user chose, which still applies to what is not ours.
+FORMAT_PREFIX = "hybrid_moe_"
 # So that a model's prediction layers, which vLLM loads as a draft, share its pool and cache.
 _opened: WeakValueDictionary[tuple[str, Shard], Experts] = WeakValueDictionary()
 
 
-class DenseLoader(DefaultModelLoader):
-    """Never touches an expert tensor."""
+class Served(NamedTuple):
+    """A loaded model's `hybrid_moe` attribute."""
 
-    def __init__(self, load_config: Any, checkpoint: Checkpoint) -> None:
-        super().__init__(load_config)
-        self._checkpoint = checkpoint
+    experts: Experts
+    flags: Tensor
+    layers: list[Any]
+
+
+def served_by(runner: Any) -> list[Served]:
+    models = runner.model, runner.get_draft_model()
+    return list(filter(None, (getattr(model, "hybrid_moe", None) for model in models)))
+
+
+@overriding()
+class HybridLoader(DefaultModelLoader):
+    """Takes the experts from the pack, and never touches the checkpoint's."""
+
+    def __init__(self, load_config: Any) -> None:
+        load_format = load_config.load_format.removeprefix(FORMAT_PREFIX)
+        super().__init__(replace(load_config, load_format=load_format))
+        self._checkpoint: Checkpoint | None = None
+
+    def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
+        is_draft = model_config.runner_type == "draft"
+        if not is_hybrid(vllm_config) or (is_draft and not model_config.is_moe):
+            return super().load_model(vllm_config, model_config, prefix)
+        self._checkpoint = checkpoint_for(model_config, self.load_config)
+        model = super().load_model(vllm_config, model_config, prefix)
+        _attach_experts(model, self._checkpoint, vllm_config, is_draft)
+        return model
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Tensor]]:
-        if source.model_or_path != self._checkpoint.name or source.subfolder:
+        checkpoint = self._checkpoint
+        if not checkpoint or source.model_or_path != checkpoint.name or source.subfolder:
             return super()._get_weights_iterator(source)
+        if getattr(self.load_config, "release_weight_page_cache", False):  # from vLLM 0.36
+            weight_utils.record_checkpoint_files(list(map(str, checkpoint.shards)))
         self.counter_before_loading_weights = time.perf_counter()
-        tensors = self._checkpoint.dense_tensors(decoded=current_platform.is_cpu())
+        tensors = checkpoint.dense_tensors(decoded=current_platform.is_cpu())
         return ((source.prefix + name, value) for name, value in tensors)
+
+
+@cache
+def _register(load_format: str) -> str:
+    register_model_loader(FORMAT_PREFIX + load_format)(HybridLoader)
+    return FORMAT_PREFIX + load_format
+
+
+def choose_loader(config: Any) -> None:
+    apply(PATCHES["worker"])
+    load_configs, speculation = [config.load_config], config.speculative_config
+    draft = speculation and speculation.draft_model_config
+    if draft and draft.is_moe and speculation.moe_backend in (None, BACKEND):
+        load_configs.append(speculation.draft_load_config)
+    for load_config in filter(None, load_configs):
+        load_config.load_format = _register(load_config.load_format.removeprefix(FORMAT_PREFIX))
 
 
 def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) -> Experts:
@@ -61,7 +102,7 @@ def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) 
         )
     here = workers_here(config.parallel_config)
     on_a_cluster = here if here < config.parallel_config.world_size else None
-    experts = open_experts(checkpoint, settings, layers, shard, engine_for(config), on_a_cluster)
+    experts = open_experts(checkpoint, settings, layers, shard, device_for(config), on_a_cluster)
     # vLLM only logs the exception of a worker that does not return the step's output, and learns
     # that an idle worker's process has failed only if that ends.
     if config.parallel_config.distributed_executor_backend != "uni":
@@ -92,44 +133,6 @@ def _attach_experts(model: nn.Module, checkpoint: Checkpoint, config: Any, is_dr
     flags = allocate_flags(tokens, config.device_config.device)
     for index, layer in layers.items():
         layer.quant_method.bind(layer, experts, index, flags)
-    bound = [layer.quant_method.split_layer for layer in layers.values()]
+    bound = [layer.quant_method.moe_layer for layer in layers.values()]
     model.hybrid_moe = Served(experts, flags, bound)  # type: ignore[assignment]
     logger.info("Hybrid MoE: %s", experts.summary())
-
-
-@cache
-def install() -> None:
-    """Each patch checks again, since one process may also run engines with other backends."""
-    log_through_vllm()
-    if current_platform.is_cpu():
-        from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner as Runner
-    else:
-        from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
-
-    patch_worker(Runner)
-
-    # Registering a subclass instead would miss the models that subclass it themselves.
-    @wrap(RoutedExperts, "_get_quant_method")
-    def choose_method(original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if layer.moe_config.moe_backend == BACKEND:
-            return HybridMethod(layer)
-        return original(layer, *args, **kwargs)
-
-    @wrap(BaseModelLoader, "load_model")
-    def load(original: Any, loader: Any, vllm_config: Any, model_config: Any, **kwargs: Any) -> Any:
-        is_draft = model_config.runner_type == "draft"
-        if not is_hybrid(vllm_config) or (is_draft and not model_config.is_moe):
-            return original(loader, vllm_config, model_config, **kwargs)
-        checkpoint = checkpoint_for(model_config, loader.load_config)
-        dense_loader = DenseLoader(loader.load_config, checkpoint)
-        model = original(dense_loader, vllm_config, model_config, **kwargs)
-        _attach_experts(model, checkpoint, vllm_config, is_draft)
-        return model
-
-    @wrap(Runner, "prepare_inputs")
-    def note_phases(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
-        batch = original(runner, *args, **kwargs)
-        if served := getattr(runner.model, "hybrid_moe", None):
-            lengths = runner.req_states.prompt_len
-            fill_flags(served.flags, batch, lengths if isinstance(lengths, Tensor) else lengths.gpu)
-        return batch

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 def reserve_spare_memory(worker: Any, available: int, workspaces: list[Workspace]) -> int:
     """`available` is what vLLM would give the KV cache. Returns what it may give it now."""
     config = worker.vllm_config
-    if settings_for(config).device_budget != "auto":
+    if not workspaces or settings_for(config).device_budget != "auto":
         return available
     if is_fixed := bool(config.cache_config.kv_cache_memory_bytes):
         # torch still holds the profile run's activations. The graphs are yet to come.

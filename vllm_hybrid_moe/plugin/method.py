@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Activation, ActivationSpec
 from vllm_hybrid_moe.moe.experts import Experts
+from vllm_hybrid_moe.plugin.patching import overriding
 from vllm_hybrid_moe.routing.router import Router
 
 # By vLLM's name, less "_no_mul". Its "relu2" is gated, and has no kernel to give it a meaning.
@@ -98,6 +99,7 @@ def _fused_router(layer: Any, vllm_router: Any) -> Router | None:
     )
 
 
+@overriding("__init__", "bind")
 class HybridMethod(FusedMoEMethodBase):
     requires_device_loading = False
 
@@ -124,15 +126,15 @@ class HybridMethod(FusedMoEMethodBase):
         _refuse(layer, {"experts that compute nothing": hasattr(vllm_router, "zero_expert_type")})
         _check_against_pack(layer, experts, index)
         self._router = _fused_router(layer, vllm_router)
-        self.split_layer = experts.layer(index, self._router)
+        self.moe_layer: Any = experts.layer(index, self._router)
         self.flags = flags
 
     def apply_monolithic(
         self, layer: Any, x: Tensor, router_logits: Tensor, input_ids: Tensor | None = None
     ) -> Tensor:
-        return self.split_layer(x, router_logits, self.flags[: len(x)])
+        return self.moe_layer(x, router_logits, self.flags[: len(x)])
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
-        return self.split_layer.routed(x, topk_ids, topk_weights, self.flags[: len(x)])
+        return self.moe_layer.routed(x, topk_ids, topk_weights, self.flags[: len(x)])

@@ -3,12 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
-from prometheus_client import Counter, Gauge
-
-from vllm_hybrid_moe.plugin.patching import is_hybrid, wrap
+from prometheus_client import REGISTRY, Counter, Gauge
+from vllm.v1.engine.exceptions import EngineDeadError
 
 PREFIX = "vllm:hybrid_moe_"
 # Each counter's help, and its labels after the model's name.
@@ -56,15 +54,20 @@ class Metrics:
     def __init__(self, model: str) -> None:
         self._model = model
         self._counters = {
-            name: Counter(PREFIX + name, text, ["model_name", *labels])
+            name: Counter(PREFIX + name, text, ["model_name", *labels], registry=None)
             for name, (text, *labels) in COUNTERS.items()
         }
         self._drift = Gauge(
             PREFIX + "routing_drift",
             "Distance of recent routing from the profile's, from 0 to 1.",
             ["model_name"],
+            registry=None,
             multiprocess_mode="mostrecent",
         )
+        # Of several engines in one process, vLLM too shows only one.
+        with suppress(ValueError):
+            for metric in *self._counters.values(), self._drift:
+                REGISTRY.register(metric)
         self._published: dict[Series, float] = defaultdict(float)
 
     def publish(self, readings: Readings) -> None:
@@ -80,21 +83,10 @@ class Metrics:
             self._drift.labels(self._model).set(sum(s["drift"] * share for s, share in stages))
 
 
-@cache
-def export_metrics() -> None:
-    from vllm.v1.engine.async_llm import AsyncLLM
-    from vllm.v1.engine.exceptions import EngineDeadError
-
-    @wrap(AsyncLLM, "__init__")
-    def add_metrics(original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
-        original(engine, *args, **kwargs)
-        # Several API servers add into one registry, so only the first may count.
-        if is_hybrid(engine.vllm_config) and engine.log_stats and not kwargs.get("client_index"):
+async def poll_workers(engine: Any) -> None:
+    # Several API servers add into one registry, so only the first may count.
+    if engine.log_stats and engine.engine_core.client_index == 0:
+        if not hasattr(engine, "hybrid_moe_metrics"):
             engine.hybrid_moe_metrics = Metrics(engine.model_config.served_model_name)
-
-    @wrap(AsyncLLM, "do_log_stats")
-    async def poll_workers(original: Any, engine: Any) -> None:
-        await original(engine)
-        if metrics := getattr(engine, "hybrid_moe_metrics", None):
-            with suppress(EngineDeadError):
-                metrics.publish(await engine.collective_rpc("hybrid_moe_reading"))
+        with suppress(EngineDeadError):
+            engine.hybrid_moe_metrics.publish(await engine.collective_rpc("hybrid_moe_reading"))

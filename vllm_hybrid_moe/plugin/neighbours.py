@@ -43,7 +43,8 @@ def workers_here(parallel_config: Any) -> int:
 
 def own_threads(parallel_config: Any) -> int:
     threads = _share.threads if _share else usable_cores() // workers_here(parallel_config)
-    return max(1, threads - (threads >= SPARE_A_CORE_FROM and not current_platform.is_cpu()))
+    spares_a_core = threads >= SPARE_A_CORE_FROM and not current_platform.is_cpu()
+    return threads - 1 if spares_a_core else max(1, threads)
 
 
 def gpu_node(local_rank: int) -> int | None:
@@ -63,7 +64,7 @@ def take_own_cores(config: Any, near_node: int | None = None) -> None:
     torch.distributed.all_gather_object(everyone, own, world.cpu_group)
     here = [worker for worker in everyone if worker.machine == own.machine]
     cores = share_of([worker.tenant for worker in here], here.index(own))
-    quota = cpu_quota() / sum(worker.container == own.container for worker in here)
+    quota = cpu_quota() / [worker.container for worker in here].count(own.container)
     _share = _Share(len(here), int(min(len(cores), quota)))
     asked = Settings.from_additional_config(config.additional_config).threads
     # Stages take turns on a lone request, so a user may want each to have more than its share.

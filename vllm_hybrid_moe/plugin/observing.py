@@ -1,13 +1,11 @@
 """What a worker keeps watch on: routing, the figures behind the metrics, and the trace."""
 
-from functools import cache
 from typing import Any
 
 from vllm_hybrid_moe.moe.monitor import RoutingMonitor
 from vllm_hybrid_moe.moe.rules import follows_profile
 from vllm_hybrid_moe.moe.trace import Tracer
 from vllm_hybrid_moe.plugin.configuration import settings_for
-from vllm_hybrid_moe.plugin.patching import wrap
 
 
 class Observer:
@@ -51,35 +49,3 @@ class Observer:
             self.monitor.close()
         if self.tracer:
             self.tracer.close()
-
-
-@cache
-def observe(worker_class: Any) -> None:
-    worker_class.hybrid_moe_observer = None
-
-    @wrap(worker_class, "compile_or_warm_up_model")
-    def begin(original: Any, worker: Any) -> Any:
-        result = original(worker)
-        if served := getattr(worker.model_runner.model, "hybrid_moe", None):
-            worker.hybrid_moe_observer = Observer(worker, served)
-        return result
-
-    @wrap(worker_class, "execute_model")
-    def trace_step(original: Any, worker: Any, scheduler_output: Any) -> Any:
-        observer, tokens = worker.hybrid_moe_observer, scheduler_output.total_num_scheduled_tokens
-        if not (observer and observer.tracer and tokens):
-            return original(worker, scheduler_output)
-        with observer.tracer.step(tokens):
-            return original(worker, scheduler_output)
-
-    @wrap(worker_class, "shutdown")
-    def end(original: Any, worker: Any) -> None:
-        if observer := worker.hybrid_moe_observer:
-            observer.close()
-            worker.hybrid_moe_observer = None
-        original(worker)
-
-    def reading(worker: Any) -> dict[str, Any] | None:
-        return worker.hybrid_moe_observer and worker.hybrid_moe_observer.reading()
-
-    worker_class.hybrid_moe_reading = reading

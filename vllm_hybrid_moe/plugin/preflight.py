@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from vllm import envs
 from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -13,7 +14,6 @@ from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
 from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit
-from vllm_hybrid_moe.plugin.metrics import export_metrics
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.pool.cluster import is_connected
 from vllm_hybrid_moe.routing.count_file import add_counts
@@ -25,14 +25,17 @@ EXPERT_QUANTISATIONS = (
     "nvfp4_per_token",
     "lut_b_moe",
 )
+ONCE_PER_REGIME = "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME"  # from vLLM 0.36
 
 
 def _refuse_unsupported_flags(config: Any) -> None:
     parallel, load_format = config.parallel_config, config.load_config.load_format
     quantisation = config.model_config.quantization
+    # Our kernels differ by the number of tokens, and cannot be loaded while a graph is captured.
+    skips_sizes = getattr(envs, ONCE_PER_REGIME, False) and config.compilation_config.cudagraph_mode
     flags = {
-        "--enable-expert-parallel": parallel.enable_expert_parallel,
         "--enable-eplb": parallel.enable_eplb,
+        "--enable-expert-parallel": parallel.enable_expert_parallel,
         "--data-parallel-size": parallel.data_parallel_size > 1,
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         "--monokernel": config.kernel_config.monokernel,
@@ -42,6 +45,7 @@ def _refuse_unsupported_flags(config: Any) -> None:
         "--enable-return-routed-experts": config.aux_output_config.enabled,
         f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
         f"--quantization {quantisation}": quantisation in EXPERT_QUANTISATIONS,
+        f"{ONCE_PER_REGIME}=1": skips_sizes,
     }
     for flag, is_given in flags.items():
         if is_given:
@@ -78,4 +82,3 @@ def preflight(config: Any) -> None:
     choose_rules(checkpoint, pack := open_pack(checkpoint, settings), settings)
     if settings.routing_file:
         add_counts(settings.routing_file, pack, {})
-    export_metrics()

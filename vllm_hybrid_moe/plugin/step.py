@@ -9,7 +9,7 @@ from vllm_hybrid_moe.layout import TokenFlag
 
 
 def allocate_flags(tokens: int, device: torch.device) -> Tensor:
-    """Warm-up runs and draft models never fill theirs, and so count as decoding."""
+    """A draft model never fills its own, and so counts as decoding."""
     return torch.full((tokens,), TokenFlag.DECODE.value, dtype=torch.uint8, device=device)
 
 
@@ -23,9 +23,8 @@ def fill_flags(flags: Tensor, batch: Any, prompt_lengths: Tensor) -> None:
         positions = batch.positions[:tokens]
         # By position, since a preempted request prefills its own output again.
         is_decode = positions >= prompt_lengths[requests]
-        flags[:tokens] = (
-            positions == 0
-        ) * TokenFlag.FIRST.value + is_decode * TokenFlag.DECODE.value
+        phases = torch.where(is_decode, TokenFlag.DECODE.value, 0)
+        flags[:tokens] = torch.where(positions == 0, TokenFlag.FIRST.value, phases)
     else:
         flags[:tokens].fill_(TokenFlag.DECODE.value)
     if batch.num_tokens_after_padding > tokens:

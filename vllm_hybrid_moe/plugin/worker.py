@@ -1,45 +1,28 @@
-"""The host's work around each step on a device, which a replayed graph would pass by."""
+"""What vLLM's worker gains: the work around each step, which a replayed graph would pass by."""
 
 import logging
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
-from torch import Tensor
+from vllm.platforms import current_platform
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_hybrid_moe.layout import TokenFlag
-from vllm_hybrid_moe.moe.experts import Experts
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
+from vllm_hybrid_moe.plugin.configuration import log_through_vllm
+from vllm_hybrid_moe.plugin.loading import Served, choose_loader, served_by
 from vllm_hybrid_moe.plugin.memory import reserve_spare_memory
 from vllm_hybrid_moe.plugin.neighbours import gpu_node, take_own_cores
-from vllm_hybrid_moe.plugin.patching import is_hybrid, wrap
+from vllm_hybrid_moe.plugin.observing import Observer
+from vllm_hybrid_moe.plugin.patching import overriding
+from vllm_hybrid_moe.plugin.runner import extend_runner
 
 logger = logging.getLogger(__name__)
 
 
-class Served(NamedTuple):
-    """A loaded model's `hybrid_moe` attribute."""
-
-    experts: Experts
-    flags: Tensor
-    layers: list[Any]
-
-
-def _served(runner: Any) -> list[Served]:
-    models = runner.model, runner.get_draft_model()
-    return list(filter(None, (getattr(model, "hybrid_moe", None) for model in models)))
-
-
-def _on_device(runner: Any) -> list[Served]:
-    return [served for served in _served(runner) if served.experts.workspace]
-
-
-def _workspaces(runner: Any) -> list[Workspace]:
-    shared = dict.fromkeys(served.experts.workspace for served in _on_device(runner))
-    return list(filter(None, shared))
-
-
+@overriding("__init__", "__getattr__")
 class CheckedOutput(AsyncModelRunnerOutput):
     """A step's output exists before the GPU has run the step. This asks the pool afterwards."""
 
@@ -64,59 +47,88 @@ def _checked(output: Any, workspaces: list[Workspace]) -> Any:
     return output
 
 
-def patch_worker(runner_class: Any) -> None:
-    @wrap(Worker, "execute_model")
-    def run_step(original: Any, worker: Any, scheduler_output: Any) -> Any:
-        workspaces = _workspaces(worker.model_runner)
+@overriding("_run_step", "hybrid_moe_reading")
+class HybridWorker(Worker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._served: list[Served] = []
+        self._workspaces: list[Workspace] = []
+        self._observer: Observer | None = None
+        log_through_vllm()
+        choose_loader(self.vllm_config)
+
+    def _make_model_runner(self) -> Any:
+        return extend_runner(super()._make_model_runner())
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        extend_runner(self.model_runner)  # vLLM's CPU worker builds its own elsewhere
+        super().load_model(*args, **kwargs)
+        self._served = served_by(self.model_runner)
+        shared = dict.fromkeys(served.experts.workspace for served in self._served)
+        self._workspaces = list(filter(None, shared))
+
+    def compile_or_warm_up_model(self) -> Any:
+        times = super().compile_or_warm_up_model()
+        if served := getattr(self.model_runner.model, "hybrid_moe", None):
+            self._observer = Observer(self, served)
+        return times
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        tokens = scheduler_output.total_num_scheduled_tokens
+        if tokens and self._observer and self._observer.tracer:
+            with self._observer.tracer.step(tokens):
+                return self._run_step(scheduler_output)
+        return self._run_step(scheduler_output)
+
+    def _run_step(self, scheduler_output: Any) -> Any:
         if scheduler_output.total_num_scheduled_tokens:
-            for workspace in workspaces:
+            for workspace in self._workspaces:
                 workspace.before_step()
-        return _checked(original(worker, scheduler_output), workspaces)
+        return _checked(super().execute_model(scheduler_output), self._workspaces)
 
-    @wrap(Worker, "sample_tokens")
-    def finish_step(original: Any, worker: Any, *args: Any, **kwargs: Any) -> Any:
-        return _checked(original(worker, *args, **kwargs), _workspaces(worker.model_runner))
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return _checked(super().sample_tokens(grammar_output), self._workspaces)
 
-    @wrap(Worker, "shutdown")
-    def close_pools(original: Any, worker: Any) -> None:
-        runner = getattr(worker, "model_runner", None)
-        for served in _served(runner) if getattr(runner, "model", None) is not None else ():
+    def hybrid_moe_reading(self) -> dict[str, Any] | None:
+        return self._observer.reading() if self._observer else None
+
+    def shutdown(self) -> None:
+        if self._observer:
+            self._observer.close()
+        for served in self._served:
             served.experts.pool.close()
-        original(worker)
+        self._served, self._workspaces, self._observer = [], [], None
+        super().shutdown()
 
-    # The platform with no GPU overrides the next three, and has neither graphs nor a profile run.
-    @wrap(Worker, "init_device")
-    def share_cores(original: Any, worker: Any) -> None:
-        original(worker)
-        if is_hybrid(worker.vllm_config):
-            take_own_cores(worker.vllm_config, gpu_node(worker.local_rank))
 
-    @wrap(Worker, "determine_available_memory")
-    def share_memory(original: Any, worker: Any) -> int:
-        available = original(worker)
-        if workspaces := _workspaces(worker.model_runner):
-            return reserve_spare_memory(worker, available, workspaces)
-        return available
+@overriding()
+class HybridCudaWorker(HybridWorker):
+    def init_device(self) -> None:
+        super().init_device()
+        take_own_cores(self.vllm_config, gpu_node(self.local_rank))
 
-    @wrap(Worker, "compile_or_warm_up_model")
-    def test_then_warm_up(original: Any, worker: Any) -> Any:
-        for served in _on_device(worker.model_runner):
+    def determine_available_memory(self) -> int:
+        with self.model_runner.on_padding():
+            available = super().determine_available_memory()
+        return reserve_spare_memory(self, available, self._workspaces)
+
+    def compile_or_warm_up_model(self) -> Any:
+        for served in self._served:
             # Layers with the same mix of bits run the same kernels.
             for layer in {layer.format.recipes: layer for layer in served.layers}.values():
                 require_sound(layer)
             logger.info("Hybrid MoE passed its self-test: %s", served.experts.summary())
-        return original(worker)
+        # Not only dummy runs: vLLM sizes its KV cache with requests that look real.
+        with self.model_runner.on_padding():
+            return super().compile_or_warm_up_model()
 
-    def on_padding(original: Any, runner: Any, *args: Any, **kwargs: Any) -> Any:
-        """The pool would spend minutes on these dummy tokens. The launches are the same."""
-        for served in _on_device(runner):
-            served.flags.fill_(TokenFlag.PADDING.value)
-        try:
-            return original(runner, *args, **kwargs)
-        finally:
-            for served in _on_device(runner):
-                served.flags.fill_(TokenFlag.DECODE.value)
 
-    for name in ("profile_run", "capture_model"):
-        if hasattr(runner_class, name):
-            wrap(runner_class, name)(on_padding)
+@cache
+def worker_class(base: type) -> type:
+    if not issubclass(base, Worker):
+        raise HybridMoEError(
+            f"--moe-backend hybrid cannot extend the worker class {base.__name__}. Derive it from "
+            "vllm.v1.worker.gpu_worker.Worker, or leave out --worker-cls."
+        )
+    ours = HybridCudaWorker if current_platform.is_cuda() else HybridWorker
+    return type(base.__name__, (ours, base), {})

@@ -1,0 +1,107 @@
+"""Every patch of vLLM but the no-GPU engine's. Unless `hybrid` is asked for, each passes its
+call on and imports nothing."""
+
+from typing import Any
+
+from vllm_hybrid_moe.plugin.patching import (
+    BACKEND,
+    Patches,
+    apply,
+    check_vllm_version,
+    importing_vllm,
+    is_hybrid,
+)
+
+
+def _require_known_vllm() -> None:
+    check_vllm_version()
+    apply(PATCHES["start"])
+
+
+def _accept_backend(original: Any, moe_backend: str) -> None:
+    """Listing it in the platform's backends would make `auto` try it, and warn, for everyone."""
+    if moe_backend == BACKEND:
+        _require_known_vllm()
+    else:
+        original(moe_backend)
+
+
+def _check_before_starting(
+    original: Any, args: Any, usage_context: Any = None, headless: bool = False
+) -> Any:
+    if not is_hybrid(args):
+        return original(args, usage_context, headless)
+    _require_known_vllm()
+    apply(PATCHES["front"])
+    with importing_vllm():
+        from vllm_hybrid_moe.plugin.preflight import preflight
+
+        preflight(config := original(args, usage_context, headless))
+    return config
+
+
+def _size_batches(
+    original: Any, args: Any, usage_context: Any, model_config: Any, parallel_config: Any
+) -> Any:
+    if not is_hybrid(args):
+        return original(args, usage_context, model_config, parallel_config)
+    from vllm_hybrid_moe.plugin.batching import make_room_for_streaming
+
+    is_size_free = args.max_num_batched_tokens is None
+    original(args, usage_context, model_config, parallel_config)
+    return make_room_for_streaming(args, model_config, is_size_free)
+
+
+def _start_executor(original: Any, executor: Any, vllm_config: Any) -> None:
+    """No subclass will do: vLLM tells its executors by the names "uni", "mp" and "ray"."""
+    if not is_hybrid(vllm_config):
+        return original(executor, vllm_config)
+    _require_known_vllm()
+    from vllm_hybrid_moe.plugin.executor import after_start, before_start
+
+    before_start(vllm_config)
+    original(executor, vllm_config)
+    after_start(executor)
+
+
+def _report_failures(original: Any, executor: Any, callback: Any) -> None:
+    """The other executors hear of a failure because the watchdog ends the worker's process."""
+    original(executor, callback)
+    if is_hybrid(getattr(executor, "vllm_config", None)):
+        from vllm_hybrid_moe.plugin.executor import watch_pool
+
+        watch_pool(executor, callback)
+
+
+async def _log_stats(original: Any, engine: Any) -> None:
+    await original(engine)
+    if is_hybrid(engine.vllm_config):
+        from vllm_hybrid_moe.plugin.metrics import poll_workers
+
+        await poll_workers(engine)
+
+
+def _method(original: Any, layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+    """Registering a subclass instead would miss the models that subclass it themselves."""
+    if moe_config.moe_backend != BACKEND:
+        return original(layer, prefix, quant_config, moe_config)
+    from vllm_hybrid_moe.plugin.method import HybridMethod
+
+    return HybridMethod(layer)
+
+
+_ARGS = "vllm.engine.arg_utils:EngineArgs"
+_EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
+# By when they are applied: as vLLM loads its plugins, or in a hybrid engine's front or worker.
+PATCHES: dict[str, Patches] = {
+    "start": {
+        "vllm.config.kernel:validate_moe_backend": _accept_backend,
+        "vllm.config.speculative:validate_moe_backend": _accept_backend,
+        f"{_ARGS}.create_engine_config": _check_before_starting,
+        f"{_ARGS}._set_default_max_num_seqs_and_batched_tokens_args": _size_batches,
+        "vllm.v1.executor:Executor.__init__": _start_executor,
+        "vllm.v1.executor:UniProcExecutor.register_failure_callback": _report_failures,
+    },
+    "front": {"vllm.v1.engine.async_llm:AsyncLLM.do_log_stats": _log_stats},
+    "worker": {f"{_EXPERTS}._get_quant_method": _method},
+}

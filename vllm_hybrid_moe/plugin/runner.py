@@ -1,0 +1,55 @@
+"""What vLLM's model runner gains: each token's flags, set before the model runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.plugin.loading import served_by
+from vllm_hybrid_moe.plugin.patching import overriding
+from vllm_hybrid_moe.plugin.step import fill_flags
+
+
+@cache
+def _runner_class(base: Any) -> type:
+    @overriding("on_padding")
+    class HybridRunner(base):
+        _is_on_padding = False
+
+        def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            batch = super().prepare_inputs(scheduler_output, *args, **kwargs)
+            if not self._is_on_padding and (served := getattr(self.model, "hybrid_moe", None)):
+                lengths = self.req_states.prompt_len
+                lengths = lengths if isinstance(lengths, Tensor) else lengths.gpu
+                fill_flags(served.flags, batch, lengths)
+            return batch
+
+        def _dummy_run(self, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
+            with self.on_padding():
+                return super()._dummy_run(num_tokens, *args, **kwargs)
+
+        @contextmanager
+        def on_padding(self) -> Iterator[None]:
+            """Made-up tokens would cost the pool minutes, and train the cache."""
+            was_on_padding, self._is_on_padding = self._is_on_padding, True
+            models = [] if was_on_padding else served_by(self)
+            for served in models:
+                served.flags.fill_(TokenFlag.PADDING.value)
+            try:
+                yield
+            finally:
+                self._is_on_padding = was_on_padding
+                for served in models:
+                    served.flags.fill_(TokenFlag.DECODE.value)
+
+    return HybridRunner
+
+
+def extend_runner(runner: Any) -> Any:
+    """The worker has chosen the class, which may be the platform's or the user's own."""
+    if not hasattr(runner, "on_padding"):
+        runner.__class__ = _runner_class(runner.__class__)
+    return runner
