@@ -1,5 +1,6 @@
 """When the platform steps in, and how it sizes the KV cache."""
 
+import sys
 from importlib.metadata import EntryPoint
 
 import pytest
@@ -48,6 +49,17 @@ def test_it_yields_to_another_plugin_that_answers(probes, monkeypatch, entry, ex
     other = EntryPoint("other", entry, "vllm.platform_plugins")
     monkeypatch.setattr(cpu_engine, "entry_points", lambda group: [*installed, other])
     assert cpu_engine.detect() == expected
+
+
+def test_it_stays_out_of_a_vllm_whose_probes_have_moved(monkeypatch):
+    monkeypatch.delattr("vllm.platforms.builtin_platform_plugins")
+    assert cpu_engine.detect() is None
+
+
+def test_it_stays_out_of_a_vllm_whose_platform_has_moved(probes, monkeypatch):
+    monkeypatch.delitem(sys.modules, f"{cpu_engine.__name__}.platform", raising=False)
+    monkeypatch.setitem(sys.modules, "vllm.platforms.cpu", None)
+    assert cpu_engine.detect() is None
 
 
 def test_a_gpu_with_no_working_driver_is_found_on_the_bus(tmp_path, monkeypatch):

@@ -51,12 +51,23 @@ def test_grammar_masks_bit_by_bit():
     assert logits.isfinite().nonzero().tolist() == [[0, 1], [0, 31], [0, 32], [1, 39]]
 
 
-@pytest.mark.parametrize(("has_grammar", "left"), [(0, []), (1, [2])])
+@pytest.mark.parametrize(("has_grammar", "left"), [(False, []), (True, [2])])
 def test_min_tokens_frees_the_stop_token_only_if_a_grammar_leaves_no_other(has_grammar, left):
     logits, zero, one = torch.tensor([[-torch.inf, -torch.inf, 1.0]]), *torch.tensor([[0], [1]])
-    no_ids = zero, zero[None]
-    stops = one * 9, one, one * has_grammar, one[None] * 2
-    sampling.apply_logit_bias(logits, zero, one, *no_ids, *no_ids, torch.zeros(1, 1), *stops)
+    sampling.apply_logit_bias(
+        logits,
+        expanded_idx_mapping=zero,
+        positions=one,
+        num_allowed_token_ids=zero,
+        allowed_token_ids=zero[None],
+        num_logit_bias=zero,
+        logit_bias_token_ids=zero[None],
+        logit_bias=torch.zeros(1, 1),
+        min_lens=one * 9,
+        num_stop_token_ids=one,
+        restore_when_all_masked=torch.tensor([has_grammar]),
+        stop_token_ids=one[None] * 2,
+    )
     assert logits[0].isfinite().nonzero().flatten().tolist() == left
 
 

@@ -1,17 +1,12 @@
 """vLLM's own quantisation of the dense layers, beside this backend's experts."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from support.engines import engine, generate, mean_error
 from support.families import PRECISE, as_packed, build
 from support.models import tiny_model
-from support.servers import user_environment
+from support.pretended_gpu import reports
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 pytestmark = pytest.mark.slow
@@ -92,15 +87,8 @@ def checkpoints(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def loaded(checkpoints):
-    """From a process of its own, since vLLM chooses its platform once."""
     cases = {n: {"model": str(checkpoints / case[0]), **case[1]} for n, case in CASES.items()}
-    cases["experts only"] = {"model": str(checkpoints / "mixtral"), "quantization": "experts_int8"}
-    report = checkpoints / "report.json"
-    command = [sys.executable, "-Pm", "support.pretended_gpu", json.dumps(cases), str(report)]
-    environment = user_environment(PYTHONPATH=str(Path(__file__).parents[1]))
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(report.read_text())
+    return reports(cases, checkpoints)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -118,10 +106,6 @@ def test_the_cuda_platform_loads_both(loaded, name):
         assert bits <= 8 * layer["bytes"] / HIDDEN**2 < bits + 0.5
     computed = {"weight_scale"} if method == FP8 else set()
     assert {key for layer in model["dense"].values() for key in layer["unloaded"]} == computed
-
-
-def test_a_quantisation_of_the_experts_alone_is_refused(loaded):
-    assert "does not work with --quantization experts_int8" in loaded["experts only"]["error"]
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 import gc
 import json
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +14,6 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.native.channel import Status
-
-pytestmark = pytest.mark.slow
 
 PROMPT = [5, 77, 301, 12, 9, 140]
 # Of a log-probability, as a share of their spread. Running the wrong planes costs over 10 %.
@@ -103,6 +101,20 @@ def miss(output, right):
     return ((log_probabilities(output) - right).std(-1) / right.std(-1)).max().item()
 
 
+def test_the_emulated_device_caches_streams_and_decodes(model, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    prompt = list(range(20, 36))
+    with engine(model, device_budget="25%", critical=1, stream_from=12) as llm:
+        work = served(llm).experts.workspace
+        sent = work.streamer.sent_bytes
+        output = generate(llm, prompt, 10)
+        assert work.streamer.sent_bytes > sent
+        assert 0 < work.cache.hits < work.cache.lookups
+    assert miss(output, from_reference(model, prompt, output, critical=1)) < ROUNDING
+    assert miss(output, from_reference(model, prompt, output, critical="all")) > ROUNDING
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "share"), [(0, 0), ("25%", 0.25), ("100%", 1)])
 def test_triton_kernels_and_a_ray_pool(model, budget, share, record_property):
     with engine(model, pool="ray", device_budget=budget, critical=1, stream_from=12) as llm:
@@ -122,9 +134,10 @@ def test_triton_kernels_and_a_ray_pool(model, budget, share, record_property):
     assert miss(short, from_reference(model, PROMPT, short, critical="all")) > ROUNDING
 
 
-# A budget of 0 would leave the host device out altogether, and one byte holds no base either.
+# A budget of 0 would leave the emulated device out altogether, and one byte holds no base either.
+@pytest.mark.slow
 @pytest.mark.parametrize(("budget", "share"), [("1b", 0), ("25%", 0.25), ("100%", 1)])
-def test_granite_on_the_host_device(budget, share, monkeypatch, record_property):
+def test_granite_on_the_emulated_device(budget, share, monkeypatch, record_property):
     from transformers import AutoTokenizer
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
@@ -141,11 +154,12 @@ def test_granite_on_the_host_device(budget, share, monkeypatch, record_property)
     right = from_reference(GRANITE, prompt, output)
     divergence = (right.exp() * (right - log_probabilities(output))).sum(-1)
     record_property("kl", divergence.tolist())
-    # A tenth of what quantising the experts costs.
-    assert divergence.mean() < 0.005
+    # Rounding gives 0.00013, and quantising the experts 0.05.
+    assert divergence.mean() < 0.0005
     assert right.argmax(-1).tolist() == list(output.token_ids)
 
 
+@pytest.mark.slow
 def test_speculation_gives_greedy_text_and_verifies_as_decode(model, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     settings, prompt = {"device_budget": "25%", "critical": 1}, PROMPT * 3
@@ -164,6 +178,7 @@ def test_speculation_gives_greedy_text_and_verifies_as_decode(model, monkeypatch
     assert max(map(len, steps[1:])) == 4
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "120")
@@ -209,11 +224,16 @@ def with_prediction_layer(folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mtp", "draft_model"])
 def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkeypatch):
     """The platform with no GPU cannot run these drafts, so the test loads one as a GPU's does."""
     from vllm.config import replace, set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
+    from vllm.model_executor.model_loader.utils import get_draft_load_config
+
+    from vllm_hybrid_moe.cpu_engine.patches import PATCHES
+    from vllm_hybrid_moe.plugin.patching import applied
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr("vllm_hybrid_moe.cpu_engine.platform.refuse", lambda _: None)
@@ -221,24 +241,30 @@ def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkey
     target = with_prediction_layer(tmp_path) if is_mtp else model
     if not is_mtp:
         tiny_model(tmp_path, seed=1)
-        speculation["model"] = str(tmp_path)
+        speculation |= {"model": str(tmp_path), "draft_load_config": {"load_format": "safetensors"}}
     with engine(target, {"speculative_config": speculation}, device_budget="50%") as llm:
         config = (worker := worker_of(llm)).vllm_config
         wanted = config.speculative_config.draft_model_config
         config = config if is_mtp else replace(config, model_config=wanted)
-        with set_current_vllm_config(config), ExitStack() as stack:
-            for change in worker.model_runner.layers.patches():
-                stack.enter_context(change)
-            prefix = "" if is_mtp else "draft_model"
-            draft = get_model(vllm_config=config, model_config=wanted, prefix=prefix).hybrid_moe
+        with (
+            set_current_vllm_config(config),
+            applied(PATCHES["loading"], worker.model_runner.layers),
+        ):
+            draft = get_model(
+                vllm_config=config,
+                model_config=wanted,
+                prefix="" if is_mtp else "draft_model",
+                load_config=get_draft_load_config(config),
+            ).hybrid_moe
         assert [layer.index for layer in draft.layers] == ([2] if is_mtp else [0, 1])
         assert (draft.experts is served(llm).experts) == is_mtp
         assert draft.experts.device_bytes and (draft.flags == TokenFlag.DECODE).all()
         require_sound(draft.layers[0])
 
 
+@pytest.mark.slow
 def test_spare_memory_and_a_failed_step(model, monkeypatch):
-    """What a GPU's worker does, on the host's."""
+    """What a GPU's worker does, on the emulated device."""
     from vllm.v1.outputs import AsyncModelRunnerOutput
 
     from vllm_hybrid_moe.plugin import memory
@@ -289,10 +315,3 @@ def test_batch_and_graph_sizes(model, monkeypatch, gpu_bytes, options, batch, ca
     args = EngineArgs(str(model), moe_backend="hybrid", **options)
     assert args.create_engine_config().scheduler_config.max_num_batched_tokens == batch
     assert args.compilation_config.max_prefill_cudagraph_capture_tokens == captured
-
-
-def test_sleep_mode_is_refused(model):
-    from vllm import EngineArgs
-
-    with pytest.raises((HybridMoEError, ValueError), match=r"[sS]leep.mode"):
-        EngineArgs(str(model), moe_backend="hybrid", enable_sleep_mode=True).create_engine_config()

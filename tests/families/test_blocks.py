@@ -50,6 +50,27 @@ IDS = torch.arange(TOKENS) * 7
 ERROR = 0.03
 
 
+def sqrt_softplus_top_k(
+    router_logits,
+    top_k,
+    renormalize,
+    e_score_correction_bias,
+    routed_scaling_factor,
+    input_ids,
+    hash_indices_table,
+):
+    """DeepSeek-V4's routing, which vLLM has only as a compiled op."""
+    scores = torch.nn.functional.softplus(router_logits.float()).sqrt()
+    if hash_indices_table is None:
+        experts = (scores + e_score_correction_bias).topk(top_k).indices
+    else:
+        experts = hash_indices_table[input_ids].long()
+    gates = scores.gather(1, experts)
+    if renormalize:
+        gates = gates / gates.sum(-1, keepdim=True)
+    return gates * routed_scaling_factor, experts.int()
+
+
 @contextmanager
 def configured(folder, **overrides):
     """As a worker is when it builds a model."""
@@ -57,20 +78,24 @@ def configured(folder, **overrides):
     from vllm.config import KernelConfig, ModelConfig, VllmConfig, set_current_vllm_config
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers.fused_moe import config as layer_config
+    from vllm.model_executor.layers.fused_moe.router import cpu_router
     from vllm.plugins import load_general_plugins
 
-    from vllm_hybrid_moe.cpu_engine.routing import supply_routing
-    from vllm_hybrid_moe.plugin.loading import install
+    from vllm_hybrid_moe.plugin.patches import PATCHES
+    from vllm_hybrid_moe.plugin.patching import apply
 
     load_general_plugins()
-    install()
-    supply_routing()
+    apply(PATCHES["worker"])
     config = VllmConfig(kernel_config=KernelConfig(moe_backend="hybrid"))
     # Set late, so that the platform does not refuse its attention.
     config.model_config = ModelConfig(str(folder), dtype="float32", hf_overrides=overrides)
     # vLLM allows ungated experts only where it has kernels for them.
     platform = Mock(wraps=layer_config.current_platform, is_cuda_alike=lambda: True)
-    with set_current_vllm_config(config), patch.object(layer_config, "current_platform", platform):
+    with (
+        set_current_vllm_config(config),
+        patch.object(layer_config, "current_platform", platform),
+        patch.object(cpu_router, "_sqrtsoftplus_bias_topk", sqrt_softplus_top_k),
+    ):
         store = folder.with_name(f"store-{uuid4()}")
         distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         distributed.initialize_model_parallel()
@@ -170,7 +195,7 @@ def test_a_layer_that_differs_from_its_pack_is_refused(family, name, overrides, 
         ),
     ],
 )
-def test_other_mathematics_are_refused_by_name(family, options, message):
+def test_other_kinds_of_expert_are_refused_by_name(family, options, message):
     from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 
     with configured(family("mixtral").folder), pytest.raises(HybridMoEError, match=message):

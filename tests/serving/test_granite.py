@@ -90,9 +90,12 @@ def test_the_client_example(granite_server):
 
 
 def test_the_benchmark_drives_a_real_server(granite_server):
-    rows = list(compare({"ours": granite_server}, ["ours"], turns=1))
+    before = metric(granite_server, "vllm:generation_tokens_total")
+    rows = list(compare({"ours": granite_server}, peers=[], turns=1))
     assert [row["work"] for row in rows] == list(WORKLOADS)
-    assert all(row["x ours"] == 1 and row["first_token_p50_ms"] > 0 for row in rows)
+    assert all(row["tokens_s"] > 0 and row["first_token_p50_ms"] > 0 for row in rows)
+    asked = sum(workload.requests * workload.new_tokens for workload in WORKLOADS.values())
+    assert metric(granite_server, "vllm:generation_tokens_total") - before >= asked
 
 
 @pytest.mark.slow

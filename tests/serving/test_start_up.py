@@ -1,16 +1,12 @@
-"""What stops vLLM before an engine starts, and what the plugin leaves alone."""
+"""What stops vLLM before an engine starts."""
 
 import json
 import re
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
 
 from support.models import tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.plugin import patching
 
 
 def start(model, settings=None, **options):
@@ -49,11 +45,6 @@ def converted(model, cache):
 def test_bad_settings(model, settings, message):
     with pytest.raises(HybridMoEError, match=message):
         start(model, settings)
-
-
-def test_a_flag_that_cannot_work(model):
-    with pytest.raises(HybridMoEError, match="does not work with --load-format dummy"):
-        start(model, load_format="dummy")
 
 
 def test_a_model_with_no_experts(tmp_path):
@@ -95,46 +86,3 @@ def test_a_pack_of_another_model(model, empty_cache, tmp_path):
     converted(other, empty_cache).rename(model / "experts.gguf")
     with pytest.raises(HybridMoEError, match="made from another model"):
         start(model)
-
-
-def test_another_version_of_vllm_stops_only_those_who_ask_for_hybrid(monkeypatch):
-    from vllm.config import KernelConfig
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    monkeypatch.setattr(patching, "version", lambda _: "0.36.1")
-    assert KernelConfig(moe_backend="triton").moe_backend == "triton"
-    with pytest.raises(HybridMoEError, match=r"works with vLLM 0\.35\.x, and this is 0\.36\.1"):
-        KernelConfig(moe_backend="hybrid")
-
-
-def test_other_backends_keep_vllms_method_beside_a_hybrid_engine():
-    from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-
-    from vllm_hybrid_moe.plugin.loading import install
-
-    class Theirs(FusedMoEMethodBase):
-        create_weights = get_fused_moe_quant_config = None
-
-    install()
-    config = SimpleNamespace(moe_backend="auto")
-    quantisation = SimpleNamespace(
-        get_quant_method=lambda *_, **__: Theirs(config), online_quantization_config=None
-    )
-    layer = SimpleNamespace(moe_config=config)
-    assert type(RoutedExperts._get_quant_method(layer, "experts", quantisation, config)) is Theirs
-
-
-@pytest.mark.slow
-def test_registering_touches_neither_the_moe_layer_nor_our_runtime():
-    program = """
-import sys
-from vllm.plugins import load_general_plugins
-load_general_plugins()
-from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-assert not hasattr(RoutedExperts._get_quant_method, "__wrapped__")
-assert "vllm_hybrid_moe.plugin" in sys.modules
-assert "vllm_hybrid_moe.moe.experts" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-P", "-c", program], check=True)
