@@ -17,7 +17,7 @@ from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
 
 SHARES = (0.05, 0.1, 0.25, 0.5)
 PROMPT_TOKENS, DECODED_TOKENS = 128, 512
-# The host learns of a step's routing while it queues the step after next.
+# The worker learns of a step's routing while it queues the step after next.
 STEPS_UNSEEN = 2
 
 

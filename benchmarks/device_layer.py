@@ -1,6 +1,6 @@
 """One layer split between the device and the pool, beside the pool alone and torch. Prints JSON.
 
-With no GPU the host plays the device, which checks the script and the overlap, but no speed.
+With no GPU the CPU emulates the device, which checks the script and the overlap, but no speed.
 """
 
 import argparse
@@ -52,7 +52,7 @@ def wall_seconds(work):
 
 def gpu_seconds(work):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    work()  # so that the GPU is busy while the host queues the timed run
+    work()  # so that the GPU is busy while Python queues the timed run
     torch.cuda.current_stream().record_event(start)
     work()
     torch.cuda.current_stream().record_event(end)
@@ -116,7 +116,7 @@ class Batch:
 
 
 class TracedHandoff:
-    """The host waits at each point, so on a GPU the times include that wait."""
+    """The CPU waits at each point, so on a GPU the times include that wait."""
 
     def __init__(self, work):
         self.real, self.device, self.channel = work.handoff, work.device, work.pool.channel
@@ -182,7 +182,7 @@ def compare(batches, weights):
         "base_kernels": seconds(device, [batch.base_kernels for batch in batches]),
         "all_cpu_4_bit": seconds(EmulatedDevice(), [batch.all_cpu for batch in batches], turns=3),
     }
-    # On some GPUs torch's grouped product reads its offsets on the host, so it has no graph.
+    # On some GPUs torch's grouped product reads its offsets on the CPU, so it has no graph.
     times["torch_bf16"] = seconds(
         device, [lambda batch=batch: batch.torch_bf16(*weights) for batch in batches], False
     )
@@ -197,17 +197,17 @@ def measure(model, mxfp4, long_tokens, threads):
     """Yields figures as they come, so that a later fault does not lose them."""
     device = find_device()
     packed = synthetic_mxfp4_layer(model) if mxfp4 else synthetic_layer(model, ((2, 2),))
-    engine, place = DeviceSpec(device, long_tokens, torch.bfloat16), device.place
+    device_spec, place = DeviceSpec(device, long_tokens, torch.bfloat16), device.place
     yield {"device": device.name, "cpu": cpu_name(), "threads": threads, **model._asdict()}
     sizes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
     weights = [torch.randn(model.experts, *s, dtype=torch.bfloat16, device=place) for s in sizes]
     probe = torch.ones(PROBE_BYTES // 4, device=place)
     bandwidth = PROBE_BYTES / seconds(device, [probe.sum] * 4)
 
-    with split_layer(engine, packed, model.top_k, RULE, 0, threads) as layer:
+    with split_layer(device_spec, packed, model.top_k, RULE, 0, threads) as layer:
         streamed = seconds(device, [Batch(layer, long_tokens).split], False)
         yield {"streamed_prefill_us": streamed * 1e6, "costs": layer.workspace.costs._asdict()}
-    with split_layer(engine, packed, model.top_k, RULE, 1, threads) as layer:
+    with split_layer(device_spec, packed, model.top_k, RULE, 1, threads) as layer:
         work = layer.workspace
         yield {"hand_off": work.handoff.kind, "hand_off_round_us": hand_off_seconds(work) * 1e6}
         steps = [Batch(layer, 1, number) for number in range(model.experts // model.top_k)]

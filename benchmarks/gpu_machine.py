@@ -1,7 +1,6 @@
 """Everything that needs a GPU, in one command: build, self-test, layer benchmark and `gpu` tests.
 
-It runs from a checkout with torch, Triton, a C++20 compiler, pytest and pytest-xdist, and installs
-nothing.
+It runs from a checkout, and installs nothing. docs/gpu.md lists what it needs.
 """
 
 import argparse
@@ -19,6 +18,10 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465
 # Of the time that is left. A stage that hangs must leave some for the rest.
 STAGE_SHARE = 0.4
+BUILD = {
+    "configure": ("cmake", "-Bbuild/in-place", "-GNinja", f"-DPython_EXECUTABLE={sys.executable}"),
+    "build": ("cmake", "--build", "build/in-place"),
+}
 SELF_TEST = """
 import json
 from vllm_hybrid_moe.bench.device import find_device, self_test
@@ -51,10 +54,13 @@ class Runner:
         self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         self.deadline = time.monotonic() + SECONDS
 
-    def python(self, *arguments, share=STAGE_SHARE, **variables):
+    def python(self, *arguments, **options):
+        return self.run(sys.executable, "-P", *arguments, **options)
+
+    def run(self, *command, share=STAGE_SHARE, **variables):
         start = time.monotonic()
         process = subprocess.Popen(
-            [sys.executable, "-P", *map(str, arguments)],
+            command,
             cwd=ROOT,
             env=self.environment | variables,
             stdout=subprocess.PIPE,
@@ -81,9 +87,10 @@ class Runner:
 
 
 def stages(runner, benchmark_arguments):
-    yield "build", (build := runner.python("setup.py", "-q", "build_ext", "--inplace"))
-    if not build["ok"]:
-        return
+    for name, command in BUILD.items():
+        yield name, (result := runner.run(*command))
+        if not result["ok"]:
+            return
     yield "self_test", runner.python("-c", SELF_TEST)
     yield "self_test_host_function", runner.python("-c", SELF_TEST, HYBRID_MOE_HANDOFF="function")
     for name, shape in LAYERS.items():
@@ -107,5 +114,5 @@ if __name__ == "__main__":
                 flush=True,
             )
     if report.get("self_test", {}).get("figures", {}).get("device") == "host":
-        sys.exit("torch found no GPU: the host stood in for it, and the `gpu` tests were skipped.")
+        sys.exit("torch found no GPU: the CPU emulated one, and the `gpu` tests were skipped.")
     sys.exit(not all(result["ok"] for result in report.values()))

@@ -1,6 +1,6 @@
 """The simulator's layer times beside measured ones. Of this machine it is told two peaks only.
 
-With a device, the host plays it: one thread is the device and the others are the pool.
+With a device, the CPU emulates it: one thread is the device and the others are the pool.
 """
 
 import argparse
@@ -89,7 +89,7 @@ def without_device(model, rule, turns, limits):
 
 def with_device(model, rule, turns, limits):
     packed, cores = synthetic_layer(model, RECIPE), usable_cores()
-    engine = DeviceSpec(EmulatedDevice(), max(BATCHES) + 1, torch.float32)
+    device_spec = DeviceSpec(EmulatedDevice(), max(BATCHES) + 1, torch.float32)
 
     def simulate(plan, peak):
         def share(threads):
@@ -100,7 +100,7 @@ def with_device(model, rule, turns, limits):
         resident = layer.workspace.cache.resident(0)
         return layer_seconds(Demand(packed.shape, *plan), resident, costs, device)
 
-    with split_layer(engine, packed, model.top_k, rule, 0.5, cores - 1) as layer:
+    with split_layer(device_spec, packed, model.top_k, rule, 0.5, cores - 1) as layer:
         yield from compare([layer], model, rule, turns, limits, simulate)
 
 

@@ -61,12 +61,12 @@ def make_device(name):
 @contextmanager
 def split_model(device, packed, share, stream_from="never", shard=WHOLE, rule=RULE, **pool_options):
     """A HybridMoELayer for each of the `packed` layers, with `share` of the bases on the device."""
-    engine = DeviceSpec(device, 256, torch.float32)
+    device_spec = DeviceSpec(device, 256, torch.float32)
     layers = dict(enumerate(packed))
     with LocalPool(
-        layers, ROUTER.top_k, 1, shard=shard, waiting=engine.waiting, **pool_options
+        layers, ROUTER.top_k, 1, shard=shard, waiting=device_spec.waiting, **pool_options
     ) as pool:
-        work = Workspace(engine, pool, stream_from, shard)
+        work = Workspace(device_spec, pool, stream_from, shard)
         work.cache.reserve(round(share * work.cache.whole_bytes))
         yield [HybridMoELayer(work, index, rule, ROUTER) for index in layers]
 

@@ -32,26 +32,26 @@ def find_device() -> Device:
 
 @contextmanager
 def split_layer(
-    engine: DeviceSpec, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
+    device_spec: DeviceSpec, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
 ) -> Iterator[HybridMoELayer]:
-    """With `share` of the bases on the device. Only the engine's largest step is streamed."""
-    with LocalPool({0: packed}, top_k, threads, waiting=engine.waiting) as pool:
-        work = Workspace(engine, pool, stream_from=engine.max_num_tokens)
+    """With `share` of the bases on the device. Only the largest step is streamed."""
+    with LocalPool({0: packed}, top_k, threads, waiting=device_spec.waiting) as pool:
+        work = Workspace(device_spec, pool, stream_from=device_spec.max_num_tokens)
         work.cache.reserve(round(share * work.cache.whole_bytes))
         yield HybridMoELayer(work, 0, rule, Router(top_k))
 
 
 def self_test(device: Device, threads: int) -> dict[str, Any]:
     """The kernels, the hand-offs, a captured graph and streaming, against the reference."""
-    engine, model = DeviceSpec(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
+    device_spec, model = DeviceSpec(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
     tiers = np.random.default_rng(0).integers(3, size=2 * model.experts**2, dtype=np.uint8)
     rule = Rule(model.top_k // 2, tiers=tiers.tobytes())
     errors: dict[str, float] = {}
     layers = {"": synthetic_layer(model, SELF_TEST_RECIPES), "mxfp4 ": synthetic_mxfp4_layer(model)}
-    for code, packed in layers.items():
-        with split_layer(engine, packed, model.top_k, rule, 0.5, threads) as layer:
+    for name, packed in layers.items():
+        with split_layer(device_spec, packed, model.top_k, rule, 0.5, threads) as layer:
             paths = try_paths(layer, partial(reference, layer=packed))
-            errors |= {code + path: error for path, error in paths}
+            errors |= {name + path: error for path, error in paths}
     return {
         "device": device.name,
         "kernels": device.kernels.name,

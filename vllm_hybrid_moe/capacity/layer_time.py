@@ -10,7 +10,7 @@ from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.pool.base import ROUND_TOKENS
 from vllm_hybrid_moe.routing.placement import Costs, Demand, Loads
 
-# Measured: the host divides a step that may stream, while all else waits.
+# Measured: the worker divides a step that may stream, while all else waits.
 PLACING_SECONDS = 2e-3
 
 

@@ -10,7 +10,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import SWIGLU, Activation, ActivationSpec
 
 # By the start of `model_type`: what a family's code does, unless config.json says otherwise.
-_MATHEMATICS = {
+_ACTIVATION_SPECS = {
     "deepseek_v4": ActivationSpec(limit=10.0),
     "gemma4": ActivationSpec(Activation.GELU_TANH),
     "gpt_oss": ActivationSpec(limit=7.0, alpha=1.702, beta=1.0, biased=True),
@@ -135,7 +135,7 @@ class Family:
     @cached_property
     def activation_spec(self) -> ActivationSpec:
         """The plugin and the Transformers adapter each check this against the model they build."""
-        usual = next((own for family, own in _MATHEMATICS.items() if self._is(family)), SWIGLU)
+        usual = next((own for family, own in _ACTIVATION_SPECS.items() if self._is(family)), SWIGLU)
         name = self._setting("mlp_hidden_act", "hidden_activation", "hidden_act")
         if name and str(name) not in _ACTIVATIONS:
             raise self._unsupported(f"the activation {name!r}")

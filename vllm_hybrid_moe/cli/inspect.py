@@ -10,8 +10,7 @@ from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.store import cache_folder
-from vllm_hybrid_moe.paths import expanded
+from vllm_hybrid_moe.paths import cache_folder, expanded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -105,12 +105,12 @@ def open_experts(
     settings: Settings,
     layers: Iterable[int] | None = None,
     shard: Shard = WHOLE,
-    engine: DeviceSpec | None = None,
+    device_spec: DeviceSpec | None = None,
     workers_here: int | None = None,
 ) -> Experts:
     """A pipeline stage names its `layers`, and a tensor-parallel rank its `shard`.
 
-    With an `engine`, its device shares the work. If `device_budget` is "auto", the caller
+    With a `device_spec`, its device shares the work. If `device_budget` is "auto", the caller
     reserves the cache, once it knows what is left. `workers_here` is for an engine on several
     machines: how many of its workers share this one.
     """
@@ -123,11 +123,11 @@ def open_experts(
             f"{checkpoint.name} lacks the experts of layer {missing[0]}. Fetch the model again."
         )
     disk = _check_weights(checkpoint, pack, settings, chosen, shard, workers_here)
-    waiting = engine.waiting if engine else None
+    waiting = device_spec.waiting if device_spec else None
     pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk)
-    if engine is None:
+    if device_spec is None:
         return Experts(pack, rules, pool, disk=disk)
-    workspace = Workspace(engine, pool, settings.stream_from, shard, disk)
+    workspace = Workspace(device_spec, pool, settings.stream_from, shard, disk)
     if settings.device_budget != "auto":
         workspace.cache.reserve(settings.device_budget.of(workspace.cache.whole_bytes))
     return Experts(pack, rules, pool, workspace, disk)

@@ -1,7 +1,6 @@
 """Finding a model's pack: in its own folder, or in the cache, converting it on first use."""
 
 import logging
-import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +17,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
 from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, resolve_recipe, uniform_shape
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.paths import expanded
+from vllm_hybrid_moe.paths import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -34,12 +33,6 @@ class HostFit(NamedTuple):
     recipe: AnyRecipe
     ram_bytes: int  # for experts, on this machine
     streams: bool  # the rest is read from disk as it is needed
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("HYBRID_MOE_CACHE"):
-        return expanded(folder)
-    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hybrid-moe"
 
 
 def fit_host(

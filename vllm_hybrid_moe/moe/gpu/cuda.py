@@ -90,7 +90,7 @@ class CudaDevice:
     def connect(self, channel: Channel) -> Handoff:
         torch.cuda.synchronize(self.place)  # which gives this thread its context
         handoff = connect(channel, self._driver, self._stream, self._handoff)
-        # The trial request must not land on top of a real one from the host.
+        # The trial request must not land on top of a real one from the CPU.
         torch.cuda.synchronize(self.place)
         return handoff
 

@@ -1,4 +1,4 @@
-"""The host as the device: both streams are the calling thread, so all work is done at once."""
+"""The CPU as the device: both streams are the calling thread, so all work is done at once."""
 
 import os
 from collections.abc import Callable

@@ -63,7 +63,7 @@ class Device(Protocol):
         """Queue a copy to or from a host buffer."""
 
     def read(self, source: Tensor) -> Tensor:
-        """A copy on the host, from any thread. It neither waits for the streams nor holds them up.
+        """A copy in RAM, from any thread. It neither waits for the streams nor holds them up.
 
         Not while a graph is being captured.
         """
@@ -71,7 +71,7 @@ class Device(Protocol):
     def record_event(self) -> Event: ...
 
     def wait_event(self, event: Any) -> None:
-        """Hold the current stream back until `mark` is passed."""
+        """Hold the current stream back until `event` is passed."""
 
     def copy_stream(self) -> AbstractContextManager[Any]: ...
 

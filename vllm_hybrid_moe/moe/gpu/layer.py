@@ -38,7 +38,7 @@ class HybridMoELayer:
         self._router = device.kernels.router(
             router, rule, shape.experts, top_k, shape.blocks, device.place, shard, self._counts
         )
-        if not workspace.engine.is_emulated:
+        if not workspace.device_spec.is_emulated:
             self._warm_up()
             if workspace.streamer and not workspace.costs.device_pair:
                 workspace.costs = workspace.costs._replace(device_pair=self.pair_seconds())
@@ -85,7 +85,7 @@ class HybridMoELayer:
     def _stream(
         self, streamer: GpuStreamer, x: Tensor, route: Route, inputs: tuple[Tensor, ...], y: Tensor
     ) -> bool:
-        """False if no expert is worth moving. The host waits here, once, to see the plan."""
+        """False if no expert is worth moving. The CPU waits here, once, to see the plan."""
         work, device, tokens = self.workspace, self.workspace.device, len(x)
         cache, routes, sent = work.cache, work.routes.first(tokens), streamer.sent.first(tokens)
         bases = cache.store(self.index)
@@ -107,7 +107,7 @@ class HybridMoELayer:
         """What the device takes for a pair of the longest step. Only while no step is running."""
         work, routes = self.workspace, self.workspace.routes
         size = len(routes.experts), self.device_layer.hidden
-        x = torch.zeros(size, dtype=work.engine.dtype, device=work.device.place)
+        x = torch.zeros(size, dtype=work.device_spec.dtype, device=work.device.place)
 
         def run(bases: Store) -> None:
             work.scratch.begin(x, self.device_layer, routes, grouped=True).run_base(bases)
@@ -117,7 +117,7 @@ class HybridMoELayer:
     def _warm_up(self) -> None:
         """Compile and load both forms of the kernels, so that no graph or request has to."""
         work, place = self.workspace, self.workspace.device.place
-        x = torch.zeros(1, self.device_layer.hidden, dtype=work.engine.dtype, device=place)
+        x = torch.zeros(1, self.device_layer.hidden, dtype=work.device_spec.dtype, device=place)
         flags = torch.full((1,), TokenFlag.PADDING.value, dtype=torch.uint8, device=place)
         bases, routes = work.cache.store(self.index), work.routes.first(1)
         chosen = torch.zeros_like(routes.experts), torch.ones_like(routes.gates)

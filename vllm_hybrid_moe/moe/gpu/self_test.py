@@ -47,7 +47,7 @@ def _case(layer: HybridMoELayer, tokens: int, seed: int, oracle: Oracle) -> Case
         return torch.randn(tokens, columns, generator=random, dtype=torch.float32, device="cpu")
 
     x = normal(shape.hidden) / packed.input_scale
-    x = (x / x.square().mean().sqrt()).to(work.engine.dtype)
+    x = (x / x.square().mean().sqrt()).to(work.device_spec.dtype)
     logits = normal(shape.experts)
     # However small the cache, every other token hits it.
     logits[::2] += 3 * torch.from_numpy(work.cache.resident(layer.index))

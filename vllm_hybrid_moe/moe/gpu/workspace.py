@@ -40,7 +40,7 @@ class Workspace:
 
     def __init__(
         self,
-        engine: DeviceSpec,
+        device_spec: DeviceSpec,
         pool: Pool,
         stream_from: Literal["auto", "never"] | int = "auto",
         shard: Shard = WHOLE,
@@ -50,8 +50,8 @@ class Workspace:
 
         With a `disk`, what goes to the device is read from there and not from memory.
         """
-        device, channel = engine.device, pool.channel
-        self.engine, self.device, self.pool, self.shard = engine, device, pool, shard
+        device, channel = device_spec.device, pool.channel
+        self.device_spec, self.device, self.pool, self.shard = device_spec, device, pool, shard
         self.layouts = slot_layouts(pool.layers, shard, disk)
         self.handoff = device.connect(channel)
         self.pool_x, self.partial, self.pool_y = map(
@@ -65,21 +65,27 @@ class Workspace:
         self.cache = ExpertCache(device, self.layouts, top_k, gatherer)
         self.streamer: GpuStreamer | None = None
         self.stream_from, self.costs = math.inf, Costs(math.inf, 0, 0)
-        # Moving weights from the host's memory to the host's memory never pays.
-        if stream_from != "never" and (stream_from != "auto" or not engine.is_emulated):
+        # Moving weights from RAM to RAM never pays.
+        if stream_from != "never" and (stream_from != "auto" or not device_spec.is_emulated):
             self._prepare_streaming(gatherer, stream_from)
 
-        self.round_tokens = min(engine.max_num_tokens, channel.shape.max_num_tokens)
-        tokens = engine.max_num_tokens if self.streamer else self.round_tokens
+        self.round_tokens = min(device_spec.max_num_tokens, channel.shape.max_num_tokens)
+        tokens = device_spec.max_num_tokens if self.streamer else self.round_tokens
         layout = next(iter(self.layouts.values()))
         shape = layout.layer.shape
         self.routes = Routes.empty(tokens, top_k, device.place)
         self.scratch = device.kernels.expert_pass(
-            tokens, top_k, shape.experts, shape.hidden, layout.blocks, engine.dtype, device.place
+            tokens,
+            top_k,
+            shape.experts,
+            shape.hidden,
+            layout.blocks,
+            device_spec.dtype,
+            device.place,
         )
 
     def _prepare_streaming(self, gatherer: Gatherer, stream_from: Literal["auto"] | int) -> None:
-        (device, max_num_tokens, dtype), pool = self.engine, self.pool
+        (device, max_num_tokens, dtype), pool = self.device_spec, self.pool
         layouts = list(self.layouts.values())
         streamer = GpuStreamer(device, pool, layouts, gatherer, max_num_tokens, dtype)
         index = next(iter(self.layouts))
@@ -92,7 +98,7 @@ class Workspace:
             self.streamer, self.stream_from = streamer, stream_from
 
     def before_step(self) -> None:
-        """All the host's work for a step, which a replayed graph does not do. It never waits."""
+        """All the CPU's work for a step, which a replayed graph does not do. It never waits."""
         self.check()
         self.pool.channel.wake()
         self.cache.between_steps()
