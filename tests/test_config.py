@@ -64,6 +64,8 @@ def test_a_bad_value_is_named_with_what_would_do(key, value):
 def test_every_form_of_a_setting_is_offered():
     with pytest.raises(HybridMoEError, match='Use "auto" or "all" or a whole number from 0'):
         Settings.parse({"critical": "most", "threads": "many"})
+    with pytest.raises(HybridMoEError, match="Use true or false"):
+        Settings.parse({"token_averaged": "perhaps"})
 
 
 @pytest.mark.parametrize("config", [{"hybrid-moe": {}}, {"hybridmoe": {}}, {"critical": 2}])

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -77,11 +77,6 @@ def _file(text: str) -> Path:
     return path
 
 
-def _text(key: str, value: Any) -> str:
-    """So that quotes, spaces and letter case do not matter, and True is no count."""
-    return str(value).strip() if key.endswith("_file") else str(value).strip().lower()
-
-
 @dataclass(frozen=True)
 class _Form:
     """How a value is written. It imports pydantic late, since the core must run without it."""
@@ -94,6 +89,12 @@ class _Form:
 
         schema = core_schema.no_info_plain_validator_function(self.parse)
         return core_schema.custom_error_schema(schema, "form", custom_error_message=self.advice)
+
+
+def _advice(fault: Mapping[str, Any]) -> str:
+    if fault["type"] == "literal_error":
+        return fault["ctx"]["expected"].replace("'", '"')
+    return "true or false" if fault["type"] == "bool_parsing" else fault["msg"]
 
 
 _Whole = Annotated[int, _Form(lambda text: _count(text, 0), "a whole number from 0")]
@@ -133,17 +134,20 @@ class Settings:
                 f'The {SECTION} settings are {values!r}. Give an object, such as {{"critical": 2}}.'
             )
         given = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
-        if unknown := [key for key in given if key not in _NAMES]:
-            close = difflib.get_close_matches(unknown[0], _NAMES, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Use any of {', '.join(_NAMES)}."
+        names = cls.__annotations__
+        if unknown := [key for key in given if key not in names]:
+            close = difflib.get_close_matches(unknown[0], names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Use any of {', '.join(names)}."
             raise HybridMoEError(f"There is no {SECTION} setting {unknown[0]!r}. {hint}")
+        # As text, so that quotes do not matter, and True is no count.
+        texts = {key: str(value).strip() for key, value in given.items()}
+        texts |= {key: text.lower() for key, text in texts.items() if not key.endswith("_file")}
         try:
-            return TypeAdapter(cls).validate_python({key: _text(key, given[key]) for key in given})
+            return TypeAdapter(cls).validate_python(texts)
         except ValidationError as error:
             key = str(error.errors()[0]["loc"][0])
-            forms = " or ".join(fault["msg"] for fault in error.errors() if fault["loc"][0] == key)
-            forms = forms.replace("Input should be ", "").replace("'", '"')
-            forms = re.sub("a valid boolean.*", "true or false", forms)
+            faults = (fault for fault in error.errors() if fault["loc"][0] == key)
+            forms = " or ".join(map(_advice, faults))
             raise HybridMoEError(
                 f"The {SECTION} setting {key!r} cannot be {given[key]!r}. Use {forms}."
             ) from None
@@ -154,7 +158,8 @@ class Settings:
         if not isinstance(config, Mapping):
             return cls()
         for key in config.keys() - {SECTION}:
-            if key in _NAMES or difflib.get_close_matches(str(key).lower(), [SECTION], cutoff=0.7):
+            is_misspelt = difflib.get_close_matches(str(key).lower(), [SECTION], cutoff=0.7)
+            if is_misspelt or key in cls.__annotations__:
                 raise HybridMoEError(
                     f"The additional config has the key {key!r}, which would be ignored. Settings "
                     f'go under "{SECTION}", as in {{"{SECTION}": {{"critical": 2}}}}.'
@@ -163,6 +168,3 @@ class Settings:
 
     def thread_count(self) -> int:
         return usable_cores() if self.threads == "auto" else self.threads
-
-
-_NAMES = [field.name for field in fields(Settings)]

@@ -93,7 +93,7 @@ def test_a_target_out_of_reach_leaves_the_profile_alone(own_copy, command, words
         ({"pack": "another"}, "not made for the pack"),
         ({"beta": {"0": 1}}, "not made for the pack"),
         ({"block_factors": {"0": [0, 1, 2], "1": [0, 1]}}, "not made for the pack"),
-        ({"theta": float("nan")}, "nan is not a number"),
+        ({"theta": float("nan")}, "nan should be a finite number"),
         ({"beta": []}, "Cannot read the profile"),
         ({"format": 2}, "Upgrade"),
     ],

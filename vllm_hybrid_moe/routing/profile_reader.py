@@ -54,7 +54,8 @@ def _is_tier_table(rows: tuple[str, ...]) -> bool:
 
 _T = TypeVar("_T")
 # The product of four still fits a float32.
-_Number = Annotated[float, Field(strict=True, ge=0, le=1e9), BeforeValidator(_unquoted)]
+_IN_RANGE = Field(strict=True, allow_inf_nan=False, ge=0, le=1e9)
+_Number = Annotated[float, _IN_RANGE, BeforeValidator(_unquoted)]
 _Whole = Annotated[_Number, _must("be a whole number", float.is_integer), AfterValidator(int)]
 _List = Annotated[tuple[_T, ...], FailFast()]
 _ByLayer = Annotated[dict[_Whole, _T], FailFast(), WrapValidator(_each_layer_once)]
