@@ -40,7 +40,11 @@ def _count(text: str, least: int = 1) -> int:
     return int(text)
 
 
-def _recipe(text: str) -> Recipe:
+def _recipe(text: str) -> Recipe | str:
+    from vllm_hybrid_moe.formats import named_recipes  # which needs torch
+
+    if text in named_recipes():
+        return text
     base, residual = map(int, text.split("+"))
     if base not in BASE_BITS or residual not in RESIDUAL_BITS:
         raise ValueError(text)
@@ -99,8 +103,9 @@ def _advice(fault: Mapping[str, Any]) -> str:
 
 _Whole = Annotated[int, _Form(lambda text: _count(text, 0), "a whole number from 0")]
 _Count = Annotated[int, _Form(_count, "a whole number from 1")]
-_Bits = Annotated[
-    Recipe, _Form(_recipe, 'base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"')
+_Recipe = Annotated[
+    Recipe | str,
+    _Form(_recipe, '"paper" or base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"'),
 ]
 _Size = Annotated[Budget, _Form(_budget, 'a size with its unit, such as "12GiB" or "25%", or 0')]
 _File = Annotated[Path, _Form(_file, "the path of a file in a folder that exists")]
@@ -112,7 +117,7 @@ class Settings:
 
     critical: Literal["auto", "all"] | _Whole = "auto"
     width: Literal["auto", "full", "tiers"] = "auto"
-    recipe: Literal["auto", "source", "paper"] | _Bits = "auto"
+    recipe: Literal["auto", "source"] | _Recipe = "auto"
     device_budget: Literal["auto"] | _Size = "auto"
     host_budget: Literal["auto"] | _Size = "auto"
     stream_from: Literal["auto", "never"] | _Count = "auto"

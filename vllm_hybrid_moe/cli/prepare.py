@@ -15,6 +15,7 @@ from vllm_hybrid_moe.calibrate.prepare import (
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.cli.options import count, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import named_recipes
 from vllm_hybrid_moe.paths import expanded
 
 
@@ -55,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    named: dict[str, Asked] = {"auto": None, "source": "source", "paper": "paper"}
+    named: dict[str, Asked] = {"auto": None} | {n: n for n in ("source", *named_recipes())}
     recipe = named[args.recipe] if args.recipe in named else MeanRecipe.parse(args.recipe)
     if args.config and not is_gguf(args.model):
         raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
