@@ -109,6 +109,7 @@ def test_the_emulated_device_caches_streams_and_decodes(model, monkeypatch):
         sent = work.streamer.sent_bytes
         output = generate(llm, prompt, 10)
         assert work.streamer.sent_bytes > sent
+        generate(llm, prompt, 24, None)
         assert 0 < work.cache.hits < work.cache.lookups
     assert miss(output, from_reference(model, prompt, output, critical=1)) < ROUNDING
     assert miss(output, from_reference(model, prompt, output, critical="all")) > ROUNDING
