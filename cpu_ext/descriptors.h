@@ -1,4 +1,4 @@
-// All that sets one weight format apart from another. Nothing else looks at a Code's kind.
+// All that sets one weight format apart from another. Nothing else looks at a Format's kind.
 #pragma once
 
 #include "kernels.h"
@@ -21,12 +21,12 @@ struct Descriptor {
   // The down projection's residual plane is the whole precise matrix, and no addition to the base.
   bool has_own_precise_down = false;
 
-  constexpr ptrdiff_t scale_bytes(const Code& code) const {
-    return has_scales_plane ? code.scale_bytes() : 0;
+  constexpr ptrdiff_t scale_bytes(const Format& format) const {
+    return has_scales_plane ? format.scale_bytes() : 0;
   }
 };
 
-// In the order of CodeKind.
+// In the order of FormatKind.
 inline constexpr std::array kDescriptors{
     Descriptor{.is_rotated = true, .multiply = &Kernels::multiply},
     Descriptor{.multiply = &Kernels::multiply_int4},
@@ -40,8 +40,8 @@ inline constexpr std::array kDescriptors{
                .has_own_precise_down = true},
 };
 
-constexpr const Descriptor& descriptor_of(const Code& code) {
-  return kDescriptors.at(size_t(code.kind));
+constexpr const Descriptor& descriptor_of(const Format& format) {
+  return kDescriptors.at(size_t(format.kind));
 }
 
 }  // namespace hm

@@ -57,12 +57,12 @@ constexpr int kSuperblock = 256;
 constexpr int superblock_bytes(int bits) { return bits == 1 ? 56 : bits == 2 ? 84 : 144; }
 
 // Each has a row in descriptors.h.
-enum class CodeKind : int32_t { kNested, kInt4, kMxfp4, kGgml };
+enum class FormatKind : int32_t { kNested, kInt4, kMxfp4, kGgml };
 enum class ScaleType : int32_t { kByte, kE8M0, kFloat16, kBfloat16, kFloat32 };
 
 // A tile of the scales plane is scales [kGroup / span][row], then any zero points likewise.
-struct Code {
-  CodeKind kind = CodeKind::kNested;
+struct Format {
+  FormatKind kind = FormatKind::kNested;
   int32_t span = kGroup;
   ScaleType scale_type = ScaleType::kByte;
   int32_t zero_points = false;
@@ -96,7 +96,7 @@ struct Tiles {
   int low_bits;
   float unit;
 
-  // For the nested code.
+  // For the nested format.
   constexpr Tiles operator+(ptrdiff_t tiles) const {
     return {scales + tiles * kTileRows,
             high + tiles * tile_bytes(high_bits),
@@ -133,7 +133,7 @@ struct Layer {
   // [expert][block], for a unit that keeps its blocks apart. If null, they lie as in the pack.
   const BlockPlanes* places = nullptr;
   ActivationSpec activation_spec{};
-  Code code{};
+  Format format{};
   // Null, or for each expert: [block][gate, up][kGroup], then down's [groups * kGroup].
   const float* biases = nullptr;
   const int8_t* codebook = nullptr;  // IQ1_M's grid, [2048][8]

@@ -1,4 +1,4 @@
-// The two quantisers of the nested code, and what both know about its grid.
+// The two quantisers of the nested format, and what both know about its grid.
 #pragma once
 
 #include <cmath>

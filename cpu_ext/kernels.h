@@ -29,7 +29,7 @@ using Quantise = void (*)(const float* values, const float* factors, float gain,
 
 struct Kernels {
   const char* name;
-  Multiply multiply;  // the nested code
+  Multiply multiply;  // the nested format
   // One group: out = round(rotate(values * factors)) * gain.
   Quantise quantise;
   // The same, but now and then with a coarser step, so that `multiply`'s sums cannot overflow.

@@ -1,4 +1,4 @@
-// A layer whatever its code: where its tiles and biases lie, and which kernels read them.
+// A layer whatever its format: where its tiles and biases lie, and which kernels read them.
 #pragma once
 
 #include "descriptors.h"
@@ -8,14 +8,17 @@ namespace hm {
 class LayerView {
  public:
   LayerView(const Kernels& kernels, const Layer& layer, int groups)
-      : kernels_(&kernels), layer_(&layer), format_(&descriptor_of(layer.code)), groups_(groups) {}
+      : kernels_(&kernels),
+        layer_(&layer),
+        descriptor_(&descriptor_of(layer.format)),
+        groups_(groups) {}
 
   int gate_up_row_tiles() const {
     return layer_->activation_spec.input_matrices() * kGroup / kTileRows;
   }
 
   Work possible(Work work) const {
-    return work == Work::kFinish && !format_->reads_residual_alone ? Work::kFull : work;
+    return work == Work::kFinish && !descriptor_->reads_residual_alone ? Work::kFull : work;
   }
 
   // What `work` reads of a projection, from its tile `first` on.
@@ -29,17 +32,17 @@ class LayerView {
         gate_up_row_tiles() * groups_ * (blocks + is_down) + first * !is_down;
     const ptrdiff_t downs = groups_ * (kGroup / kTileRows) * blocks + first * is_down;
     const auto offset = [&](int plane) {
-      return gate_ups * format_->plane_bytes[whole.bits[kGateUp][plane]] +
-             downs * format_->plane_bytes[whole.bits[kDown][plane]];
+      return gate_ups * descriptor_->plane_bytes[whole.bits[kGateUp][plane]] +
+             downs * descriptor_->plane_bytes[whole.bits[kDown][plane]];
     };
-    const Tiles both{scales + (gate_ups + downs) * format_->scale_bytes(layer_->code),
+    const Tiles both{scales + (gate_ups + downs) * descriptor_->scale_bytes(layer_->format),
                      base + offset(0),
                      residual + offset(1),
                      whole.bits[projection][0],
                      whole.bits[projection][1],
                      1.f};
     if (work == Work::kBase) return both.high_part();
-    const bool is_low = is_down ? format_->has_own_precise_down : work == Work::kFinish;
+    const bool is_low = is_down ? descriptor_->has_own_precise_down : work == Work::kFinish;
     return is_low ? both.low_part() : both;
   }
 
@@ -55,17 +58,18 @@ class LayerView {
   // Activations lie in room for the larger of their two forms, and `index` counts the one in use.
   void quantise(const float* values, const float* factors, float gain, ActivationChunks* room,
                 size_t index) const {
-    if (!format_->is_rotated) return kernels_->quantise_chunks(values, factors, gain, room + index);
+    if (!descriptor_->is_rotated)
+      return kernels_->quantise_chunks(values, factors, gain, room + index);
     kernels_->quantise_operand(values, factors, gain,
                                reinterpret_cast<ActivationGroup*>(room) + index);
   }
 
   void multiply(Product&& product, const ActivationChunks* room, size_t index) const {
-    if (format_->is_rotated)
+    if (descriptor_->is_rotated)
       product.x = reinterpret_cast<const ActivationGroup*>(room) + index;
     else
       product.chunks = room + index, product.layer = layer_;
-    (kernels_->*format_->multiply)(product);
+    (kernels_->*descriptor_->multiply)(product);
   }
 
  private:
@@ -73,7 +77,7 @@ class LayerView {
 
   const Kernels* kernels_;
   const Layer* layer_;
-  const Descriptor* format_;
+  const Descriptor* descriptor_;
   int groups_;
 };
 

@@ -55,7 +55,9 @@ class ActivationSpec(NamedTuple):
         return 1 + self.gated
 
 
-class CodeKind(IntEnum):
+class FormatKind(IntEnum):
+    """The rows of cpu_ext/descriptors.h."""
+
     NESTED = 0
     INT4 = 1
     MXFP4 = 2
@@ -63,7 +65,7 @@ class CodeKind(IntEnum):
 
 
 class ScaleType(IntEnum):
-    BYTE = 0  # of the nested code
+    BYTE = 0  # of the nested format
     E8M0 = 1
     FLOAT16 = 2
     BFLOAT16 = 3
@@ -74,13 +76,13 @@ class ScaleType(IntEnum):
         return (1, 1, 2, 2, 4)[self]
 
 
-class Code(NamedTuple):
+class CpuDescriptor(NamedTuple):
     """A weight format, as the CPU's kernels are told of it."""
 
-    kind: CodeKind = CodeKind.NESTED
-    span: int = GROUP
-    scale_type: ScaleType = ScaleType.BYTE
-    zero_points: bool = False
+    kind: FormatKind
+    span: int
+    scale_type: ScaleType
+    zero_points: bool
 
 
 class GpuDescriptor(NamedTuple):
@@ -104,7 +106,6 @@ class GpuDescriptor(NamedTuple):
 
 
 SWIGLU = ActivationSpec()
-NESTED = Code()
 
 
 class Work(IntEnum):

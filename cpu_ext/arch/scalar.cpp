@@ -67,26 +67,26 @@ void quantise(const float* values, const float* factors, float gain, ActivationG
   out->sum = out->scale * sum;
 }
 
-float scale_at(const uint8_t* scales, int index, const Code& code) {
+float scale_at(const uint8_t* scales, int index, const Format& format) {
   uint32_t bits = 0;
-  std::memcpy(&bits, scales + index * code.scale_size(), code.scale_size());
-  if (code.scale_type == ScaleType::kFloat16) return half_value(bits);
-  const int shift = code.scale_type == ScaleType::kE8M0 ? 23 : 32 - 8 * code.scale_size();
+  std::memcpy(&bits, scales + index * format.scale_size(), format.scale_size());
+  if (format.scale_type == ScaleType::kFloat16) return half_value(bits);
+  const int shift = format.scale_type == ScaleType::kE8M0 ? 23 : 32 - 8 * format.scale_size();
   return std::bit_cast<float>(bits << shift);
 }
 
 template <bool kLevels>
-void unpack_exact(const Tiles& tiles, ptrdiff_t tile, const Code& code, OpenTile& open) {
-  const uint8_t* scales = tiles.scales + tile * code.scale_bytes();
-  const uint8_t* zeros = scales + kTileRows * code.spans() * code.scale_size();
+void unpack_exact(const Tiles& tiles, ptrdiff_t tile, const Format& format, OpenTile& open) {
+  const uint8_t* scales = tiles.scales + tile * format.scale_bytes();
+  const uint8_t* zeros = scales + kTileRows * format.spans() * format.scale_size();
   const bool is_base = tiles.high_bits == 3 && tiles.low_bits == 0;
   for (int row = 0; row < kTileRows; ++row)
     for (int column = 0; column < kGroup; ++column) {
-      const int index = column / code.span * kTileRows + row;
+      const int index = column / format.span * kTileRows + row;
       int value = plane_code((tiles + tile).high, tiles.high_bits, row, column) << tiles.low_bits |
                   plane_code((tiles + tile).low, tiles.low_bits, row, column);
-      float scale = scale_at(scales, index, code);
-      float middle = code.zero_points ? zeros[index] : kInt4Middle;
+      float scale = scale_at(scales, index, format);
+      float middle = format.zero_points ? zeros[index] : kInt4Middle;
       if (kLevels) {
         value = (is_base ? kMxfp4BaseLevels : kMxfp4Levels)[value] + kLargestLevel;
         scale *= is_base ? kMxfp4BaseUnit : kMxfp4Unit, middle = kLargestLevel;
@@ -121,7 +121,7 @@ template <bool kLevels>
 void multiply_exact(const Product& p) {
   OpenTile open;
   for (int tile = 0; tile < p.count; ++tile) {
-    unpack_exact<kLevels>(p.tiles, tile, p.layer->code, open);
+    unpack_exact<kLevels>(p.tiles, tile, p.layer->format, open);
     multiply_open(open, p, tile);
   }
 }

@@ -222,9 +222,9 @@ HM_INLINE Floats exact_scales(const uint8_t* scales, int index, ScaleType type) 
 }
 
 template <int kBits, bool kLevels>
-HM_INLINE void read_scales(const uint8_t* scales, const Code& code, ChunkPosition& at) {
-  const int spans = kLevels ? kChunks : code.spans();
-  const uint8_t* zeros = scales + kTileRows * spans * code.scale_size();
+HM_INLINE void read_scales(const uint8_t* scales, const Format& format, ChunkPosition& at) {
+  const int spans = kLevels ? kChunks : format.spans();
+  const uint8_t* zeros = scales + kTileRows * spans * format.scale_size();
   for (int span = 0; span < spans; ++span) {
     HM_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       const int index = span * kTileRows + v * kLanes;
@@ -233,10 +233,10 @@ HM_INLINE void read_scales(const uint8_t* scales, const Code& code, ChunkPositio
             Floats(widen_bytes(scales + index) << 23) * (kBits == 3 ? kMxfp4BaseUnit : kMxfp4Unit);
       } else {
         Floats zero = Floats{} + float{kInt4Middle};
-        if (kBits > 1 && code.zero_points)
+        if (kBits > 1 && format.zero_points)
           zero = __builtin_convertvector(Ints(widen_bytes(zeros + index)), Floats);
         at.scales[span][v] =
-            exact_scales(scales, index, code.scale_type) * (kBits == 3 ? 2.f : 1.f);
+            exact_scales(scales, index, format.scale_type) * (kBits == 3 ? 2.f : 1.f);
         at.middles[span][v] = kBits == 4   ? zero
                               : kBits == 3 ? zero * 0.5f - 0.25f
                                            : Floats{} + 0.5f;
@@ -248,11 +248,11 @@ HM_INLINE void read_scales(const uint8_t* scales, const Code& code, ChunkPositio
 template <int kBits, bool kLevels>
 void multiply_exact(const Product& p) {
   using Codes = PackedExact<kBits, kLevels>;
-  const Code code = p.layer->code;
-  const ptrdiff_t scale_bytes = code.scale_bytes();
+  const Format format = p.layer->format;
+  const ptrdiff_t scale_bytes = format.scale_bytes();
   ChunkPosition at;
   at.x = p.chunks, at.x_offsets = p.x_offsets, at.out = p.out, at.out_offsets = p.out_offsets;
-  at.chunk_shift = code.span / (2 * kChunk);
+  at.chunk_shift = format.span / (2 * kChunk);
   uint8_t levels[sizeof(Words)];
   HM_UNROLL for (size_t i = 0; i < sizeof levels; ++i) levels[i] =
       (kBits == 3 ? kMxfp4BaseLevels : kMxfp4Levels)[i % 16] + kLargestLevel;
@@ -267,7 +267,7 @@ void multiply_exact(const Product& p) {
       __builtin_prefetch(later.scales + soon * scale_bytes + line);
     Upcoming upcoming{later.high + soon * tile_bytes(Codes::kHigh),
                       later.low + soon * tile_bytes(Codes::kLow), Codes::kHigh, Codes::kLow};
-    read_scales<kBits, kLevels>(p.tiles.scales + i * scale_bytes, code, at);
+    read_scales<kBits, kLevels>(p.tiles.scales + i * scale_bytes, format, at);
     const Codes codes{p.tiles.high + i * tile_bytes(Codes::kHigh),
                       p.tiles.low + i * tile_bytes(Codes::kLow)};
     if (p.tokens <= kPackedTokenBlock) {

@@ -7,17 +7,17 @@ void hm::python::bind_layers(nb::module_& module) {
   HM_CONSTANTS(module, kGroup, kTileRows, kChunk, kLargestScaleByte, kSuperblock, kMxfp4Levels,
                kMxfp4Unit, kMxfp4BaseLevels, kMxfp4BaseUnit);
   HM_ENUM(module, Projection, kGateUp, kDown);
-  HM_ENUM(module, CodeKind, kNested, kInt4, kMxfp4, kGgml);
+  HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml);
   HM_ENUM(module, ScaleType, kByte, kE8M0, kFloat16, kBfloat16, kFloat32);
   HM_ENUM(module, Activation, kSilu, kGelu, kGeluTanh, kRelu2);
   HM_ENUM(module, Work, kSkip, kBase, kFull, kFinish);
   HM_ENUM(module, TokenFlag, kFirst, kDecode, kPadding);
 
   HM_DTYPE(module, ExpertPlanes, planes, bits);
-  HM_STRUCT(module, Code, kind, span, scale_type, zero_points);
+  HM_STRUCT(module, Format, kind, span, scale_type, zero_points);
   HM_STRUCT(module, ActivationSpec, activation, gated, limit, alpha, beta, gate_on_input);
   HM_STRUCT(module, Layer, experts, input_scale, expert_count, blocks, places, activation_spec,
-            code, biases, codebook);
+            format, biases, codebook);
   HM_STRUCT(module, Round, x, experts, gates, blocks, work, partial, y);
   HM_STRUCT(module, PassShape, max_num_tokens, top_k, groups, max_blocks, shard, shards);
 

@@ -62,17 +62,18 @@ void check_product(int high_bits, int low_bits, int tokens, bool along_groups) {
   expect_close(multiply(tested), multiply(scalar), 1e-4f, "multiply");
 }
 
-void check_chunks(const Code& code, int high_bits, int low_bits, int tokens, bool along_groups) {
+void check_chunks(const Format& format, int high_bits, int low_bits, int tokens,
+                  bool along_groups) {
   // Bytes that make scales of a like, finite size in every type.
-  const Descriptor& format = descriptor_of(code);
-  const int largest = format.has_scales_plane ? 255 : 63;
-  const auto scales = random_bytes(kTiles * format.scale_bytes(code), 60, 63);
-  const auto high = random_bytes(kTiles * format.plane_bytes[high_bits], 0, largest);
-  const auto low = random_bytes(kTiles * format.plane_bytes[low_bits], 0, largest);
+  const Descriptor& descriptor = descriptor_of(format);
+  const int largest = descriptor.has_scales_plane ? 255 : 63;
+  const auto scales = random_bytes(kTiles * descriptor.scale_bytes(format), 60, 63);
+  const auto high = random_bytes(kTiles * descriptor.plane_bytes[high_bits], 0, largest);
+  const auto low = random_bytes(kTiles * descriptor.plane_bytes[low_bits], 0, largest);
   std::vector<int8_t> grid;
   for (uint8_t byte : random_bytes(2048 * 8, 0, 2)) grid.push_back(byte - 1);
   Layer layer{};
-  layer.code = code, layer.codebook = grid.data();
+  layer.format = format, layer.codebook = grid.data();
   const Tiles tiles{scales.data(), high.data(), low.data(), high_bits, low_bits, 1.f};
   std::vector<ActivationChunks> x(tokens * kTiles);
   for (ActivationChunks& group : x)
@@ -83,8 +84,8 @@ void check_chunks(const Code& code, int high_bits, int low_bits, int tokens, boo
     x_offsets.push_back((tokens - 1 - t) * kTiles), out_offsets.push_back(t * kRow);
   const auto multiply = [&](const Kernels& kernels) {
     std::vector<float> out(tokens * kRow);
-    (kernels.*format.multiply)({tiles, kTiles, along_groups, tokens, nullptr, x_offsets.data(),
-                                out.data(), out_offsets.data(), tiles, x.data(), &layer});
+    (kernels.*descriptor.multiply)({tiles, kTiles, along_groups, tokens, nullptr, x_offsets.data(),
+                                    out.data(), out_offsets.data(), tiles, x.data(), &layer});
     return out;
   };
   expect_close(multiply(tested), multiply(scalar), 1e-4f, "multiply by chunks");
@@ -92,15 +93,16 @@ void check_chunks(const Code& code, int high_bits, int low_bits, int tokens, boo
 
 void check_codes(int tokens, bool along_groups) {
   using enum ScaleType;
-  for (const Code& code : {Code{CodeKind::kMxfp4, 32, kE8M0, false},
-                           {CodeKind::kInt4, 32, kBfloat16, false},
-                           {CodeKind::kInt4, 64, kFloat32, true},
-                           {CodeKind::kInt4, 128, kFloat16, true}}) {
-    for (int low : {0, 1}) check_chunks(code, 3, low, tokens, along_groups);
-    if (descriptor_of(code).reads_residual_alone) check_chunks(code, 1, 0, tokens, along_groups);
+  for (const Format& format : {Format{FormatKind::kMxfp4, 32, kE8M0, false},
+                               {FormatKind::kInt4, 32, kBfloat16, false},
+                               {FormatKind::kInt4, 64, kFloat32, true},
+                               {FormatKind::kInt4, 128, kFloat16, true}}) {
+    for (int low : {0, 1}) check_chunks(format, 3, low, tokens, along_groups);
+    if (descriptor_of(format).reads_residual_alone)
+      check_chunks(format, 1, 0, tokens, along_groups);
   }
   for (auto [high, low] : {std::pair{1, 0}, {1, 2}, {4, 0}})
-    check_chunks({CodeKind::kGgml}, high, low, tokens, along_groups);
+    check_chunks({FormatKind::kGgml}, high, low, tokens, along_groups);
 }
 
 void check_activations() {

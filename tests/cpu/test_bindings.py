@@ -10,26 +10,29 @@ import pytest
 from support.layers import random_layer
 from vllm_hybrid_moe import layout
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import mxfp4, paper
 from vllm_hybrid_moe.native.library import cpu_ext
 from vllm_hybrid_moe.native.tables import native_layer
 
-NUMBERS = "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE SUPERBLOCK MXFP4_UNIT MXFP4_BASE_UNIT"
+NUMBERS = "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE"
 
 
 def test_the_extension_has_the_numbers_of_the_layout():
     for name in NUMBERS.split():
         assert getattr(cpu_ext, name) == getattr(layout, name), name
-    assert tuple(cpu_ext.MXFP4_LEVELS) == layout.MXFP4_LEVELS
-    assert tuple(cpu_ext.MXFP4_BASE_LEVELS[:8]) == layout.MXFP4_BASE_LEVELS
-    for name in ("Activation", "CodeKind", "ScaleType", "TokenFlag", "Work"):
+    assert tuple(cpu_ext.MXFP4_LEVELS) == mxfp4.LEVELS
+    assert tuple(cpu_ext.MXFP4_BASE_LEVELS[:8]) == mxfp4.BASE_LEVELS
+    assert (cpu_ext.MXFP4_UNIT, cpu_ext.MXFP4_BASE_UNIT) == (mxfp4.UNIT, mxfp4.BASE_UNIT)
+    assert cpu_ext.SUPERBLOCK == paper.SUPERBLOCK
+    for name in ("Activation", "FormatKind", "ScaleType", "TokenFlag", "Work"):
         assert dict(getattr(cpu_ext, name).__members__) == getattr(layout, name).__members__
     assert (cpu_ext.Projection.GATE_UP, cpu_ext.Projection.DOWN) == (layout.GATE_UP, layout.DOWN)
 
 
-@pytest.mark.parametrize("code", [None, SimpleNamespace(kind=len(cpu_ext.CodeKind))])
-def test_an_unknown_format_is_refused(code):
+def test_an_unknown_format_is_refused():
+    unknown = SimpleNamespace(kind=len(cpu_ext.FormatKind))
     with pytest.raises(HybridMoEError, match="do not know the weight format"):
-        native_layer(random_layer(1).table()._replace(code=code))
+        native_layer(random_layer(1).table()._replace(format=unknown))
 
 
 def test_a_struct_refuses_what_it_cannot_hold():

@@ -10,7 +10,7 @@ from support.emulation import ROOT
 from support.layers import (
     ACTIVATION_ROUNDING,
     ACTIVATION_SPECS,
-    CODES,
+    WEIGHT_FORMATS,
     random_coded_layer,
     random_input,
     random_plan,
@@ -26,7 +26,7 @@ from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan
 
-UNROTATED = [name for name in CODES if name != "nested"]
+UNROTATED = [name for name in WEIGHT_FORMATS if name != "nested"]
 GPT_OSS = ACTIVATION_SPECS["gpt-oss"]
 
 
@@ -46,7 +46,9 @@ def worst_error(monkeypatch, layer, x, plan):
 @pytest.mark.parametrize("code", ["nested", "mxfp4", "int4-64-fp32-zeros", "paper"])
 @pytest.mark.parametrize("name", ACTIVATION_SPECS)
 def test_mathematics(monkeypatch, code, name):
-    layer = random_coded_layer(CODES[code], 3, 300, 200, activation_spec=ACTIVATION_SPECS[name])
+    layer = random_coded_layer(
+        WEIGHT_FORMATS[code], 3, 300, 200, activation_spec=ACTIVATION_SPECS[name]
+    )
     for tokens in (1, 25):
         plan = random_plan(layer, tokens)
         assert (
@@ -69,7 +71,7 @@ def test_an_activation_is_right_far_below_the_rounding(monkeypatch, name):
 
 @pytest.mark.parametrize("code", UNROTATED)
 def test_every_number_of_tokens_gives_each_the_same_bits(monkeypatch, code):
-    layer, x = random_coded_layer(CODES[code], 1, 256, 256), random_input(13, 256)
+    layer, x = random_coded_layer(WEIGHT_FORMATS[code], 1, 256, 256), random_input(13, 256)
     plan = random_plan(layer, 13, 1)
     for critical in (False, True):
         plan.critical[:] = critical
@@ -84,7 +86,7 @@ def test_every_number_of_tokens_gives_each_the_same_bits(monkeypatch, code):
 @pytest.mark.parametrize("byte", [0, 255])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_largest_codes_and_activations_do_not_overflow(monkeypatch, code, byte, tokens):
-    layer = random_coded_layer(CODES[code], 1, 256, 128)
+    layer = random_coded_layer(WEIGHT_FORMATS[code], 1, 256, 128)
     for plane in (Plane.BASE, Plane.RESIDUAL):
         layer.planes[plane][: layer.shape.part_bytes[plane, 0, 0]] = byte
     plan = random_plan(layer, tokens, 1)
@@ -104,7 +106,9 @@ def test_an_outlier_coarsens_only_its_own_chunk(monkeypatch):
 @pytest.mark.parametrize("code", ["nested", "mxfp4", "int4-32-bf16", "paper"])
 @pytest.mark.parametrize("name", ["gpt-oss", "ungated"])
 def test_a_nan_reaches_its_own_token_and_no_other(monkeypatch, code, name):
-    layer = random_coded_layer(CODES[code], 2, 128, 128, activation_spec=ACTIVATION_SPECS[name])
+    layer = random_coded_layer(
+        WEIGHT_FORMATS[code], 2, 128, 128, activation_spec=ACTIVATION_SPECS[name]
+    )
     x = random_input(3, 128)
     x[1, 5] = torch.nan
     for y in results(monkeypatch, layer, x, random_plan(layer, 3)):
@@ -113,7 +117,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(monkeypatch, code, name):
 
 @pytest.mark.parametrize("code", ["nested", "mxfp4", "paper"])
 def test_the_down_bias_is_added_once_across_shards_and_for_any_width_but_none(monkeypatch, code):
-    layer = random_coded_layer(CODES[code], 4, 128, 384, activation_spec=GPT_OSS)
+    layer = random_coded_layer(WEIGHT_FORMATS[code], 4, 128, 384, activation_spec=GPT_OSS)
     layer.biases[:, -128:] *= 20
     plan, x = random_plan(layer, 9), random_input(9, 128)
     plan.blocks[0, 0], plan.blocks[1] = 0, 1
@@ -122,13 +126,13 @@ def test_the_down_bias_is_added_once_across_shards_and_for_any_width_but_none(mo
         assert relative_error(sum(parts), reference(x, plan, layer)) < ACTIVATION_ROUNDING
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", WEIGHT_FORMATS)
 @pytest.mark.parametrize(
     "activation_spec",
     [SWIGLU, GPT_OSS, ACTIVATION_SPECS["ungated-biased"], ACTIVATION_SPECS["gate-on-input-biased"]],
 )
 def test_finishing_a_devices_partial_gate_up(code, activation_spec):
-    layer = random_coded_layer(CODES[code], 2, 200, 256, activation_spec=activation_spec)
+    layer = random_coded_layer(WEIGHT_FORMATS[code], 2, 200, 256, activation_spec=activation_spec)
     plan, x = random_plan(layer, 7), random_input(7, 200)
     plan = Plan(plan.experts, plan.gates, torch.ones_like(plan.critical), plan.blocks)
     bases = [layer.dequantise(expert, precise=False) for expert in range(2)]

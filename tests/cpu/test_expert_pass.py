@@ -8,7 +8,7 @@ from hypothesis.strategies import booleans, integers, sampled_from
 
 from support.layers import (
     ACTIVATION_ROUNDING,
-    CODES,
+    WEIGHT_FORMATS,
     quantise_layer,
     random_coded_layer,
     random_experts,
@@ -136,7 +136,7 @@ def test_a_token_does_not_depend_on_its_batch_or_the_threads(isa):
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     isa=sampled_from(list(instruction_sets())),
-    code=sampled_from(list(CODES)),
+    code=sampled_from(list(WEIGHT_FORMATS)),
     shards=integers(2, 5),
     blocks=integers(1, 6),
     tokens=integers(1, 12),
@@ -145,7 +145,7 @@ def test_a_token_does_not_depend_on_its_batch_or_the_threads(isa):
 )
 def test_shards_add_up_to_the_whole(isa, code, shards, blocks, tokens, biased, seed):
     spec = ActivationSpec(biased=biased)
-    layer = random_coded_layer(CODES[code], 3, 256, blocks * GROUP, activation_spec=spec)
+    layer = random_coded_layer(WEIGHT_FORMATS[code], 3, 256, blocks * GROUP, activation_spec=spec)
     plan, x = random_plan(layer, tokens, seed=seed), random_input(tokens, 256, seed)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HYBRID_MOE_ISA", isa)

@@ -8,7 +8,7 @@ from support.devices import FAST_DEVICES, RULE, expected, make_device, random_st
 from support.layers import (
     ACTIVATION_ROUNDING,
     ACTIVATION_SPECS,
-    CODES,
+    WEIGHT_FORMATS,
     random_coded_layer,
     relative_error,
 )
@@ -32,7 +32,7 @@ def test_place_and_shards_change_only_rounding(device, shards, stream_from, code
     if code == "paper":
         pytest.importorskip("gguf")
     packed = random_coded_layer(
-        CODES[code], 4, 200, 300, activation_spec=ACTIVATION_SPECS[activation_spec]
+        WEIGHT_FORMATS[code], 4, 200, 300, activation_spec=ACTIVATION_SPECS[activation_spec]
     )
     total = 0
     for number in range(shards):

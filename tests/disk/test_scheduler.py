@@ -13,7 +13,7 @@ import torch
 from support.disks import cache_resident_bytes, counts, page_cache_bytes, stored, streaming_pool
 from support.layers import (
     ACTIVATION_ROUNDING,
-    CODES,
+    WEIGHT_FORMATS,
     random_coded_layer,
     random_input,
     random_layer,
@@ -77,10 +77,12 @@ def test_every_budget_and_policy_gives_the_same_bits(pack):
         assert all(map(torch.equal, (pool.run(*step) for step in steps(pack)), answers))
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", WEIGHT_FORMATS)
 def test_every_code_streams(code, tmp_path):
     activation_spec = SWIGLU if code == "paper" else SWIGLU._replace(biased=True, limit=3.0)
-    pack = stored(tmp_path, {0: random_coded_layer(CODES[code], 6, 512, 512, 0, activation_spec)})
+    pack = stored(
+        tmp_path, {0: random_coded_layer(WEIGHT_FORMATS[code], 6, 512, 512, 0, activation_spec)}
+    )
     streamed, in_memory = streaming_pool(pack, 0.3), LocalPool(pack.layers, 2, 1)
     for step in steps(pack):
         assert relative_error(streamed.run(*step), in_memory.run(*step)) < SUMMATION

@@ -21,7 +21,13 @@ from support.kernels import (
     residual_store,
     routes_of,
 )
-from support.layers import ACTIVATION_SPECS, CODES, generator, random_coded_layer, random_input
+from support.layers import (
+    ACTIVATION_SPECS,
+    WEIGHT_FORMATS,
+    generator,
+    random_coded_layer,
+    random_input,
+)
 from vllm_hybrid_moe.formats import MXFP4, PAPER
 from vllm_hybrid_moe.formats.four_bit import LARGEST_SCALE
 from vllm_hybrid_moe.formats.paper import SUPERBLOCK, Paper
@@ -36,9 +42,9 @@ on_devices = pytest.mark.parametrize("device", DEVICES)
 
 
 def coded_layer(name, *sizes, **options):
-    if CODES[name] == PAPER:
+    if WEIGHT_FORMATS[name] == PAPER:
         pytest.importorskip("gguf")
-    return random_coded_layer(CODES[name], *sizes, **options)
+    return random_coded_layer(WEIGHT_FORMATS[name], *sizes, **options)
 
 
 def one_pair(expert, critical, blocks):
@@ -48,7 +54,7 @@ def one_pair(expert, critical, blocks):
 
 @on_devices
 @both_forms
-@pytest.mark.parametrize("name", [name for name in CODES if name != "nested"])
+@pytest.mark.parametrize("name", [name for name in WEIGHT_FORMATS if name != "nested"])
 def test_each_code_at_an_odd_number_of_groups(device, grouped, name):
     activation_spec = ACTIVATION_SPECS["gpt-oss"] if name == "mxfp4" else SWIGLU
     layer = coded_layer(name, 2, 320, 256, activation_spec=activation_spec)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.layers import CODES
+from support.layers import WEIGHT_FORMATS
 from support.servers import user_environment
 from vllm_hybrid_moe import triton_kernels
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
@@ -29,7 +29,7 @@ QUICK = [(89, "nested"), (89, "mxfp4")]
         pytest.param(
             target, id="sm_{}-{}".format(*target), marks=[] if target in QUICK else pytest.mark.slow
         )
-        for target in product(GENERATIONS, CODES)
+        for target in product(GENERATIONS, WEIGHT_FORMATS)
     ],
 )
 def target(request):

@@ -5,7 +5,7 @@ import torch
 
 from support.layers import (
     ACTIVATION_SPECS,
-    CODES,
+    WEIGHT_FORMATS,
     assemble_layer,
     random_coded_expert,
     random_coded_layer,
@@ -60,9 +60,11 @@ def test_gpt_oss_is_within_the_allowance_with_its_padding_and_biases():
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4-32-bf16"])
 def test_zero_weights_have_a_zero_base_whatever_their_scale(name):
-    coded, _ = random_coded_expert(CODES[name], 128, 128)
+    coded, _ = random_coded_expert(WEIGHT_FORMATS[name], 128, 128)
     coded.up.codes[5], coded.up.scales[5] = 8, 127
-    assert layer_of(coded, CODES[name]).dequantise(0, precise=False).up[5].abs().max() < 1e-30
+    assert (
+        layer_of(coded, WEIGHT_FORMATS[name]).dequantise(0, precise=False).up[5].abs().max() < 1e-30
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,10 +77,10 @@ def test_zero_weights_have_a_zero_base_whatever_their_scale(name):
     ],
 )
 def test_an_impossible_scale_is_refused(name, scale, cause):
-    coded, _ = random_coded_expert(CODES[name], 128, 128)
+    coded, _ = random_coded_expert(WEIGHT_FORMATS[name], 128, 128)
     coded.down.scales[3, 1] = scale
     with pytest.raises(HybridMoEError, match=cause):
-        layer_of(coded, CODES[name])
+        layer_of(coded, WEIGHT_FORMATS[name])
 
 
 def test_a_group_that_cannot_be_kept_is_refused():
@@ -86,17 +88,20 @@ def test_a_group_that_cannot_be_kept_is_refused():
         Int4.of(16, torch.float16, zero_points=False)
 
 
-@pytest.mark.parametrize("code", CODES)
+@pytest.mark.parametrize("code", WEIGHT_FORMATS)
 @pytest.mark.parametrize("activation_spec", ["gpt-oss", "ungated-biased", "gelu"])
 def test_code_and_mathematics_survive_the_file(tmp_path, code, activation_spec):
     layer = random_coded_layer(
-        CODES[code], 2, 160, 96, activation_spec=ACTIVATION_SPECS[activation_spec]
+        WEIGHT_FORMATS[code], 2, 160, 96, activation_spec=ACTIVATION_SPECS[activation_spec]
     )
     write_pack(path := tmp_path / "experts.gguf", Origin("model", "0000", code), {4: layer})
     relabel(path, "1234")
     (pack := Pack(path)).verify()
     shape = pack.layers[4].shape
-    assert (shape.format, shape.activation_spec) == (CODES[code], ACTIVATION_SPECS[activation_spec])
+    assert (shape.format, shape.activation_spec) == (
+        WEIGHT_FORMATS[code],
+        ACTIVATION_SPECS[activation_spec],
+    )
     assert pack.origin == ("model", "1234", code)
     read, written = (each.dequantise(1, precise=True) for each in (pack.layers[4], layer))
     assert all(map(torch.equal, (*read, *(read.biases or ())), (*written, *(written.biases or ()))))
@@ -104,7 +109,9 @@ def test_code_and_mathematics_survive_the_file(tmp_path, code, activation_spec):
 
 @pytest.mark.parametrize("name", ["gpt-oss", "ungated-biased"])
 def test_biases_are_stored_as_they_came(name):
-    layer = random_coded_layer(CODES["nested"], 2, 160, 300, activation_spec=ACTIVATION_SPECS[name])
+    layer = random_coded_layer(
+        WEIGHT_FORMATS["nested"], 2, 160, 300, activation_spec=ACTIVATION_SPECS[name]
+    )
     source = random_experts(2, 160, 300, activation_spec=ACTIVATION_SPECS[name])[1]
     assert all(map(torch.equal, layer.dequantise(1, precise=False).biases, source.biases))
 

@@ -11,7 +11,7 @@ import torch
 
 from support.layers import (
     ACTIVATION_SPECS,
-    CODES,
+    WEIGHT_FORMATS,
     generator,
     quantise_layer,
     random_coded_layer,
@@ -119,7 +119,11 @@ def test_truncation_anywhere(path, length):
 
 @pytest.fixture
 def biased(tmp_path):
-    kinds = {0: (MXFP4, "gpt-oss"), 1: (PAPER, "gelu"), 2: (CODES["int4-32-bf16"], "ungated")}
+    kinds = {
+        0: (MXFP4, "gpt-oss"),
+        1: (PAPER, "gelu"),
+        2: (WEIGHT_FORMATS["int4-32-bf16"], "ungated"),
+    }
     layers = {
         index: random_coded_layer(code, 2, 100, 100, activation_spec=ACTIVATION_SPECS[name])
         for index, (code, name) in kinds.items()

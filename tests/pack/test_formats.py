@@ -12,7 +12,7 @@ from support.kernels import DEVICES, both_forms, check, plan_for
 from support.layers import (
     ACTIVATION_ROUNDING,
     ACTIVATION_SPECS,
-    CODES,
+    WEIGHT_FORMATS,
     assemble_layer,
     generator,
     quantise_layer,
@@ -88,7 +88,7 @@ def test_each_nested_bit_halves_the_error(bits, hidden, intermediate, seed):
 
 
 @quick
-@given(st.sampled_from(list(CODES.values())), sizes, sizes, specs, seeds)
+@given(st.sampled_from(list(WEIGHT_FORMATS.values())), sizes, sizes, specs, seeds)
 def test_a_layer_comes_back_from_its_file(tmp_path_factory, format, hidden, neurons, spec, seed):
     layer = random_coded_layer(format, 2, hidden, neurons, seed, spec)
     path = tmp_path_factory.mktemp("pack") / "experts.gguf"

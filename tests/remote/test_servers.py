@@ -15,7 +15,7 @@ from support.models import GRANITE
 from support.processes import wait_until
 from support.servers import serve, user_environment
 from vllm_hybrid_moe.bench.servers import running
-from vllm_hybrid_moe.pack.store import cache_folder
+from vllm_hybrid_moe.paths import cache_folder
 
 pytestmark = pytest.mark.slow
 

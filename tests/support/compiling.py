@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from support.layers import ACTIVATION_SPECS, CODES
+from support.layers import ACTIVATION_SPECS, WEIGHT_FORMATS
 from vllm_hybrid_moe.layout import GROUP, SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.counts import counts_size
@@ -139,7 +139,7 @@ def nested_launches(tokens, settings):
 
 def coded_launches(tokens, settings, name):
     hidden, intermediate, activation_spec = OTHER_CODES[name]
-    shape = LayerShape.uniform(1, hidden, intermediate, CODES[name], activation_spec)
+    shape = LayerShape.uniform(1, hidden, intermediate, WEIGHT_FORMATS[name], activation_spec)
     return [n for form in (False, True) for n in layer_launches(tokens, settings, shape, form)]
 
 

@@ -36,7 +36,7 @@ ACTIVATION_SPECS = {
     "gate-on-input": ActivationSpec(gate_on_input=True),
     "gate-on-input-biased": ActivationSpec(gate_on_input=True, biased=True),
 }
-CODES = {
+WEIGHT_FORMATS = {
     "nested": NESTED,
     "mxfp4": MXFP4,
     "int4-32-bf16": Int4.of(32, torch.bfloat16, zero_points=False),

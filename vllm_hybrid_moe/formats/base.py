@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.layout import GROUP, Code, CodeKind, GpuDescriptor, ScaleType
+from vllm_hybrid_moe.layout import GROUP, CpuDescriptor, FormatKind, GpuDescriptor, ScaleType
 
 # By number. A subclass that states one enters itself.
 FORMATS: dict[int, type["QuantFormat"]] = {}
@@ -53,7 +53,7 @@ class QuantFormat(ABC):
     # Of an int8 table that each layer stores: see `codebook`.
     codebook_shape: ClassVar[tuple[int, int] | None] = None
     # The back ends that can read it.
-    cpu_kernels: ClassVar[CodeKind]
+    cpu_kernels: ClassVar[FormatKind]
     gpu: ClassVar[GpuDescriptor]
     # For `plan`, measured with AVX2: a core's seconds to convert a weight, and how many times as
     # long as in the nested format it takes to unpack and to multiply.
@@ -65,8 +65,8 @@ class QuantFormat(ABC):
             raise ValueError(f"{cls.name} has the number of {FORMATS[cls.number].name}")
 
     @property
-    def cpu(self) -> Code:
-        return Code(self.cpu_kernels, self.span, self.scale_type, self.zero_points)
+    def cpu(self) -> CpuDescriptor:
+        return CpuDescriptor(self.cpu_kernels, self.span, self.scale_type, self.zero_points)
 
     @property
     def scale_bytes(self) -> int:

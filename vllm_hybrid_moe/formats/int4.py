@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.four_bit import SCALE_DTYPES, FourBit
-from vllm_hybrid_moe.layout import CHUNK, GROUP, CodeKind, GpuDescriptor
+from vllm_hybrid_moe.layout import CHUNK, GROUP, FormatKind, GpuDescriptor
 
 _FLOAT_SCALES = {dtype: kind for kind, dtype in SCALE_DTYPES.items() if dtype.is_floating_point}
 _SPANS = (CHUNK, 2 * CHUNK, GROUP)
@@ -17,7 +17,7 @@ _SPANS = (CHUNK, 2 * CHUNK, GROUP)
 class Int4(FourBit):
     number, name = 1, "int4"
     zero = 8
-    cpu_kernels = CodeKind.INT4
+    cpu_kernels = FormatKind.INT4
     gpu = GpuDescriptor(zero=zero)
 
     @classmethod

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.formats.four_bit import FourBit
-from vllm_hybrid_moe.layout import CodeKind, GpuDescriptor, ScaleType
+from vllm_hybrid_moe.layout import FormatKind, GpuDescriptor, ScaleType
 
 # A weight is scale * unit * levels[code]. A base level is the mean of two neighbours in
 # bell-shaped weights.
@@ -23,7 +23,7 @@ class Mxfp4(FourBit):
     zero = LEVELS.index(0)
     # What the last bit adds depends on the other three.
     splits = False
-    cpu_kernels = CodeKind.MXFP4
+    cpu_kernels = FormatKind.MXFP4
     gpu = GpuDescriptor(unit=UNIT, levels=LEVELS, base_unit=BASE_UNIT, base_levels=BASE_LEVELS)
 
     def in_rising_order(self, codes: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from vllm_hybrid_moe.layout import (
     RESIDUAL_BITS,
     SCALE_SHIFT,
     SCALE_UNIT,
-    CodeKind,
+    FormatKind,
     GpuDescriptor,
 )
 from vllm_hybrid_moe.native.rounding import round_groups
@@ -31,7 +31,7 @@ from vllm_hybrid_moe.native.rounding import round_groups
 
 class Nested(QuantFormat):
     number, name = 0, "nested"
-    cpu_kernels = CodeKind.NESTED
+    cpu_kernels = FormatKind.NESTED
     gpu = GpuDescriptor(rotated=True, centred=True, unit=SCALE_UNIT, headroom=2.0**-6)
 
     def is_valid(self, bits: np.ndarray) -> bool:

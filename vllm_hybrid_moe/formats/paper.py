@@ -15,7 +15,7 @@ from vllm_hybrid_moe.formats.blocks import (
     stack_expert,
 )
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.layout import GROUP, CodeKind, GpuDescriptor
+from vllm_hybrid_moe.layout import GROUP, FormatKind, GpuDescriptor
 from vllm_hybrid_moe.native.ggml import ggml, quantise_rows
 
 # [projection][base, residual]: ggml's types, and their bytes for a superblock.
@@ -34,7 +34,7 @@ class Paper(QuantFormat):
     residual_is_copy = (False, True)
     codebook_shape = (2048, 8)
     scale_bytes = 0  # A superblock holds its own.
-    cpu_kernels = CodeKind.GGML
+    cpu_kernels = FormatKind.GGML
     gpu = GpuDescriptor(superblocks=True)
     conversion_seconds, slowdown = 400e-9, (45, 2.5)
 

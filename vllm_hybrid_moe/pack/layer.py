@@ -137,7 +137,7 @@ class PackedLayer:
             blocks=shape.blocks,
             block_bytes=shape.block_bytes,
             activation_spec=shape.activation_spec,
-            code=shape.format.cpu,
+            format=shape.format.cpu,
             biases=biases,
             codebook=codebook,
         )

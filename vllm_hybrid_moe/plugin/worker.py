@@ -115,7 +115,7 @@ class HybridCudaWorker(HybridWorker):
     def compile_or_warm_up_model(self) -> Any:
         for served in self._served:
             # Layers with the same mix of bits run the same kernels.
-            for layer in {layer.format.recipes: layer for layer in served.layers}.values():
+            for layer in {layer.device_layer.recipes: layer for layer in served.layers}.values():
                 require_sound(layer)
             logger.info("Hybrid MoE passed its self-test: %s", served.experts.summary())
         # Not only dummy runs: vLLM sizes its KV cache with requests that look real.

@@ -175,7 +175,7 @@ class EmulatedStep:
             input_scale,
             layer.blocks,
             activation_spec=layer.shape.activation_spec,
-            code=layer.shape.format.cpu,
+            format=layer.shape.format.cpu,
             biases=self.biases,
             codebook=codebook,
         )
