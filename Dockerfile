@@ -1,8 +1,8 @@
 # Untested: this image has never been built. docs/docker.md has the flags to run it with.
-FROM vllm/vllm-openai:v0.35.0 AS vllm
+FROM vllm/vllm-openai:v0.36.0 AS vllm
 
 FROM vllm AS build
-RUN apt-get update && apt-get install -y --no-install-recommends g++
+RUN apt-get update && apt-get install -y --no-install-recommends g++ python3-dev
 COPY . /source
 RUN python3 -m pip wheel --no-deps --wheel-dir /wheels /source
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -79,19 +79,6 @@ class ExpertPass:
         self.tiles = allocate(KINDS_OF_WORK * max_tiles * 3, torch.int32)
         self.byte_shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=device)
 
-    @classmethod
-    def bytes_needed(
-        cls,
-        max_num_tokens: int,
-        top_k: int,
-        experts: int,
-        hidden: int,
-        max_blocks: int,
-        dtype: torch.dtype,
-    ) -> int:
-        sizes = (max_num_tokens, top_k, experts, hidden, max_blocks)
-        return cls(*sizes, dtype, "meta", LaunchSettings()).nbytes
-
     def begin(
         self,
         x: Tensor,
@@ -130,6 +117,8 @@ class Step(ABC):
     scratch: ExpertPass
     layer: DeviceLayer
     routes: Routes
+    # Whether activations are rounded to float16, and not to int16.
+    in_halves: ClassVar[bool] = False
 
     def prepare(self, x: Tensor, pool_x: Tensor | None) -> None:
         arguments = (x, x.stride(0), self.layer.input_scale, pool_x, None, None)
@@ -198,10 +187,19 @@ class Step(ABC):
         self._rotate(arguments, self.scratch.rotated_neurons, self._pairs, columns, work)
         self._down(work, bases, residuals)
 
-    @abstractmethod
     def _rotate(
         self, arguments: tuple[Any, ...], out: Rotated, rows: int, columns: int, work: Work
-    ) -> None: ...
+    ) -> None:
+        launch(
+            rotate,
+            (rows, 1 if self.in_halves else cdiv(columns, STRIP)),
+            *(*arguments, _as_halves(out) if self.in_halves else out),
+            COLUMNS=columns,
+            LAYER=self.layer.constants,
+            WORK=work.value,
+            RUN=self.scratch.settings.run,
+            SIZE=STRIP,
+        )
 
     @abstractmethod
     def _gate_up(
@@ -217,20 +215,6 @@ class DecodeStep(Step):
 
     def run_full(self, bases: Store, residuals: Store) -> None:
         raise HybridMoEError("The decode kernels read no residual: begin with grouped=True.")
-
-    def _rotate(
-        self, arguments: tuple[Any, ...], out: Rotated, rows: int, columns: int, work: Work
-    ) -> None:
-        launch(
-            rotate,
-            (rows, cdiv(columns, STRIP)),
-            *(*arguments, out),
-            COLUMNS=columns,
-            LAYER=self.layer.constants,
-            WORK=work.value,
-            RUN=0,
-            SIZE=STRIP,
-        )
 
     def _gate_up(
         self, work: Work, bases: Store, residuals: Store | None, out: Tensor, out_blocks: int
@@ -267,6 +251,8 @@ class DecodeStep(Step):
 class GroupedStep(Step):
     """The pairs of an expert share its weights, in tiles, on tensor cores."""
 
+    in_halves = True
+
     def prepare(self, x: Tensor, pool_x: Tensor | None) -> None:
         super().prepare(x, pool_x)
         launch(
@@ -280,20 +266,6 @@ class GroupedStep(Step):
     @property
     def _tile_count(self) -> int:
         return self._pairs // self.scratch.settings.tile_tokens + len(self.layer.bits)
-
-    def _rotate(
-        self, arguments: tuple[Any, ...], out: Rotated, rows: int, columns: int, work: Work
-    ) -> None:
-        launch(
-            rotate,
-            (rows, 1),
-            *(*arguments, _as_halves(out)),
-            COLUMNS=columns,
-            LAYER=self.layer.constants,
-            WORK=work.value,
-            RUN=self.scratch.settings.run,
-            SIZE=STRIP,
-        )
 
     def _gate_up(
         self, work: Work, bases: Store, residuals: Store | None, out: Tensor, out_blocks: int

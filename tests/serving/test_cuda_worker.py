@@ -46,10 +46,9 @@ def worker(report):
 
 @pytest.mark.parametrize("flag", REFUSED)
 def test_a_flag_that_cannot_work_is_refused_by_name(report, flag):
-    refusal = report[flag]["error"].splitlines()[-1]
-    assert "HybridMoEError: --moe-backend hybrid does not work with" in refusal, report[flag][
-        "error"
-    ]
+    error = report[flag]["error"]
+    refusal = error.splitlines()[-1]
+    assert "HybridMoEError: --moe-backend hybrid does not work with" in refusal, error
     assert flag in refusal
 
 

@@ -33,9 +33,10 @@ MAX_GPUS = 16
 
 def _scratch_bytes(family: Family, tokens: int, dtype: torch.dtype) -> int:
     from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
+    from vllm_hybrid_moe.triton_kernels.settings import LaunchSettings
 
     sizes = family.top_k, family.experts, family.hidden, groups_in(family.intermediate)
-    return ExpertPass.bytes_needed(tokens, *sizes, dtype)
+    return ExpertPass(tokens, *sizes, dtype, "meta", LaunchSettings()).nbytes
 
 
 def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat16) -> int:

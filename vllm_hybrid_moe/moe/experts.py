@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
@@ -26,17 +27,13 @@ from vllm_hybrid_moe.routing.router import Router
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, eq=False)
 class Experts:
-    def __init__(
-        self,
-        pack: Pack,
-        rules: dict[int, Rule],
-        pool: Pool,
-        workspace: Workspace | None = None,
-        disk: Disk | None = None,
-    ) -> None:
-        self.pack, self.rules, self.pool, self.workspace = pack, rules, pool, workspace
-        self.disk = disk
+    pack: Pack
+    rules: dict[int, Rule]
+    pool: Pool
+    workspace: Workspace | None = None
+    disk: Disk | None = None
 
     def run(self, layer: int, x: Tensor, plan: Plan) -> Tensor:
         """What `reference` computes, in float32."""

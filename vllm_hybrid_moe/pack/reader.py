@@ -120,18 +120,16 @@ class Pack:
         bits = parts["bits"].view(np.uint8)
         if bits.shape[1:] != (2, 2) or not 0 < len(bits) < _MAX_EXPERTS:
             raise ValueError(f"blk.{index}.bits claims the shape {list(bits.shape)}")
-        activation_spec = ActivationSpec(*described("mathematics", SWIGLU))
+        spec = ActivationSpec(*described("mathematics", SWIGLU))
         number, *fields = described("code", (NESTED.number, *astuple(NESTED)))
         if number not in FORMATS:
             raise self._newer(f"the weight format {number} in blk.{index}.code")
         format = FORMATS[number](*fields)
-        if not (
-            activation_spec.limit > 0 and isfinite(activation_spec.alpha + activation_spec.beta)
-        ):
+        if not (spec.limit > 0 and isfinite(spec.alpha + spec.beta)):
             raise ValueError(f"blk.{index}.mathematics holds impossible values")
         if not format.is_valid(bits):
             raise ValueError(f"blk.{index}.bits or blk.{index}.code holds impossible values")
-        return LayerShape(hidden, intermediate, bits.copy(), activation_spec, format)
+        return LayerShape(hidden, intermediate, bits.copy(), spec, format)
 
     def _add_layer(self, index: int, shape: LayerShape, parts: dict[str, np.ndarray]) -> None:
         expected = container.layer_tensors(shape)

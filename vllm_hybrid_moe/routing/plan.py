@@ -18,9 +18,7 @@ class Plan(NamedTuple):
     experts: Tensor  # int32
     gates: Tensor  # float32: the weight of the expert's output
     critical: Tensor  # bool: base plus residual, or the base alone
-    blocks: (
-        Tensor  # int32: the prefix of neuron blocks to run; 0 for a padding token or a skipped pair
-    )
+    blocks: Tensor  # int32: the prefix of neuron blocks to run; 0 for a pair that is skipped
 
     def pool_work(self) -> Tensor:
         """The uint8 Work of each pair when no base is on a device."""
@@ -85,9 +83,8 @@ def _halves_cut(tiers: bytes, experts: Tensor, order: Tensor, rank: Tensor) -> T
     table = torch.tensor(np.frombuffer(tiers, np.uint8), device=experts.device)
     experts = experts.long()
     partners = experts.gather(1, order.gather(1, mirrored))
-    return table.view(2, count, count)[(rank > mirrored).long(), experts, partners] * (
-        partners >= 0
-    )
+    cuts = table.view(2, count, count)[(rank > mirrored).long(), experts, partners]
+    return cuts * (partners >= 0)
 
 
 def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks: int) -> Plan:

@@ -4,6 +4,7 @@ They read the same slots and write the same buffers as the kernels of a GPU.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,16 +34,8 @@ class EmulatedRouter:
     shard: Shard = WHOLE
     counts: Tensor | None = None
 
-    def route(
-        self,
-        logits: Tensor,
-        flags: Tensor,
-        offsets: Tensor,
-        out: Routes,
-        uses: Tensor | None,
-        sent: Routes,
-    ) -> None:
-        self.plan(*select_experts(logits, self.router), flags, offsets, out, uses, sent)
+    def route(self, logits: Tensor, *others: Any) -> None:
+        self.plan(*select_experts(logits, self.router), *others)
 
     def plan(
         self,
