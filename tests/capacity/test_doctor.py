@@ -51,7 +51,10 @@ def test_doctor_reports_what_it_found_before_a_fault(monkeypatch, capsys):
 
 
 def cures(*parts):
-    return {name: cure for part in parts for name, _, cure in part() if cure}
+    found = findings.Findings()
+    for part in parts:
+        part(found)
+    return found.cures
 
 
 @pytest.fixture
@@ -123,7 +126,7 @@ def test_a_slower_instruction_set_is_pointed_out(monkeypatch):
 
 def test_a_card_that_is_counted_but_cannot_be_opened(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    assert list(cures(lambda: findings.gpus(["0000:3b:00.0"]))) == ["gpus"]
+    assert list(cures(lambda found: findings.gpus(found, ["0000:3b:00.0"]))) == ["gpus"]
 
 
 def test_an_old_crowded_card_in_a_narrow_slot(sound_machine, monkeypatch):
@@ -134,5 +137,5 @@ def test_an_old_crowded_card_in_a_narrow_slot(sound_machine, monkeypatch):
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda index: (4 * GIB, 16 * GIB))
     for name, lanes in (("current", "4"), ("max", "16")):
         sound_machine(f"sys/bus/pci/devices/0000:3b:00.0/{name}_link_width", lanes)
-    cure = cures(lambda: findings.gpus([]))["gpu_0"]
+    cure = cures(lambda found: findings.gpus(found, []))["gpu_0"]
     assert all(part in cure for part in ("capability 8.0", "4 of its 16", "4 GiB are free"))

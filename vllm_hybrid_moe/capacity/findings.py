@@ -2,12 +2,11 @@
 
 import os
 import resource
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import PackageNotFoundError, entry_points, version
 from pathlib import Path
 from platform import python_version
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
@@ -30,15 +29,19 @@ LITTLE_DISK = 20e9
 _SLOW_FILE_SYSTEMS = ("nfs", "cifs", "smb", "fuse", "9p", "lustre")
 
 
-class Finding(NamedTuple):
-    name: str
-    value: Any
-    # Empty if all is well.
-    cure: str = ""
+class Findings:
+    def __init__(self) -> None:
+        self.facts: dict[str, Any] = {}
+        # By the name of the fact. One with which all is well has none.
+        self.cures: dict[str, str] = {}
 
+    def note(self, name: str, value: Any) -> None:
+        self.facts[name] = value
 
-def _finding(name: str, value: Any, *cures: tuple[Any, str]) -> Finding:
-    return Finding(name, value, " ".join(cure for applies, cure in cures if applies))
+    def advise(self, cure: str) -> None:
+        """On the fact that was noted last."""
+        name = list(self.facts)[-1]
+        self.cures[name] = f"{self.cures[name]} {cure}" if name in self.cures else cure
 
 
 def _read(path: str) -> str:
@@ -48,11 +51,11 @@ def _read(path: str) -> str:
         return ""
 
 
-def software() -> Iterator[Finding]:
-    yield Finding("python", python_version())
+def software(found: Findings) -> None:
+    found.note("python", python_version())
     for package in PACKAGES:
         try:
-            yield Finding(package, version(package))
+            found.note(package, version(package))
         except PackageNotFoundError:
             raise HybridMoEError(f"{package} is missing. Install vllm-hybrid-moe again.") from None
     groups = ("vllm.general_plugins", "vllm.platform_plugins")
@@ -60,12 +63,11 @@ def software() -> Iterator[Finding]:
     ours = [plugin.name for plugin in plugins if plugin.module.startswith("vllm_hybrid_moe")]
     allowed = os.environ.get("VLLM_PLUGINS")
     barred = [name for name in ours if allowed is not None and name not in allowed.split(",")]
-    yield _finding(
-        "plugins",
-        [name for name in ours if name not in barred] or "none",
-        (not ours, "vLLM cannot find this package. Install it with pip, in vLLM's environment."),
-        (barred, f"VLLM_PLUGINS leaves out {','.join(barred)}. Add that, or unset it."),
-    )
+    found.note("plugins", [name for name in ours if name not in barred] or "none")
+    if not ours:
+        found.advise("vLLM cannot find this package. Install it with pip, in vLLM's environment.")
+    if barred:
+        found.advise(f"VLLM_PLUGINS leaves out {','.join(barred)}. Add that, or unset it.")
 
 
 def _may_bind_memory() -> bool:
@@ -74,175 +76,139 @@ def _may_bind_memory() -> bool:
         return not thread.submit(bind_memory, machine.physical_cores()[0].node).exception()
 
 
-def processors() -> Iterator[Finding]:
-    yield Finding("cpu", machine.cpu_name())
+def processors(found: Findings) -> None:
+    found.note("cpu", machine.cpu_name())
     quota, allowed = machine.cpu_quota(), len(os.sched_getaffinity(0))
     installed = os.cpu_count() or allowed
-    yield _finding(
-        "cores",
-        machine.usable_cores(),
-        (
-            allowed < installed,
+    found.note("cores", machine.usable_cores())
+    if allowed < installed:
+        found.advise(
             f"Only {allowed} of {installed} logical CPUs are allowed. To use more, widen `taskset` "
-            "or the container's --cpuset-cpus.",
-        ),
-    )
-    yield _finding(
-        "cpu_quota",
-        quota if quota < float("inf") else "none",
-        (
-            quota < allowed,
+            "or the container's --cpuset-cpus."
+        )
+    found.note("cpu_quota", quota if quota < float("inf") else "none")
+    if quota < allowed:
+        found.advise(
             "The pool starts only as many threads as the quota pays for. Raise --cpus, or limit "
-            "the container with --cpuset-cpus instead, which also lets threads keep their cores.",
-        ),
-    )
+            "the container with --cpuset-cpus instead, which also lets threads keep their cores."
+        )
     nodes = machine.numa_nodes()
-    yield _finding(
-        "numa_nodes",
-        nodes,
-        (
-            nodes > 1 and _read("proc/sys/kernel/numa_balancing") not in ("", "0"),
+    found.note("numa_nodes", nodes)
+    if nodes > 1 and _read("proc/sys/kernel/numa_balancing") not in ("", "0"):
+        found.advise(
             "The kernel's NUMA balancing interrupts units to sample their pages. Run "
-            "`sysctl kernel.numa_balancing=0`.",
-        ),
-        (
-            nodes > 1 and not _may_bind_memory(),
-            "Memory cannot be bound to a node. Give the container --cap-add SYS_NICE.",
-        ),
-    )
+            "`sysctl kernel.numa_balancing=0`."
+        )
+    if nodes > 1 and not _may_bind_memory():
+        found.advise("Memory cannot be bound to a node. Give the container --cap-add SYS_NICE.")
 
 
-def instructions() -> Iterator[Finding]:
+def instructions(found: Findings) -> None:
     chosen, best = instruction_set(), next(iter(instruction_sets()))
-    yield _finding(
-        "instruction_set",
-        chosen,
-        (chosen != best, f"This CPU also runs {best}, which is faster. Unset HYBRID_MOE_ISA."),
-        (
-            best == "scalar",
+    found.note("instruction_set", chosen)
+    if chosen != best:
+        found.advise(f"This CPU also runs {best}, which is faster. Unset HYBRID_MOE_ISA.")
+    if best == "scalar":
+        found.advise(
             "With no AVX2 or NEON dot products the experts are many times slower. In a virtual "
-            "machine, pass the real CPU through (`-cpu host`).",
-        ),
-    )
+            "machine, pass the real CPU through (`-cpu host`)."
+        )
 
 
-def memory() -> Iterator[Finding]:
+def memory(found: Findings) -> None:
     limit, installed = machine.total_memory(), psutil.virtual_memory()
-    yield _finding(
-        "memory_gib",
-        limit / GIB,
-        (
-            limit < 0.95 * installed.total,
-            f"The container may use only this much of {as_sold(installed.total)}. Raise --memory.",
-        ),
-        (
-            installed.available < 0.75 * limit,
+    found.note("memory_gib", limit / GIB)
+    if limit < 0.95 * installed.total:
+        found.advise(
+            f"The container may use only this much of {as_sold(installed.total)}. Raise --memory."
+        )
+    if installed.available < 0.75 * limit:
+        found.advise(
             f"Only {as_sold(installed.available)} are free, and `auto` counts on all. Stop other "
-            "programs, or set `host_budget`.",
-        ),
-    )
+            "programs, or set `host_budget`."
+        )
     setting = "sys/kernel/mm/transparent_hugepage/enabled"
     mode = _read(setting).partition("[")[2].partition("]")[0] or "unavailable"
-    yield _finding(
-        "huge_pages",
-        mode,
-        (mode == "never", f"Small pages slow reading. As root: `echo madvise > /{setting}`."),
-        (mode == "unavailable", "Small pages slow reading. Use a kernel with huge pages."),
-    )
+    found.note("huge_pages", mode)
+    if mode == "never":
+        found.advise(f"Small pages slow reading. As root: `echo madvise > /{setting}`.")
+    if mode == "unavailable":
+        found.advise("Small pages slow reading. Use a kernel with huge pages.")
     locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     is_limited = locked != resource.RLIM_INFINITY
-    yield _finding(
-        "lock_limit_mib",
-        locked / 2**20 if is_limited else "unlimited",
-        (
-            is_limited and locked < GIB and torch.cuda.is_available(),
+    found.note("lock_limit_mib", locked / 2**20 if is_limited else "unlimited")
+    if is_limited and locked < GIB and torch.cuda.is_available():
+        found.advise(
             "If pinning memory for the GPU fails, run `ulimit -l unlimited`, or give the container "
-            "--ulimit memlock=-1.",
-        ),
-    )
+            "--ulimit memlock=-1."
+        )
 
 
-def speed() -> Iterator[Finding]:
+def speed(found: Findings) -> None:
     cores, crowding, peak = machine.usable_cores(), probing.crowding(), probing.cpu_peak()
-    yield _finding(
-        "bandwidth_gb_s",
-        peak.bytes / 1e9,
-        (
-            peak.bytes < SLOW_BYTES_FOR_EACH_CORE * cores,
+    found.note("bandwidth_gb_s", peak.bytes / 1e9)
+    if peak.bytes < SLOW_BYTES_FOR_EACH_CORE * cores:
+        found.advise(
             f"That is little for {cores} cores, and it sets the pace of decoding. "
-            "See with `dmidecode -t memory` that every channel is filled, at its rated speed.",
-        ),
-    )
-    yield _finding(
-        "int8_peak_gmac_s",
-        peak.macs / 1e9,
-        (
-            crowding,
+            "See with `dmidecode -t memory` that every channel is filled, at its rated speed."
+        )
+    found.note("int8_peak_gmac_s", peak.macs / 1e9)
+    if crowding:
+        found.advise(
             f"{crowding}, so both figures are low, and a layer waits for its slowest thread. Stop "
-            "them, or lower `threads`.",
-        ),
-    )
+            "them, or lower `threads`."
+        )
 
 
-def cache() -> Iterator[Finding]:
+def cache(found: Findings) -> None:
     folder = probing.nearest_existing(cache_folder()).resolve()
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
     kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else ""
     move = "Point HYBRID_MOE_CACHE at a local disk."
-    yield _finding(
-        "cache",
-        str(cache_folder()),
-        (
-            not (folder.is_dir() and os.access(folder, os.W_OK)),
-            f"Nothing new can be converted, since this is no folder that you may write to. {move}",
-        ),
-        (kind in ("tmpfs", "ramfs"), f"It is in RAM ({kind}), and is lost at a restart. {move}"),
-        (kind.startswith(_SLOW_FILE_SYSTEMS), f"Loading from {kind} is slow. {move}"),
-    )
+    found.note("cache", str(cache_folder()))
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        found.advise(
+            f"Nothing new can be converted, since this is no folder that you may write to. {move}"
+        )
+    if kind in ("tmpfs", "ramfs"):
+        found.advise(f"It is in RAM ({kind}), and is lost at a restart. {move}")
+    if kind.startswith(_SLOW_FILE_SYSTEMS):
+        found.advise(f"Loading from {kind} is slow. {move}")
     free = probing.free_disk(folder)
-    yield _finding(
-        "cache_free_gb",
-        free / 1e9,
-        (free < LITTLE_DISK, "Most packs need more. See `hybrid-moe cache`, or move the cache."),
-    )
+    found.note("cache_free_gb", free / 1e9)
+    if free < LITTLE_DISK:
+        found.advise("Most packs need more. See `hybrid-moe cache`, or move the cache.")
 
 
-def _gpu(index: int) -> Finding:
+def _gpu(found: Findings, index: int) -> None:
     gpu: Any = torch.cuda.get_device_properties(index)  # its stub lacks the PCI address
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
-    lanes, most = (
-        _read(f"sys/bus/pci/devices/{address}/{n}_link_width") for n in ("current", "max")
-    )
+    lanes = _read(f"sys/bus/pci/devices/{address}/current_link_width")
+    most = _read(f"sys/bus/pci/devices/{address}/max_link_width")
     free, total = torch.cuda.mem_get_info(index)
-    return _finding(
-        f"gpu_{index}",
-        f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {as_sold(gpu.total_memory)})",
-        (
-            (gpu.major, gpu.minor) < MIN_CAPABILITY,
-            "The kernels need compute capability 8.0. Hide this card with CUDA_VISIBLE_DEVICES.",
-        ),
-        (
-            lanes != most,
-            f"It has {lanes} of its {most} PCIe lanes, which slows long prompts. Try another slot.",
-        ),
-        (
-            total - free > 2 * GIB,
-            f"Only {as_sold(free)} are free. Stop the programs that `nvidia-smi` lists.",
-        ),
-    )
+    description = f"{gpu.name} (sm_{gpu.major}{gpu.minor}, {as_sold(gpu.total_memory)})"
+    found.note(f"gpu_{index}", description)
+    if (gpu.major, gpu.minor) < MIN_CAPABILITY:
+        found.advise(
+            "The kernels need compute capability 8.0. Hide this card with CUDA_VISIBLE_DEVICES."
+        )
+    if lanes != most:
+        found.advise(
+            f"It has {lanes} of its {most} PCIe lanes, which slows long prompts. Try another slot."
+        )
+    if total - free > 2 * GIB:
+        found.advise(f"Only {as_sold(free)} are free. Stop the programs that `nvidia-smi` lists.")
 
 
-def gpus(unreachable: list[str]) -> Iterator[Finding]:
+def gpus(found: Findings, unreachable: list[str]) -> None:
     """`unreachable` has the PCI addresses of NVIDIA GPUs, if torch finds none."""
     # NVML counts a card whose driver is too old for CUDA.
     count = 0 if unreachable else torch.cuda.device_count()
-    yield _finding(
-        "gpus",
-        count or "none",
-        (
-            unreachable,
+    found.note("gpus", count or "none")
+    if unreachable:
+        found.advise(
             f"torch cannot reach the NVIDIA GPU at PCI {', '.join(unreachable)}. Check the driver "
-            "with `nvidia-smi`; in a container, pass `--gpus all`.",
-        ),
-    )
-    yield from map(_gpu, range(count))
+            "with `nvidia-smi`; in a container, pass `--gpus all`."
+        )
+    for index in range(count):
+        _gpu(found, index)
