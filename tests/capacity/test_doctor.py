@@ -1,6 +1,8 @@
 import json
 import math
 import os
+import subprocess
+import sys
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -48,6 +50,16 @@ def test_doctor_reports_what_it_found_before_a_fault(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="HYBRID_MOE_ISA"):
         main(["doctor"])
     assert "numa_nodes" in capsys.readouterr().out
+
+
+def test_a_missing_extension_is_one_line():
+    program = (
+        "import sys; sys.modules['vllm_hybrid_moe.native.cpu_ext'] = None;"
+        "from vllm_hybrid_moe.cli import main; main(['doctor'])"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("hybrid-moe: The CPU extension cannot be")
 
 
 def cures(*parts):

@@ -21,8 +21,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
+def _parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="hybrid-moe")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -33,11 +32,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
+    return parser.parse_args(words)
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("vllm_hybrid_moe").setLevel(logging.INFO)
+
+def main(argv: Sequence[str] | None = None) -> None:
     try:
+        # The import fails if the CPU extension is missing.
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("vllm_hybrid_moe").setLevel(logging.INFO)
         args.run(args)
     except HybridMoEError as error:
         sys.exit(f"hybrid-moe: {error}")
