@@ -15,6 +15,7 @@ from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.convert import uniform_shape
 from vllm_hybrid_moe.routing.plan import Rule
 
 LAYERS, EXPERTS, TOP_K, WEIGHTS = 2, 16, 4, 3 * 256 * 512
@@ -42,7 +43,7 @@ def model():
 @pytest.fixture
 def simulate(model, monkeypatch):
     monkeypatch.setattr(simulator, "DECODE_STEPS", 4 * simulator.TIMED_EVERY)
-    shapes, rules = [model.shape(Recipe(3, 2))] * LAYERS, [Rule(count=1)] * LAYERS
+    shapes, rules = [uniform_shape(model, Recipe(3, 2))] * LAYERS, [Rule(count=1)] * LAYERS
     usual = simulator.Simulator(
         *(model, SLOW_MEMORY, Split(), Trace.drawn(model.family), shapes, rules, 0, 1, 4096)
     )
@@ -84,7 +85,7 @@ def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
         return simulate(hardware=replace(SLOW_CORES, link=link), **changes).prefill(4096)
 
     alone = 4096 * TOP_K * WEIGHTS / 1e6
-    assert seconds_a_layer(prefill(FAST, stream_from=np.inf), 4096) == alone
+    assert seconds_a_layer(prefill(FAST, stream_from="never"), 4096) == alone
     # A link that would take as long as the pool takes half. Activations cross it too.
     link, activations = EXPERTS * (BASE + RESIDUAL) / alone, 4096 * 256 * 2 * 4
     assert seconds_a_layer(prefill(link), 4096) == alone / 2 + activations / link

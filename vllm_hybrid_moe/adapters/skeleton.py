@@ -44,10 +44,8 @@ class ExpertsHook:
         """Work out each token's TokenFlag. A caller who knows the phases passes `token_phases`."""
         inputs = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         rows, length = next(given for given in inputs if given is not None).shape[:2]
-        cache, mask = (
-            kwargs.get("cache", kwargs.get("past_key_values")),
-            kwargs.get("attention_mask"),
-        )
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        mask = kwargs.get("attention_mask")
         past = 0 if cache is None else int(cache.get_seq_length())
 
         positions, padding = kwargs.get("position_ids"), torch.tensor(False)

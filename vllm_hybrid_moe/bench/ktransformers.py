@@ -72,10 +72,8 @@ class KtLayer:
 
         def run(copy: int, routing: np.ndarray) -> None:
             experts.numpy()[:] = routing
-            layer, addresses = (
-                self._copies[copy % len(self._copies)],
-                map(torch.Tensor.data_ptr, buffers),
-            )
+            layer = self._copies[copy % len(self._copies)]
+            addresses = map(torch.Tensor.data_ptr, buffers)
             # Not through its queue, whose thread and spinning caller would each want a core.
             layer.forward(tokens.data_ptr(), top_k, *addresses, False)
 

@@ -118,10 +118,8 @@ def on_pool(pool: Pool, model: Model, tokens: int, read_bits: float | None) -> C
 
 
 def _on_peer(layer: PeerLayer, model: Model, tokens: int) -> Contender:
-    run_layer, expert_bytes = (
-        layer.runner(_input(model, tokens)),
-        model.expert_weights * Q4_K_BITS / 8,
-    )
+    run_layer = layer.runner(_input(model, tokens))
+    expert_bytes = model.expert_weights * Q4_K_BITS / 8
     steps = [(routing, len(np.unique(routing))) for routing in _routings(model, tokens)]
 
     def run(step: int) -> Sample:
@@ -135,8 +133,6 @@ def _on_peer(layer: PeerLayer, model: Model, tokens: int) -> Contender:
 class LayerBench(NamedTuple):
     threads: int
     turns: int
-    # The bits that each of our profiles reads, by its name.
-    profiles: Mapping[str, float]
     peers: Sequence[Peer]
     # Each peer runs with its weights interleaved (True), as stored (False), or both ways.
     repacking: Sequence[bool]
@@ -152,7 +148,7 @@ class LayerBench(NamedTuple):
         }
         with LocalPool(layers, model.top_k, self.threads) as pool:
             for tokens in batches:
-                profiles = {**self.profiles, **({RESIDUAL_ONLY: None} if tokens == 1 else {})}
+                profiles = {**PROFILES, **({RESIDUAL_ONLY: None} if tokens == 1 else {})}
                 contenders = {
                     **{name: on_pool(pool, model, tokens, bits) for name, bits in profiles.items()},
                     **{name: _on_peer(peer, model, tokens) for name, peer in peer_layers.items()},

@@ -10,6 +10,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,11 +109,11 @@ def compare(
 
 
 def serving_rows(
-    commands: Mapping[str, Sequence[str]], peers: Sequence[str], turns: int, logs: Path
+    commands: Mapping[str, Sequence[str]], peers: Sequence[str], turns: int
 ) -> list[dict[str, Any]]:
-    with ExitStack() as stack:
+    with TemporaryDirectory() as logs, ExitStack() as stack:
         servers = {
-            name: stack.enter_context(running(command, logs / f"server-{number}.log"))
+            name: stack.enter_context(running(command, Path(logs, f"server-{number}.log")))
             for number, (name, command) in enumerate(commands.items())
         }
         return list(compare(servers, peers, turns))

@@ -25,13 +25,9 @@ def _ram_to_hold(forecast: Forecast) -> str:
             forecast.hardware, ram=ram, near=forecast.hardware.near._replace(number=0)
         )
         larger = replace(forecast, hardware=hardware, settings=settings)
-        if larger.dense_ram + larger.engine_ram < ram and _is_held(larger):
+        if larger.dense_ram + larger.engine_ram < ram and not larger.host.streams:
             return as_sold(ram)
         ram += RAM_STEP
-
-
-def _is_held(forecast: Forecast) -> bool:
-    return not forecast.host.streams
 
 
 def _with_recipe(forecast: Forecast, recipe: AnyRecipe) -> Forecast:
@@ -44,13 +40,13 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
     if not forecast.hardware.near.number and taken > forecast.hardware.ram:
         excess = shown(taken - forecast.hardware.ram)
         yield f"That is {excess} more than the RAM. Lower `host_budget`."
-    if not _is_held(forecast) and forecast.settings.host_budget != "auto":
+    if forecast.host.streams and forecast.settings.host_budget != "auto":
         yield "Experts stream from disk, which is slow. Raise `host_budget` if the RAM allows."
-    elif not _is_held(forecast):
+    elif forecast.host.streams:
         ram = _ram_to_hold(_with_recipe(forecast, recipe))
         yield f"RAM is short, so experts stream from disk, which is slow. {ram} would hold them."
         others = [] if forecast.pack else [_with_recipe(forecast, n) for n in SMALLER_RECIPES]
-        if held := next(filter(_is_held, others), None):
+        if held := next((other for other in others if not other.host.streams), None):
             yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
         elif recipe == best and others:
             smaller = others[1]

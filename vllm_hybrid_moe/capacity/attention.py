@@ -21,9 +21,6 @@ class Reach(NamedTuple):
     window: float = math.inf
     compression: int = 1
 
-    def entries(self, context: int) -> float:
-        return min(context, self.window) / self.compression
-
 
 class Attention(NamedTuple):
     layers: tuple[Reach, ...]
@@ -67,7 +64,7 @@ class Attention(NamedTuple):
         )
 
     def entries(self, context: int) -> float:
-        return sum(layer.entries(context) for layer in self.layers)
+        return sum(min(context, layer.window) / layer.compression for layer in self.layers)
 
     def values(self, context: int, tensor: int, on_gpu: bool) -> float:
         """In one rank's KV cache, over all layers. With no GPU, latent attention is expanded."""

@@ -84,16 +84,12 @@ class Footprint:
     kv_value_bytes: int = HALF
 
     @property
-    def stage_share(self) -> float:
-        depth = self.model.family.depth
-        return -(-depth // self.split.pipeline) / depth
-
-    @property
     def needs(self) -> Needs:
         model, dense, (tensor, stages) = self.model, self.model.dense, self.split
+        stage_share = -(-model.family.depth // stages) / model.family.depth
         ends = dense.embedding + dense.head if stages == 1 else max(dense.embedding, dense.head)
-        weights = (ends * HALF + dense.body_bytes * self.stage_share) / tensor
-        values = model.attention.values(self.context, tensor, on_gpu=True) * self.stage_share
+        weights = (ends * HALF + dense.body_bytes * stage_share) / tensor
+        values = model.attention.values(self.context, tensor, on_gpu=True) * stage_share
         activations = self.batch * model.family.hidden * LIVE_STATES * HALF
         scratch = _scratch_bytes(model.family, self.batch, torch.bfloat16) + 2 * STAGING_BYTES
         working = CUDA_BYTES + GPU_MARGIN + activations + scratch

@@ -1,6 +1,5 @@
 """One model on one machine: what sits where, and the simulator that goes with it."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,7 +18,7 @@ from vllm_hybrid_moe.capacity.sizes import GIB, shown
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.convert import AnyRecipe, resolve_recipe
+from vllm_hybrid_moe.pack.convert import AnyRecipe, resolve_recipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import HostFit, fit_host
@@ -113,7 +112,7 @@ class Forecast:
         layers = self.model.family.layers
         if self.pack:
             return [self.pack.layers[index].shape for index in layers]
-        return [self.model.shape(self.host.recipe)] * len(layers)
+        return [uniform_shape(self.model, self.host.recipe)] * len(layers)
 
     @property
     def served_bytes(self) -> int:
@@ -145,18 +144,12 @@ class Forecast:
         return max(model.expert_weights * weight / hardware.cores, moved / hardware.disk)
 
     def simulator(self, trace: Trace, rules: list[Rule]) -> Simulator:
-        layers, stream_from = trace.experts.shape[1], self.settings.stream_from
+        layers = trace.experts.shape[1]
         return Simulator(
             *(self.model, self.hardware, self.split, trace, self.shapes[:layers], rules[:layers]),
             cached_share=self.cached_bytes / self.base_bytes,
             held_share=self.expert_ram / self.served_bytes,
             batch=self.gpu.batch if self.gpu else VLLM_BATCH,
-            stream_from=(
-                None
-                if stream_from == "auto"
-                else math.inf
-                if stream_from == "never"
-                else stream_from
-            ),
+            stream_from=self.settings.stream_from,
             host_weight_bytes=host_weight_bytes(self.settings),
         )

@@ -47,9 +47,8 @@ def layer_seconds(
             return serial + loads.seconds(moved)
 
     finished = demand.critical * resident[:, None] * shape.format.splits
-    neurons = (
-        finished.sum() * shape.activation_spec.input_matrices * shape.intermediate / shape.blocks
-    )
+    matrices = shape.activation_spec.input_matrices
+    neurons = finished.sum() * matrices * shape.intermediate / shape.blocks
     partials = max(
         _device_seconds(demand, finished, device.rates, gate_up=True),
         neurons * ACTIVATION_BYTES / device.link,

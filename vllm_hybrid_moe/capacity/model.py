@@ -16,7 +16,6 @@ from vllm_hybrid_moe.checkpoint.families import Family, Shapes
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import MXFP4, Int4, QuantFormat
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
-from vllm_hybrid_moe.pack.layer import LayerShape
 
 # vLLM serves a checkpoint in float32 at half precision too.
 HALF = 2
@@ -49,7 +48,6 @@ class Model:
     dense: Dense
     attention: Attention
     quantisation: Quantisation
-    vocabulary: int
     # Only the tensors can say why 4-bit experts would be rounded again.
     inexact = ""
 
@@ -63,9 +61,7 @@ class Model:
         spared = [pattern for key in _LEFT_UNQUANTISED for pattern in section.get(key) or ()]
         size = _stored_bytes(quantisation)
         dense = _dense(family, shapes, size, spared, bool(text.get("tie_word_embeddings")))
-        return cls(
-            family, dense, Attention.of(text, family.depth), quantisation, text["vocab_size"]
-        )
+        return cls(family, dense, Attention.of(text, family.depth), quantisation)
 
     @classmethod
     def from_config(cls, name: str, config: Mapping[str, Any]) -> Self:
@@ -81,15 +77,12 @@ class Model:
             return Int4.of(quantisation.blocks[0][1] or -1, torch.float16, has_zeros)
         return MXFP4 if quantisation.four_bit else None
 
-    def shape(self, recipe: AnyRecipe) -> LayerShape:
-        return uniform_shape(self, recipe)
-
     @property
     def stored_layers(self) -> int:
         return len(self.family.layers) + self.family.prediction_layers
 
     def pack_bytes(self, recipe: AnyRecipe) -> int:
-        return self.shape(recipe).nbytes * self.stored_layers
+        return uniform_shape(self, recipe).nbytes * self.stored_layers
 
     @property
     def expert_weights(self) -> int:

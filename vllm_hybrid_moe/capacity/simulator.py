@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -51,7 +51,7 @@ class Simulator:
     held_share: float
     # The longest step, and the shortest that streams, if that is not left to the costs.
     batch: int
-    stream_from: float | None = None
+    stream_from: float | Literal["auto", "never"] = "auto"
     # For each weight of the dense layers, with no GPU.
     host_weight_bytes: int = 1
 
@@ -104,14 +104,13 @@ class Simulator:
         if not self.hardware.gpus.number:
             return None
         shape, stream_from = self.shapes[0], self.stream_from
-        if stream_from is None:
+        if stream_from == "auto":
             size = shape.nbytes / shape.experts / self.split.tensor
             costs = self.hardware.costs(shape, self.split)
             stream_from = break_even(costs, shape.experts, self.model.family.top_k, size)
-        is_reached = stream_from <= self.batch
-        return Device(
-            self.hardware.gpus.rates, self.hardware.link, stream_from if is_reached else math.inf
-        )
+        if stream_from == "never" or stream_from > self.batch:
+            stream_from = math.inf
+        return Device(self.hardware.gpus.rates, self.hardware.link, stream_from)
 
     def _experts_seconds(self, rows: np.ndarray, flag: TokenFlag, resident: np.ndarray) -> float:
         """Tensor-parallel ranks work at once, and the first stands for all. Stages take turns."""

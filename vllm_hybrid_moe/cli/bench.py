@@ -2,16 +2,13 @@
 
 import argparse
 import json
-import tempfile
-from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from vllm_hybrid_moe.bench.ggml import Ggml
 from vllm_hybrid_moe.bench.ktransformers import KtKernel
-from vllm_hybrid_moe.bench.layers import PROFILES, LayerBench
+from vllm_hybrid_moe.bench.layers import LayerBench
 from vllm_hybrid_moe.bench.peer import Peer, chatter_to_stderr
 from vllm_hybrid_moe.bench.report import plot, table
 from vllm_hybrid_moe.bench.servers import vllm_command
@@ -51,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _layer_rows(args: argparse.Namespace, builds: list[Ggml]) -> list[dict[str, Any]]:
     peers: list[Peer] = [*builds, *([KtKernel(args.kt_kernel)] if args.kt_kernel else [])]
-    bench = LayerBench(args.threads, args.turns, PROFILES, peers, _REPACKING[args.repack])
+    bench = LayerBench(args.threads, args.turns, peers, _REPACKING[args.repack])
     return [row for shape in tqdm(args.shapes, "Shapes") for row in bench.rows(shape, args.tokens)]
 
 
@@ -66,16 +63,7 @@ def _model_rows(args: argparse.Namespace, peers: list[Ggml]) -> list[dict[str, A
         **{peer.name: llama_command(peer.build, args.gguf, args.threads) for peer in peers},
         **{model: vllm_command(expanded(model), threads=args.threads) for model in args.models},
     }
-    with tempfile.TemporaryDirectory() as logs:
-        return serving_rows(commands, [peer.name for peer in peers], args.turns, Path(logs))
-
-
-def _plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
-    speeds: dict[str, dict[str, float]] = defaultdict(dict)
-    for row in rows:
-        case = row.get("work") or f"{row['shape']}, batch of {row['tokens']}"
-        speeds[case][row["contender"]] = row.get("tokens_s") or 1 / row["ms"]
-    plot(speeds, title, path)
+    return serving_rows(commands, [peer.name for peer in peers], args.turns)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -95,4 +83,4 @@ def run(args: argparse.Namespace) -> None:
         json.dumps({**machine, "rows": rows}, indent=1) if args.json else f"{title}\n{table(rows)}"
     )
     if args.plot:
-        _plot(rows, title, args.plot)
+        plot(rows, title, args.plot)
