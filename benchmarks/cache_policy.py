@@ -29,9 +29,9 @@ def record(model, texts):
         trace = Trace.record(
             checkpoint, Settings(), text.read_text(), PROMPT_TOKENS + DECODED_TOKENS
         )
-        uses = np.eye(checkpoint.experts, dtype=int)[trace.experts].sum(2)
+        uses = np.eye(checkpoint.family.experts, dtype=int)[trace.experts].sum(2)
         steps += [uses[:PROMPT_TOKENS].sum(0), *uses[PROMPT_TOKENS:]]
-    return np.array(steps), checkpoint.top_k
+    return np.array(steps), checkpoint.family.top_k
 
 
 def best_of(merit, count):

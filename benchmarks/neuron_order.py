@@ -35,9 +35,9 @@ def order_layer(source, ordered, layer, x, chosen, gates, _flags):
     y, sample, activation_spec = (
         torch.zeros_like(x),
         x[1 :: len(x) // 256 | 1],
-        source.activation_spec,
+        source.family.activation_spec,
     )
-    for index in range(source.experts):
+    for index in range(source.family.experts):
         expert = load_expert(source, layer, index, CPU)
         tokens, slots = (chosen == index).nonzero(as_tuple=True)
         routed = Routed(x[tokens], gates[tokens, slots], x[:0])
@@ -54,12 +54,14 @@ def run_narrowed(source, ordered, variant, _layer, x, chosen, gates, flags):
     name, strong, weak = variant
     is_weak = gates.argsort(descending=True, stable=True).argsort() >= gates.shape[1] / 2
     shares = torch.where(is_weak, weak, strong).masked_fill(flags[:, None] == TokenFlag.FIRST, 1)
-    y, widths = torch.zeros_like(x), shares * source.intermediate
+    y, widths = torch.zeros_like(x), shares * source.family.intermediate
     for index in chosen.unique().tolist():
         pairs = (chosen == index).nonzero(as_tuple=True)
         expert, tokens = ordered[name, index], pairs[0]
         y.index_add_(
-            0, tokens, expert.run(x[tokens], gates[pairs], source.activation_spec, widths[pairs])
+            0,
+            tokens,
+            expert.run(x[tokens], gates[pairs], source.family.activation_spec, widths[pairs]),
         )
     return y
 

@@ -169,7 +169,7 @@ def _join(model: PreTrainedModel, checkpoint: Checkpoint, hook: ExpertsHook) -> 
     for name, module in modules.items():
         if not _computes(module, checkpoint.family):
             raise _unsupported(checkpoint, f"{type(module).__name__} has mathematics of its own")
-        module.hook, module.layer = hook, checkpoint.layer_index(name)
+        module.hook, module.layer = hook, checkpoint.family.layer_index(name)
         if not hasattr(module, "has_gate"):
             block = model.get_submodule(name.rpartition(".")[0])
             block.forward = partial(_llama4_forward, block)

@@ -52,7 +52,7 @@ class Packer:
     def sensitivity(self, layer: int) -> np.ndarray:
         if not self.work.has(step := f"sensitivity-{layer}"):
             record, job = self._open(layer)
-            tasks = ((n, record.routed_to(n).traced()) for n in range(self.source.experts))
+            tasks = ((n, record.routed_to(n).traced()) for n in range(self.source.family.experts))
             values = expert_sensitivities(list(self._map(job.survey, tasks))) * job.error_left()
             self.work.save(step, values=torch.from_numpy(values))
         return self.work.load(step)["values"].numpy()
@@ -69,13 +69,16 @@ class Packer:
         bits = allocate(sensitivity * depth_factors(len(sensitivity)), recipe)
         return shapes | {
             layer: LayerShape(
-                source.hidden, source.intermediate, layer_bits, source.activation_spec
+                source.family.hidden,
+                source.family.intermediate,
+                layer_bits,
+                source.family.activation_spec,
             )
             for layer, layer_bits in zip(recorded, bits, strict=True)
         }
 
     def write(self, path: Path, origin: Origin, recipe: MeanRecipe) -> None:
-        shapes, experts = self.shapes(recipe), self.source.experts
+        shapes, experts = self.shapes(recipe), self.source.family.experts
         with PackWriter(path, origin, shapes) as writer:
             missing = writer.missing_layers()
             total, done = len(shapes) * experts, (len(shapes) - len(missing)) * experts

@@ -46,8 +46,8 @@ Asked = Chosen | None
 
 def _default_workers(source: Checkpoint) -> int:
     """As many as there are cores, within half of the memory."""
-    largest = max(source.hidden, source.intermediate)
-    each = 2**29 + 64 * largest**2 + 128 * source.hidden * source.intermediate
+    largest = max(source.family.hidden, source.family.intermediate)
+    each = 2**29 + 64 * largest**2 + 128 * source.family.hidden * source.family.intermediate
     return max(1, min(usable_cores(), total_memory() // 2 // each))
 
 
@@ -199,10 +199,13 @@ def _pack(
     if isinstance(recipe, str):
         if not path.exists():
             convert(
-                source, path, recipe, importance_from(work, fitted * WINDOW, source.activation_spec)
+                source,
+                path,
+                recipe,
+                importance_from(work, fitted * WINDOW, source.family.activation_spec),
             )
         # The neurons stay in their own order, so no block is worth more than another.
-        energy = torch.ones(len(layers), groups_in(source.intermediate))
+        energy = torch.ones(len(layers), groups_in(source.family.intermediate))
     else:
         packer = Packer(source, work, fitted * WINDOW, quick, workers)
         if not path.exists():

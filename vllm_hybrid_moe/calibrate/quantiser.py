@@ -66,7 +66,7 @@ class LayerJob:
         if feedback:
             device = best_device()
             pooled = second_moment(tempered(record.x[:POOLED_TOKENS].to(device).float())).cpu()
-            gradients = pad(record.gradients.to(device).float(), (0, -source.hidden % GROUP))
+            gradients = pad(record.gradients.to(device).float(), (0, -source.family.hidden % GROUP))
             fisher = second_moment(tempered(gradients))
             fisher = torch.lerp(fisher.diagonal().diag(), fisher, FISHER_TRUST)
             outputs = Feedback(*(part.cpu() for part in factor(fisher, BAND)))
@@ -87,7 +87,7 @@ class LayerJob:
                 "NaN or infinite. Fetch the model again."
             )
         routed = Routed(*(part.to(device).float() for part in routed))
-        activation_spec = self.source.activation_spec
+        activation_spec = self.source.family.activation_spec
         if activation_spec.gate_on_input:
             x, gates, gradients = routed
             routed = Routed(x * gates[:, None], torch.ones_like(gates), gradients)
@@ -99,7 +99,7 @@ class LayerJob:
         (expert, *_), (x, gates, gradients) = self._arrange(index, routed)
         scale = self.input_scale.to(x.device)
         gate, up = (values.requires_grad_() for values in expert.project(x))
-        activations = activate(gate, up, self.source.activation_spec)
+        activations = activate(gate, up, self.source.family.activation_spec)
         gradients = gradients * gates[:, None]
         slopes = torch.autograd.grad(
             activations, (gate, up), gradients @ expert.down, materialize_grads=True

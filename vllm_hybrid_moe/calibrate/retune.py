@@ -80,7 +80,7 @@ def retune(
     with alone_in(folder):
         checkpoint, pack, counts = Checkpoint(folder), Pack(folder / PACK_FILE), {}
         if routing or (kept.exists() and not calibration):
-            counts = _served_counts(routing or kept, pack, checkpoint.top_k)
+            counts = _served_counts(routing or kept, pack, checkpoint.family.top_k)
         if calibration:
             tokenizer = load_tokenizer(checkpoint)
             windows = calibration_windows(calibration, tokenizer, WINDOW, NEW_WINDOWS, HELD_OUT)

@@ -28,7 +28,9 @@ def unquantised(source: Checkpoint) -> Callable[..., Tensor]:
     """A RunExperts. A backward pass reads each expert again, so that none is kept."""
 
     def weighted_output(layer: int, index: int, x: Tensor, gates: Tensor) -> Tensor:
-        return load_expert(source, layer, index, x.device).run(x, gates, source.activation_spec)
+        return load_expert(source, layer, index, x.device).run(
+            x, gates, source.family.activation_spec
+        )
 
     def run(layer: int, x: Tensor, experts: Tensor, gates: Tensor, _flags: Tensor) -> Tensor:
         output = weighted_output

@@ -106,7 +106,7 @@ def column_scale(activation_energy: Tensor, weight_energy: Tensor) -> Tensor:
 
 
 def input_scale(source: Checkpoint, layer: int, record: LayerRecord) -> Tensor:
-    sampled = range(0, source.experts, max(1, source.experts // SAMPLED_EXPERTS))
+    sampled = range(0, source.family.experts, max(1, source.family.experts // SAMPLED_EXPERTS))
     experts = (load_expert(source, layer, index, torch.device("cpu")) for index in sampled)
     weights = torch.stack([torch.cat(expert[:2]).square().mean(0) for expert in experts])
     return column_scale(record.x[:POOLED_TOKENS].float().square().mean(0), weights.mean(0))

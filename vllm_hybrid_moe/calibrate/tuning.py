@@ -195,7 +195,7 @@ class Tuner:
 
     def for_latency(self, latency: Latency) -> tuple[Point, dict[str, Any]]:
         """Widths stay full, since the estimator knows only r."""
-        top_k, estimator = self.judge.checkpoint.top_k, latency.estimator
+        top_k, estimator = self.judge.checkpoint.family.top_k, latency.estimator
         facts: dict[str, Any] = {}
         if not estimator:
             times = phase_times(self.judge.experts, top_k)

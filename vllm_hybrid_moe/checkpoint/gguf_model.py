@@ -116,15 +116,13 @@ class _Absorbed(Ggml):
         heads, rank, key_rows = keys.shape
         self.shape = heads * (key_rows + values.shape[1]), rank
 
-    def _join(self, heads: int) -> Tensor:
-        keys, values = (dequantise(part.first(heads)) for part in self.parts)
-        return torch.cat([keys.mT, values], 1).flatten(0, 1)
-
     def decode(self, index: int | None = None) -> Tensor:
-        return self._join(self.stored.shape[0])
+        return self.start(prod(self.shape))
 
     def start(self, values: int) -> Tensor:
-        return self._join(-(-values * self.stored.shape[0] // prod(self.shape)))
+        heads = -(-values * self.stored.shape[0] // prod(self.shape))
+        key_rows, value_rows = (dequantise(part.first(heads)) for part in self.parts)
+        return torch.cat([key_rows.mT, value_rows], 1).flatten(0, 1)
 
 
 class GgufModel:

@@ -80,20 +80,6 @@ class Checkpoint:
     def top_k(self) -> int:
         return self.family.top_k
 
-    @property
-    def hidden(self) -> int:
-        return self.family.hidden
-
-    @property
-    def intermediate(self) -> int:
-        return self.family.intermediate
-
-    @property
-    def activation_spec(self) -> ActivationSpec:
-        return self.family.activation_spec
-
-    is_expert_tensor = staticmethod(Family.is_expert_tensor)
-
     def layer_index(self, name: str) -> int:
         return self.family.layer_index(name)
 
@@ -124,7 +110,7 @@ class Checkpoint:
         """Runs of one layer's experts, for a conversion. A bad dense tensor stops it at once."""
         for _ in self.checked_dense_tensors(list(self.source.dense_entries)):
             pass
-        yield from ((layer, range(self.experts)) for layer in layers)
+        yield from ((layer, range(self.family.experts)) for layer in layers)
 
     def expert_files(self, layer: int, expert: int) -> frozenset[Path]:
         weights, places = self.source.expert_weights, self._places[layer][expert].values()
@@ -234,8 +220,8 @@ class Checkpoint:
     def stamp(self) -> str:
         """Changes whenever a weight may have. Finding it reads no expert."""
         marks: list[object] = [self.identity]
-        if self.activation_spec != SWIGLU:
-            marks.append(self.activation_spec)
+        if self.family.activation_spec != SWIGLU:
+            marks.append(self.family.activation_spec)
         for shard in self.shards:
             file, status = shard.resolve(), shard.stat()
             # The hub's cache names a file by its digest.

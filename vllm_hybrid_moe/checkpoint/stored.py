@@ -1,6 +1,5 @@
 """A tensor as it lies in a file."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -70,14 +69,11 @@ class Stored(NamedTuple):
     def data(self) -> Tensor:
         """A copy: mapping a file of tens of gigabytes for each expert would cost more."""
         data = torch.empty(self.size, dtype=torch.uint8, device="cpu")
-        left = data.numpy()
         try:
-            with self.file.open("rb", buffering=0) as file:
-                while len(left):
-                    position = self.start + self.size - len(left)
-                    if not (count := os.preadv(file.fileno(), [left.data], position)):
-                        raise unreadable(self.file, f"it ends inside the tensor {self.name}")
-                    left = left[count:]
+            with self.file.open("rb") as file:
+                file.seek(self.start)
+                if file.readinto(data.numpy().data) < self.size:
+                    raise unreadable(self.file, f"it ends inside the tensor {self.name}")
         except OSError as error:
             raise unreadable(self.file, error.strerror) from None
         return data
