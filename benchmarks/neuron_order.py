@@ -13,7 +13,7 @@ import torch
 
 from vllm_hybrid_moe.calibrate.evaluation import divergence
 from vllm_hybrid_moe.calibrate.model import StagedModel
-from vllm_hybrid_moe.calibrate.source import load_expert, neurons, unquantised
+from vllm_hybrid_moe.calibrate.source import neurons, unquantised
 from vllm_hybrid_moe.calibrate.statistics import Routed, arrange
 from vllm_hybrid_moe.calibrate.text import read_windows
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
@@ -38,7 +38,7 @@ def order_layer(source, ordered, layer, x, chosen, gates, _flags):
         source.family.activation_spec,
     )
     for index in range(source.family.experts):
-        expert = load_expert(source, layer, index, CPU)
+        expert = source.expert(layer, index)
         tokens, slots = (chosen == index).nonzero(as_tuple=True)
         routed = Routed(x[tokens], gates[tokens, slots], x[:0])
         y.index_add_(0, tokens, expert.run(routed.x, routed.gates, activation_spec))

@@ -6,7 +6,7 @@ import pytest
 
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.calibrate.sample import Sample
-from vllm_hybrid_moe.calibrate.search import frontier, latency_limits
+from vllm_hybrid_moe.calibrate.search import first_within, latency_limits
 from vllm_hybrid_moe.calibrate.tuning import OMEGAS, Tuner, open_judge
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.routing.latency import Estimator
@@ -27,8 +27,8 @@ def test_the_search_picks_what_an_exhaustive_one_picks(own_copy, prefill, decode
         if limits.prefill(tuner.routing.usage(profile.rules()))
         and limits.decode(tuner.routing.usage(profile.rules(), decode=True))
     ]
-    candidates = frontier(forms, tuner.routing, limits, thetas, alphas)
-    assert len(candidates) == 2 < len(feasible)
+    candidates = [first_within(form, tuner.routing, limits, thetas, alphas) for form in forms]
+    assert all(candidates) and len(candidates) == 2 < len(feasible)
     assert tuner.best(candidates).profile == tuner.best(feasible).profile
 
 

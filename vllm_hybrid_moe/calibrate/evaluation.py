@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +13,9 @@ from vllm_hybrid_moe.calibrate.model import StagedModel, batches
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.moe.experts import Experts
+from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.paths import cache_folder
 from vllm_hybrid_moe.routing.plan import Rule
@@ -47,7 +46,8 @@ def reference_cache(source: Checkpoint, question: bytes) -> tuple[WorkFolder, st
 class Judge:
     """One set of dense layers, run with the split experts or with the unquantised ones."""
 
-    def __init__(self, checkpoint: Checkpoint, experts: Experts, source: str | Path | None = None):
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, source: str | None = None):
+        experts = open_experts(checkpoint, settings)
         self.checkpoint, self.experts, self._source = checkpoint, experts, source
         self.model = StagedModel(checkpoint, split_layers(experts, experts.rules), best_device())
         # Of the layers that the model runs: prediction layers are only for drafts.
@@ -70,16 +70,20 @@ class Judge:
             raise HybridMoEError(f"{name} is not what {self.checkpoint.name} was made from. {cure}")
         return source
 
+    def _last_streams(self, windows: Tensor, title: str, phases: Tensor | int = 0) -> tqdm:
+        model = self.model
+        runs = (model.finish(model.embed(batch), phases=phases) for batch in batches(windows))
+        streams = (stream for run in runs for stream in run)
+        return tqdm(streams, title, len(windows), unit="window", leave=False, delay=1)
+
     def reference(self, windows: Tensor) -> Tensor:
         """The unquantised model's last stream."""
         source = self.source()
         places = [reference_cache(source, window.numpy().tobytes()) for window in windows]
         missing = [n for n, (folder, step) in enumerate(places) if not folder.has(step)]
         with self.model.using(unquantised(source)):
-            uncached = batches(windows[missing]) if missing else ()
-            runs = (self.model.finish(self.model.embed(batch)) for batch in uncached)
-            streams = (stream for run in runs for stream in run)
-            for number, stream in zip(missing, _shown(streams, "Reference", missing), strict=True):
+            streams = self._last_streams(windows[missing], "Reference") if missing else ()
+            for number, stream in zip(missing, streams, strict=True):
                 folder, step = places[number]
                 folder.save(step, stream=stream)
         return torch.stack([folder.load(step)["stream"] for folder, step in places])
@@ -93,14 +97,12 @@ class Judge:
         usage: Usage | None = None,
     ) -> Comparison:
         """`reference` is the last stream to compare with."""
-        model, parts = self.model, []
-        with model.using(split_layers(self.experts, rules, usage)):
-            runs = (model.finish(model.embed(batch), phases=phases) for batch in batches(windows))
-            streams = (stream for run in runs for stream in run)
-            for variant, window, exact in zip(
-                _shown(streams, "Evaluating", windows), windows, reference, strict=True
-            ):
-                parts.append(self._compare_window(window, exact, variant))
+        with self.model.using(split_layers(self.experts, rules, usage)):
+            variants = self._last_streams(windows, "Evaluating", phases)
+            parts = [
+                self._compare_window(window, exact, variant)
+                for variant, window, exact in zip(variants, windows, reference, strict=True)
+            ]
         return Comparison(*map(torch.stack, zip(*parts, strict=True)))
 
     def _compare_window(self, window: Tensor, reference: Tensor, variant: Tensor) -> list[Tensor]:
@@ -127,7 +129,3 @@ class Judge:
             "read_bits": usage.read_bits,
             "window_kl": result.kl.mean(1).tolist(),
         }
-
-
-def _shown(streams: Iterable[Tensor], title: str, windows: Tensor | list[int]) -> Iterable[Tensor]:
-    return tqdm(streams, title, len(windows), unit="window", leave=False, delay=1)

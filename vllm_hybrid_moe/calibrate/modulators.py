@@ -41,10 +41,9 @@ def scaled_to_one(values: dict[int, float]) -> dict[int, float]:
     return {layer: value / mean for layer, value in values.items()}
 
 
-def _bits_read(routing: Routing, layer: int) -> tuple[float, float]:
-    """Of the base, and of the residual."""
+def _residual_bits(routing: Routing, layer: int) -> float:
     base, both = (routing.usage({layer: rule}, True).read_bits for rule in (ALL_BASE, ALL_CRITICAL))
-    return base, max(_LEAST, both - base)
+    return max(_LEAST, both - base)
 
 
 def paper_beta(divergences: dict[int, float]) -> dict[int, float]:
@@ -58,12 +57,8 @@ def priced_beta(divergences: dict[int, float], routing: Routing) -> dict[int, fl
     """
     shares = routing.gates.float() / routing.gates.float().sum(-1, keepdim=True)
     squares = dict(zip(routing.shapes, shares.square().mean((1, 2)).tolist(), strict=True))
-    return scaled_to_one(
-        {
-            layer: (_bits_read(routing, layer)[1] * squares[layer] / kl) ** 0.5
-            for layer, kl in divergences.items()
-        }
-    )
+    prices = {n: _residual_bits(routing, n) * squares[n] / kl for n, kl in divergences.items()}
+    return scaled_to_one({layer: price**0.5 for layer, price in prices.items()})
 
 
 def block_factors(precision: Worth, width: Worth, energy: Tensor) -> tuple[float, ...]:

@@ -3,8 +3,10 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -20,15 +22,20 @@ from vllm_hybrid_moe.calibrate.allocation import (
 )
 from vllm_hybrid_moe.calibrate.quantiser import LayerJob
 from vllm_hybrid_moe.calibrate.record import recorded_layers
+from vllm_hybrid_moe.calibrate.source import neurons
 from vllm_hybrid_moe.calibrate.statistics import LayerRecord
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe
+from vllm_hybrid_moe.formats.expert import Expert, Importance
 from vllm_hybrid_moe.pack.container import Origin
-from vllm_hybrid_moe.pack.convert import uniform_shape
+from vllm_hybrid_moe.pack.convert import convert, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.writer import PackWriter
 from vllm_hybrid_moe.pool.tasks import map_tasks
+
+# Of an expert that calibration did not reach, what this many tokens of the others would do in it.
+STAND_IN_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -67,18 +74,13 @@ class Packer:
         layers = tqdm(recorded, "Surveying", unit="layer")
         sensitivity = np.stack([self.sensitivity(layer) for layer in layers])
         bits = allocate(sensitivity * depth_factors(len(sensitivity)), recipe)
-        return shapes | {
-            layer: LayerShape(
-                source.family.hidden,
-                source.family.intermediate,
-                layer_bits,
-                source.family.activation_spec,
-            )
-            for layer, layer_bits in zip(recorded, bits, strict=True)
-        }
+        for layer, layer_bits in zip(recorded, bits, strict=True):
+            shapes[layer] = replace(uniform, bits=layer_bits)
+        return shapes
 
-    def write(self, path: Path, origin: Origin, recipe: MeanRecipe) -> None:
+    def write(self, path: Path, recipe: MeanRecipe) -> None:
         shapes, experts = self.shapes(recipe), self.source.family.experts
+        origin = Origin(self.source.name, self.source.identity, str(recipe))
         with PackWriter(path, origin, shapes) as writer:
             missing = writer.missing_layers()
             total, done = len(shapes) * experts, (len(shapes) - len(missing)) * experts
@@ -107,6 +109,26 @@ class Packer:
             planes = shape.format.encode(expert, bits, signs, importance=None)
             writer.write_expert(layer, index, planes, expert.biases)
         writer.finish_layer(layer, signs)
+
+    def write_named(self, path: Path, recipe: str) -> None:
+        """A format that rounds for itself, given the importance matrix as llama.cpp defines it."""
+        record_of = lru_cache(1)(partial(LayerRecord, self.work, tokens=self.tokens))
+        loading, activation_spec = Lock(), self.source.family.activation_spec
+
+        def importance(layer: int, index: int, expert: Expert) -> Importance | None:
+            # A prediction layer is not run in calibration.
+            if not self.work.has(f"inputs-{layer}"):
+                return None
+            with loading:
+                record = record_of(layer)
+            x, gates, _ = record.routed_to(index)
+            if not len(x):
+                x, gates = record.x[:STAND_IN_TOKENS], torch.ones(1)
+            x = x.float() * gates[:, None] if activation_spec.gate_on_input else x.float()
+            activations = neurons(expert, x, activation_spec)
+            return Importance(x.square().mean(0), activations.square().mean(0))
+
+        convert(self.source, path, recipe, importance)
 
     def block_energy(self) -> Tensor:
         layers = recorded_layers(self.source)

@@ -10,7 +10,6 @@ import torch
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.export import SHARDS, DenseExport, copied_files
-from vllm_hybrid_moe.calibrate.importance import importance_from
 from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
 from vllm_hybrid_moe.calibrate.own_text import write_windows
 from vllm_hybrid_moe.calibrate.packing import Packer
@@ -18,7 +17,7 @@ from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs, re
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
-from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, tune
+from vllm_hybrid_moe.calibrate.tuning import Target, Tuner, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
@@ -27,7 +26,6 @@ from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
-from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import convert, uniform_shape
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
@@ -46,8 +44,8 @@ Asked = Chosen | None
 
 def _default_workers(source: Checkpoint) -> int:
     """As many as there are cores, within half of the memory."""
-    largest = max(source.family.hidden, source.family.intermediate)
-    each = 2**29 + 64 * largest**2 + 128 * source.family.hidden * source.family.intermediate
+    hidden, intermediate = source.family.hidden, source.family.intermediate
+    each = 2**29 + 64 * max(hidden, intermediate) ** 2 + 128 * hidden * intermediate
     return max(1, min(usable_cores(), total_memory() // 2 // each))
 
 
@@ -176,7 +174,7 @@ def prepare(
             del staged
         if (work.path / PACK_FILE).exists():
             (work.path / PACK_FILE).replace(folder / PACK_FILE)
-        figures = tune(open_judge(folder), Sample.load(folder), Target())
+        figures = Tuner(open_judge(folder), Sample.load(folder)).tune(Target(), counts={})
         shutil.rmtree(work.path)
     return figures
 
@@ -196,20 +194,15 @@ def _pack(
     if traced:
         record_gradients(model, traced, work)
 
+    packer = Packer(source, work, fitted * WINDOW, quick, workers)
     if isinstance(recipe, str):
         if not path.exists():
-            convert(
-                source,
-                path,
-                recipe,
-                importance_from(work, fitted * WINDOW, source.family.activation_spec),
-            )
+            packer.write_named(path, recipe)
         # The neurons stay in their own order, so no block is worth more than another.
         energy = torch.ones(len(layers), groups_in(source.family.intermediate))
     else:
-        packer = Packer(source, work, fitted * WINDOW, quick, workers)
         if not path.exists():
-            packer.write(path, Origin(source.name, source.identity, str(recipe)), recipe)
+            packer.write(path, recipe)
         energy = packer.block_energy()
     Sample.from_record(model, windows, work, layers, energy).save(work.path.parent)
     work.save("packed")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_hybrid_moe.calibrate.rounding import BAND, Feedback, factor, round_matrix
-from vllm_hybrid_moe.calibrate.source import best_device, load_expert
+from vllm_hybrid_moe.calibrate.source import best_device
 from vllm_hybrid_moe.calibrate.statistics import (
     POOLED_TOKENS,
     Arranged,
@@ -66,7 +66,7 @@ class LayerJob:
         if feedback:
             device = best_device()
             pooled = second_moment(tempered(record.x[:POOLED_TOKENS].to(device).float())).cpu()
-            gradients = pad(record.gradients.to(device).float(), (0, -source.family.hidden % GROUP))
+            gradients = pad(record.gradients, (0, -source.family.hidden % GROUP)).to(device).float()
             fisher = second_moment(tempered(gradients))
             fisher = torch.lerp(fisher.diagonal().diag(), fisher, FISHER_TRUST)
             outputs = Feedback(*(part.cpu() for part in factor(fisher, BAND)))
@@ -80,7 +80,7 @@ class LayerJob:
 
     def _arrange(self, index: int, routed: Routed) -> tuple[Arranged, Routed]:
         device = best_device()
-        expert = load_expert(self.source, self.layer, index, device)
+        expert = self.source.expert(self.layer, index).to(device)
         if not all(weight.sum().isfinite() for weight in expert):
             raise HybridMoEError(
                 f"Expert {index} of layer {self.layer} in {self.source.name} has a weight that is "

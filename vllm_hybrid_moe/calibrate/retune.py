@@ -15,7 +15,7 @@ from vllm_hybrid_moe.calibrate.record import record_inputs
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
-from vllm_hybrid_moe.calibrate.tuning import Target, open_judge, refresh, tune
+from vllm_hybrid_moe.calibrate.tuning import Target, Tuner, open_judge
 from vllm_hybrid_moe.calibrate.work import WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -92,10 +92,8 @@ def retune(
         if calibration:
             sample = _record(judge, windows)
             kept.unlink(missing_ok=True)
-        if current:
-            figures = refresh(judge, sample, current, counts)
-        else:
-            figures = tune(judge, sample, target, counts)
+        tuner = Tuner(judge, sample)
+        figures = tuner.refresh(current, counts) if current else tuner.tune(target, counts)
         if routing:
             with writing_in(folder):
                 write_counts(kept, pack, counts)

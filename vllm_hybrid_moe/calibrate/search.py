@@ -1,7 +1,7 @@
 """The frontier search: the thresholds that meet a limit, from recorded gates alone."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
@@ -68,14 +68,17 @@ class Routing(NamedTuple):
         return usage
 
 
-def _first_within(
+def first_within(
     profile: Profile,
     routing: Routing,
     limits: Limits,
-    thetas: Sequence[float],
-    alphas: Sequence[float],
+    thetas: Sequence[float] = THETAS,
+    alphas: Sequence[float] = ALPHAS,
 ) -> Profile | None:
-    """Cost falls and KL rises with Θ and with α, so the first pair within the limits is best."""
+    """Cost falls and KL rises with Θ and with α, so the first pair within the limits is best.
+
+    `profile` gives β and ω. None if no pair meets the limits with those.
+    """
 
     def prefill_fits(theta: float) -> bool:
         return limits.prefill(routing.usage(replace(profile, theta=theta).rules()))
@@ -92,15 +95,3 @@ def _first_within(
         return replace(profile, theta=theta, alpha=alphas[0])
     alpha = alphas[bisect_left(alphas, True, key=lambda alpha: decode_fits(theta, alpha))]
     return replace(profile, theta=theta, alpha=alpha)
-
-
-def frontier(
-    forms: Iterable[Profile],
-    routing: Routing,
-    limits: Limits,
-    thetas: Sequence[float] = THETAS,
-    alphas: Sequence[float] = ALPHAS,
-) -> list[Profile]:
-    """One candidate for each form (its β and ω) that can meet the limits."""
-    found = (_first_within(form, routing, limits, thetas, alphas) for form in forms)
-    return [profile for profile in found if profile]

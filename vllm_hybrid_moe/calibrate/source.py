@@ -16,10 +16,6 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def load_expert(source: Checkpoint, layer: int, expert: int, device: torch.device) -> Expert:
-    return source.expert(layer, expert).to(device)
-
-
 def neurons(expert: Expert, x: Tensor, activation_spec: ActivationSpec = SWIGLU) -> Tensor:
     return activate(*expert.project(x), activation_spec)
 
@@ -28,9 +24,8 @@ def unquantised(source: Checkpoint) -> Callable[..., Tensor]:
     """A RunExperts. A backward pass reads each expert again, so that none is kept."""
 
     def weighted_output(layer: int, index: int, x: Tensor, gates: Tensor) -> Tensor:
-        return load_expert(source, layer, index, x.device).run(
-            x, gates, source.family.activation_spec
-        )
+        expert = source.expert(layer, index).to(x.device)
+        return expert.run(x, gates, source.family.activation_spec)
 
     def run(layer: int, x: Tensor, experts: Tensor, gates: Tensor, _flags: Tensor) -> Tensor:
         output = weighted_output

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.calibrate.source import load_expert, neurons
+from vllm_hybrid_moe.calibrate.source import neurons
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.formats.expert import Expert
@@ -106,8 +106,9 @@ def column_scale(activation_energy: Tensor, weight_energy: Tensor) -> Tensor:
 
 
 def input_scale(source: Checkpoint, layer: int, record: LayerRecord) -> Tensor:
-    sampled = range(0, source.family.experts, max(1, source.family.experts // SAMPLED_EXPERTS))
-    experts = (load_expert(source, layer, index, torch.device("cpu")) for index in sampled)
+    count = source.family.experts
+    sampled = range(0, count, max(1, count // SAMPLED_EXPERTS))
+    experts = (source.expert(layer, index) for index in sampled)
     weights = torch.stack([torch.cat(expert[:2]).square().mean(0) for expert in experts])
     return column_scale(record.x[:POOLED_TOKENS].float().square().mean(0), weights.mean(0))
 

@@ -9,8 +9,8 @@ import torch
 from vllm_hybrid_moe.moe.experts import Experts
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 
-PREFILL_TOKENS, PREFILL_ROUNDS = 256, 7
-DECODE_ROUNDS = 101
+# Tokens, and rounds.
+PREFILL, DECODE = (256, 7), (1, 101)
 
 
 def layer_times(experts: Experts, top_k: int, tokens: int, rounds: int) -> list[float]:
@@ -30,11 +30,3 @@ def layer_times(experts: Experts, top_k: int, tokens: int, rounds: int) -> list[
             experts.run(index, x, plan)
             times[critical].append(time.perf_counter() - start)
     return [median(samples) for samples in times]
-
-
-def phase_times(experts: Experts, top_k: int) -> tuple[list[float], list[float]]:
-    """Prefill, then decode."""
-    return (
-        layer_times(experts, top_k, PREFILL_TOKENS, PREFILL_ROUNDS),
-        layer_times(experts, top_k, 1, DECODE_ROUNDS),
-    )

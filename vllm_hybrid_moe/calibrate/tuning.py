@@ -23,20 +23,19 @@ from vllm_hybrid_moe.calibrate.sample import FOLDER, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.search import (
     THETAS,
     Routing,
-    frontier,
+    first_within,
     latency_limits,
     read_limits,
     relative_latency,
 )
-from vllm_hybrid_moe.calibrate.timing import phase_times
+from vllm_hybrid_moe.calibrate.timing import DECODE, PREFILL, layer_times
 from vllm_hybrid_moe.calibrate.work import WorkFolder, writing_in
-from vllm_hybrid_moe.calibrate.workload import couples_in, for_workload
+from vllm_hybrid_moe.calibrate.workload import for_workload
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.moe.rules import with_tiers
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
@@ -74,10 +73,9 @@ class Target:
 
 
 def open_judge(folder: Path, source: str | None = None) -> Judge:
-    checkpoint = Checkpoint(folder)
     threads = min(torch.get_num_threads(), usable_cores())
     settings = Settings(critical="all", pool="local", threads=threads)
-    return Judge(checkpoint, open_experts(checkpoint, settings), source)
+    return Judge(Checkpoint(folder), settings, source)
 
 
 class Tuner:
@@ -108,10 +106,8 @@ class Tuner:
         self.points: list[Point] = []
 
     def save(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, float]:
-        """With tiers from a server's `counts`, or for a layer that has none, from the sample."""
-        couples = {n: counts.get(n, own) for n, own in couples_in(self.routing).items()}
         folder = self.judge.checkpoint.folder
-        profile = for_workload(profile, couples, self.ablations, self.routing)
+        profile = for_workload(profile, counts, self.ablations, self.routing)
         with writing_in(folder):
             profile.save(folder / PROFILE_FILE)
         tiered = self.routing.usage(with_tiers(profile.rules(), profile), decode=True)
@@ -138,8 +134,8 @@ class Tuner:
         form = replace(self.all_critical, omega=omega)
         if bits >= self.routing.usage(self.all_critical.rules()).read_bits:
             return self.measure(form)
-        found = frontier([form], self.routing, read_limits(bits))
-        return self.measure(found[0]) if found else None
+        found = first_within(form, self.routing, read_limits(bits))
+        return self.measure(found) if found else None
 
     def for_read_bits(self, bits: float) -> Point:
         """The best mix of width and precision: ω moves each way for as long as KL falls."""
@@ -198,7 +194,7 @@ class Tuner:
         top_k, estimator = self.judge.checkpoint.family.top_k, latency.estimator
         facts: dict[str, Any] = {}
         if not estimator:
-            times = phase_times(self.judge.experts, top_k)
+            times = (layer_times(self.judge.experts, top_k, *phase) for phase in (PREFILL, DECODE))
             estimator, facts["estimator_miss"] = Estimator.fit(*times)
 
         def latencies(profile: Profile) -> list[float]:
@@ -209,7 +205,8 @@ class Tuner:
 
         forms = self.all_critical, replace(self.all_critical, beta=paper_beta(self.divergences))
         limits = latency_limits(estimator, top_k, latency.prefill, latency.decode)
-        if not (candidates := frontier(forms, self.routing, limits)):
+        found = (first_within(form, self.routing, limits) for form in forms)
+        if not (candidates := [profile for profile in found if profile]):
             prefill, decode = latencies(replace(self.all_critical, theta=1e9))
             raise HybridMoEError(
                 f"No profile is that fast. With no critical expert, a layer takes {prefill:.2f} of "
@@ -219,28 +216,21 @@ class Tuner:
         facts["prefill_latency"], facts["decode_latency"] = latencies(point.profile)
         return point, facts | vars(estimator)
 
+    def refresh(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, Any]:
+        """Writes `profile` with new tiers and frequencies, and returns its figures."""
+        return self.measure(profile).figures() | self.save(profile, counts)
 
-def refresh(
-    judge: Judge, sample: Sample, profile: Profile, counts: Mapping[int, np.ndarray]
-) -> dict[str, Any]:
-    """Writes `profile` with new tiers and frequencies, and returns its figures."""
-    tuner = Tuner(judge, sample)
-    return tuner.measure(profile).figures() | tuner.save(profile, counts)
-
-
-def tune(
-    judge: Judge, sample: Sample, target: Target, counts: Mapping[int, np.ndarray] | None = None
-) -> dict[str, Any]:
-    """Writes the profile and the report, and returns the chosen point's figures."""
-    tuner, facts = Tuner(judge, sample), dict[str, Any]()
-    if target.read_bits:
-        chosen = tuner.for_read_bits(target.read_bits * READ_MARGIN)
-    elif target.latency:
-        chosen, facts = tuner.for_latency(target.latency)
-    tuner.climb_ladder()
-    if not target.read_bits and not target.latency:
-        chosen = tuner.for_max_kl(target.max_kl)
-    folder = judge.checkpoint.folder
-    with writing_in(folder):
-        write_report(folder, tuner.points, chosen, tuner.divergences)
-    return chosen.figures() | facts | tuner.save(chosen.profile, counts or {})
+    def tune(self, target: Target, counts: Mapping[int, np.ndarray]) -> dict[str, Any]:
+        """Writes the profile and the report, and returns the chosen point's figures."""
+        facts: dict[str, Any] = {}
+        if target.read_bits:
+            chosen = self.for_read_bits(target.read_bits * READ_MARGIN)
+        elif target.latency:
+            chosen, facts = self.for_latency(target.latency)
+        self.climb_ladder()
+        if not target.read_bits and not target.latency:
+            chosen = self.for_max_kl(target.max_kl)
+        folder = self.judge.checkpoint.folder
+        with writing_in(folder):
+            write_report(folder, self.points, chosen, self.divergences)
+        return chosen.figures() | facts | self.save(chosen.profile, counts)

@@ -16,11 +16,6 @@ DRIFT_MARGIN = 1.25
 MIN_DRIFT_LIMIT = 0.05
 
 
-def couples_in(routing: Routing) -> dict[int, np.ndarray]:
-    rows = zip(routing.shapes.items(), routing.experts, routing.gates, strict=True)
-    return {n: count_couples(experts, gates, shape.experts) for (n, shape), experts, gates in rows}
-
-
 def drift_limit(routing: Routing) -> float:
     """A little more than one window of the text typically differs from all the others."""
     size = max(shape.experts for shape in routing.shapes.values())
@@ -32,10 +27,15 @@ def drift_limit(routing: Routing) -> float:
 
 def for_workload(
     profile: Profile,
-    couples: Mapping[int, np.ndarray],
+    served: Mapping[int, np.ndarray],
     ablations: Mapping[int, Ablation],
     routing: Routing,
 ) -> Profile:
+    """By a server's counts, or for a layer that has none, by `routing`."""
+    rows = zip(routing.shapes.items(), routing.experts, routing.gates, strict=True)
+    own = {n: count_couples(experts, gates, shape.experts) for (n, shape), experts, gates in rows}
+    couples = {layer: served.get(layer, counts) for layer, counts in own.items()}
+
     def frequencies(counts: np.ndarray) -> tuple[float, ...]:
         uses = expert_uses(counts)
         return tuple((uses / uses.sum()).round(6).tolist())

@@ -9,7 +9,6 @@ from vllm_hybrid_moe.calibrate.text import read_windows
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, print_figures
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.paths import expanded
 
 
@@ -36,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     windows = args.text and read_windows(args.text, tokenizer, args.window, args.windows)
     problems = args.gsm8k and read_problems(args.gsm8k)
 
-    judge = Judge(checkpoint, open_experts(checkpoint, settings), args.reference)
+    judge = Judge(checkpoint, settings, args.reference)
     figures = judge.evaluate(windows) if args.text else {}
     if problems:
         figures |= evaluate_problems(judge, problems)
