@@ -32,11 +32,8 @@ VARIANTS = [
 
 def order_layer(source, ordered, layer, x, chosen, gates, _flags):
     """Runs the calibration text through a layer, and leaves its experts in every order."""
-    y, sample, activation_spec = (
-        torch.zeros_like(x),
-        x[1 :: len(x) // 256 | 1],
-        source.family.activation_spec,
-    )
+    y, sample = torch.zeros_like(x), x[1 :: len(x) // 256 | 1]
+    activation_spec = source.family.activation_spec
     for index in range(source.family.experts):
         expert = source.expert(layer, index)
         tokens, slots = (chosen == index).nonzero(as_tuple=True)
@@ -58,11 +55,8 @@ def run_narrowed(source, ordered, variant, _layer, x, chosen, gates, flags):
     for index in chosen.unique().tolist():
         pairs = (chosen == index).nonzero(as_tuple=True)
         expert, tokens = ordered[name, index], pairs[0]
-        y.index_add_(
-            0,
-            tokens,
-            expert.run(x[tokens], gates[pairs], source.family.activation_spec, widths[pairs]),
-        )
+        output = expert.run(x[tokens], gates[pairs], source.family.activation_spec, widths[pairs])
+        y.index_add_(0, tokens, output)
     return y
 
 
