@@ -38,7 +38,7 @@ def test_feedback_lowers_the_error_of_both_readings(bits):
     matrix, inputs, outputs = torch.randn(384, 256), skewed_moment(256), skewed_moment(384)
 
     def costs(codes):
-        errors = (matrix - values for values in readings(*codes, bits))
+        errors = (matrix - values for values in readings(*codes[:2], bits))
         return np.array([torch.trace(outputs @ e @ inputs @ e.T) for e in errors])
 
     plain = costs(round_groups(matrix, *bits))
@@ -51,7 +51,7 @@ def test_feedback_lowers_the_error_of_both_readings(bits):
 def test_the_native_loop_picks_the_best_of_all_codes():
     torch.manual_seed(1)
     bits, matrix, inputs = (2, 2), torch.randn(32, 256), factor(skewed_moment(256))
-    codes, scales = round_matrix(matrix, inputs, None, bits)
+    codes, scales, *_ = round_matrix(matrix, inputs, None, bits)
     errors = matrix - torch.stack(readings(codes, scales, bits))
     aims = matrix + errors @ inputs.weights.tril(-1).mT
     costs = inputs.costs * torch.tensor([[rounding.BASE_WEIGHT], [1]])
@@ -67,7 +67,7 @@ def test_the_native_loop_picks_the_best_of_all_codes():
 
 def test_zero_weights_and_an_empty_moment_stay_zero():
     codes = round_matrix(torch.zeros(32, 128), factor(torch.zeros(128, 128)), None, (2, 2))
-    assert max(values.abs().max() for values in readings(*codes, (2, 2))) < 1e-6
+    assert max(values.abs().max() for values in readings(*codes[:2], (2, 2))) < 1e-6
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 300])
