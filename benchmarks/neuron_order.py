@@ -13,7 +13,7 @@ import torch
 
 from vllm_hybrid_moe.calibrate.evaluation import divergence
 from vllm_hybrid_moe.calibrate.model import StagedModel
-from vllm_hybrid_moe.calibrate.source import load_expert, neurons, unquantised
+from vllm_hybrid_moe.calibrate.source import neurons, unquantised
 from vllm_hybrid_moe.calibrate.statistics import Routed, arrange
 from vllm_hybrid_moe.calibrate.text import read_windows
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
@@ -32,13 +32,10 @@ VARIANTS = [
 
 def order_layer(source, ordered, layer, x, chosen, gates, _flags):
     """Runs the calibration text through a layer, and leaves its experts in every order."""
-    y, sample, activation_spec = (
-        torch.zeros_like(x),
-        x[1 :: len(x) // 256 | 1],
-        source.activation_spec,
-    )
-    for index in range(source.experts):
-        expert = load_expert(source, layer, index, CPU)
+    y, sample = torch.zeros_like(x), x[1 :: len(x) // 256 | 1]
+    activation_spec = source.family.activation_spec
+    for index in range(source.family.experts):
+        expert = source.expert(layer, index)
         tokens, slots = (chosen == index).nonzero(as_tuple=True)
         routed = Routed(x[tokens], gates[tokens, slots], x[:0])
         y.index_add_(0, tokens, expert.run(routed.x, routed.gates, activation_spec))
@@ -54,13 +51,12 @@ def run_narrowed(source, ordered, variant, _layer, x, chosen, gates, flags):
     name, strong, weak = variant
     is_weak = gates.argsort(descending=True, stable=True).argsort() >= gates.shape[1] / 2
     shares = torch.where(is_weak, weak, strong).masked_fill(flags[:, None] == TokenFlag.FIRST, 1)
-    y, widths = torch.zeros_like(x), shares * source.intermediate
+    y, widths = torch.zeros_like(x), shares * source.family.intermediate
     for index in chosen.unique().tolist():
         pairs = (chosen == index).nonzero(as_tuple=True)
         expert, tokens = ordered[name, index], pairs[0]
-        y.index_add_(
-            0, tokens, expert.run(x[tokens], gates[pairs], source.activation_spec, widths[pairs])
-        )
+        output = expert.run(x[tokens], gates[pairs], source.family.activation_spec, widths[pairs])
+        y.index_add_(0, tokens, output)
     return y
 
 

@@ -1,6 +1,8 @@
 import json
 import math
 import os
+import subprocess
+import sys
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -50,8 +52,21 @@ def test_doctor_reports_what_it_found_before_a_fault(monkeypatch, capsys):
     assert "numa_nodes" in capsys.readouterr().out
 
 
+def test_a_missing_extension_is_one_line():
+    program = (
+        "import sys; sys.modules['vllm_hybrid_moe.native.cpu_ext'] = None;"
+        "from vllm_hybrid_moe.cli import main; main(['doctor'])"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("hybrid-moe: The CPU extension cannot be")
+
+
 def cures(*parts):
-    return {name: cure for part in parts for name, _, cure in part() if cure}
+    found = findings.Findings()
+    for part in parts:
+        part(found)
+    return found.cures
 
 
 @pytest.fixture
@@ -123,7 +138,7 @@ def test_a_slower_instruction_set_is_pointed_out(monkeypatch):
 
 def test_a_card_that_is_counted_but_cannot_be_opened(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
-    assert list(cures(lambda: findings.gpus(["0000:3b:00.0"]))) == ["gpus"]
+    assert list(cures(lambda found: findings.gpus(found, ["0000:3b:00.0"]))) == ["gpus"]
 
 
 def test_an_old_crowded_card_in_a_narrow_slot(sound_machine, monkeypatch):
@@ -134,5 +149,5 @@ def test_an_old_crowded_card_in_a_narrow_slot(sound_machine, monkeypatch):
     monkeypatch.setattr("torch.cuda.mem_get_info", lambda index: (4 * GIB, 16 * GIB))
     for name, lanes in (("current", "4"), ("max", "16")):
         sound_machine(f"sys/bus/pci/devices/0000:3b:00.0/{name}_link_width", lanes)
-    cure = cures(lambda: findings.gpus([]))["gpu_0"]
+    cure = cures(lambda found: findings.gpus(found, []))["gpu_0"]
     assert all(part in cure for part in ("capability 8.0", "4 of its 16", "4 GiB are free"))
