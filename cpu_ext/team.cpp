@@ -10,26 +10,16 @@ namespace hm {
 constexpr Microseconds kSpin{1000};
 
 Team::Team(int threads) {
-  try {
-    for (int thread = 1; thread < threads; ++thread)
-      helpers_.emplace_back([this, thread] {
-        while (!dismissed_) {
-          work_.wait([this] { return unclaimed_ > 0 || dismissed_; }, kSpin);
-          take_tasks(thread);
-        }
-      });
-  } catch (...) {
-    dismiss();
-    throw;
-  }
+  for (int thread = 1; thread < threads; ++thread)
+    helpers_.emplace_back([this, thread](std::stop_token stop) { help(stop, thread); });
 }
 
-Team::~Team() { dismiss(); }
-
-void Team::dismiss() {
-  dismissed_ = true;
-  work_.ring();
-  for (std::thread& helper : helpers_) helper.join();
+void Team::help(std::stop_token stop, int thread) {
+  const std::stop_callback wake(stop, [this] { work_.ring(); });
+  while (!stop.stop_requested()) {
+    work_.wait([&] { return unclaimed_ > 0 || stop.stop_requested(); }, kSpin);
+    take_tasks(thread);
+  }
 }
 
 void Team::dispatch(int tasks, const void* context, Function function) {

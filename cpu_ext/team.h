@@ -13,7 +13,6 @@ class Team {
  public:
   // The thread that calls `run` counts as one of `threads`.
   explicit Team(int threads);
-  ~Team();
 
   int size() const { return static_cast<int>(helpers_.size()) + 1; }
 
@@ -32,20 +31,19 @@ class Team {
  private:
   using Function = void (*)(const void* context, int task, int thread);
   void dispatch(int tasks, const void* context, Function function);
+  void help(std::stop_token stop, int thread);
   void take_tasks(int thread);
-  void dismiss();
 
-  std::vector<std::thread> helpers_;
   std::mutex one_job_;
   // Read only after claiming a task, which keeps the job from ending.
   Function function_ = nullptr;
   const void* context_ = nullptr;
   int tasks_ = 0;
   alignas(64) std::atomic<int> unclaimed_{0};
-  std::atomic<bool> dismissed_{false};
   Bell work_;
   alignas(64) std::atomic<int> unfinished_{0};
   Bell finished_;
+  std::vector<std::jthread> helpers_;  // last, so that they end before what they use
 };
 
 // For the caller and the threads that it starts later. As `pin`, with a bit for each NUMA node.

@@ -27,19 +27,14 @@ class Watchdog {
   Watchdog(const Channel& channel, int patience_milliseconds)
       : channel_(channel),
         patience_ticks_(patience_milliseconds / kTick.count()),
-        thread_([this] { watch(); }) {}
-
-  ~Watchdog() {
-    dismissed_ = true;
-    bell_.ring();
-    thread_.join();
-  }
+        thread_([this](std::stop_token stop) { watch(stop); }) {}
 
  private:
   // Counts ticks and not time, so that suspending the whole server is no stall.
-  void watch() {
+  void watch(std::stop_token stop) {
+    const std::stop_callback wake(stop, [this] { bell_.ring(); });
     std::vector<uint32_t> progress(channel_.units), stuck_ticks(channel_.units);
-    while (!dismissed_) {
+    while (!stop.stop_requested()) {
       const Status status = channel_.status();
       bool released = false;
       for (int unit = 0; unit < channel_.units; ++unit) {
@@ -55,15 +50,14 @@ class Watchdog {
           if (is_asked) mailbox.release(), released = true;
         }
       }
-      bell_.sleep([this] { return dismissed_.load(); }, released ? kTick / 50 : kTick);
+      bell_.sleep([&] { return stop.stop_requested(); }, released ? kTick / 50 : kTick);
     }
   }
 
   const Channel channel_;
   const uint32_t patience_ticks_;
-  std::atomic<bool> dismissed_{false};
   Bell bell_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace hm

@@ -53,22 +53,8 @@ int File::read_piece(uint8_t* pages, const Piece& piece) const {
 Readers::Readers(const File& file, int threads, int groups, int max_reads, double bytes_a_second)
     : path_(file.path), file_(file), bytes_a_second_(bytes_a_second), left_(groups) {
   queue_.reserve(max_reads);
-  try {
-    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { work(); });
-  } catch (...) {
-    dismiss();
-    throw;
-  }
-}
-
-Readers::~Readers() { dismiss(); }
-
-void Readers::dismiss() {
-  std::unique_lock lock(mutex_);
-  is_dismissed_ = true;
-  lock.unlock();
-  asked_.notify_all();
-  for (std::thread& thread : threads_) thread.join();
+  for (int i = 0; i < threads; ++i)
+    threads_.emplace_back([this](std::stop_token stop) { work(stop); });
 }
 
 void Readers::ask(std::span<const Read> reads) {
@@ -89,11 +75,15 @@ void Readers::ask(std::span<const Read> reads) {
   asked_.notify_one();
 }
 
-void Readers::work() {
+void Readers::work(std::stop_token stop) {
+  const std::stop_callback wake(stop, [this] {
+    const std::lock_guard lock(mutex_);
+    asked_.notify_all();
+  });
   std::unique_lock lock(mutex_);
   for (;;) {
-    asked_.wait(lock, [this] { return claimed_ < queue_.size() || is_dismissed_; });
-    if (is_dismissed_ || status_ != Status::kOpen) return;
+    asked_.wait(lock, [&] { return claimed_ < queue_.size() || stop.stop_requested(); });
+    if (stop.stop_requested() || status_ != Status::kOpen) return;
     const Read read = queue_[claimed_++];
     const bool is_more = claimed_ < queue_.size();
     lock.unlock();

@@ -50,7 +50,6 @@ class Readers {
 
   // A `bytes_a_second` above 0 simulates a slower link.
   Readers(const File& file, int threads, int groups, int max_reads, double bytes_a_second);
-  ~Readers();
 
   // At most `max_reads` between two moments with nothing to read.
   void ask(std::span<const Read> reads);
@@ -66,9 +65,8 @@ class Readers {
   Bell news;
 
  private:
-  void work();
+  void work(std::stop_token stop);
   void report(int error, const Piece& piece);
-  void dismiss();
 
   const std::string path_;
   const File file_;
@@ -81,11 +79,10 @@ class Readers {
   std::condition_variable asked_;
   std::vector<Read> queue_;
   size_t claimed_ = 0, outstanding_ = 0;
-  bool is_dismissed_ = false;
   Clock::time_point link_free_;
   // Twice the busy time. While busy it is odd, and less the clock: so it is read with no lock.
   std::atomic<Clock::rep> busy_{0};
-  std::vector<std::thread> threads_;
+  std::vector<std::jthread> threads_;  // last, so that they end before what they use
 };
 
 }  // namespace hm
