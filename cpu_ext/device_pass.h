@@ -11,7 +11,10 @@ namespace hm {
 class DevicePass {
  public:
   DevicePass(const Kernels& kernels, const PassShape& shape)
-      : kernels_(kernels), shape_(shape), pass_(kernels, team_, shape), input_(shape.groups) {}
+      : kernels_(kernels),
+        shape_(shape),
+        pass_(kernels, team_, shape, unread_progress_),
+        input_(shape.groups) {}
 
   bool run(const Layer& layer, const Round& round, int tokens) {
     return pass_.run(layer, round, tokens);
@@ -48,6 +51,7 @@ class DevicePass {
   const Kernels& kernels_;
   const PassShape shape_;
   Team team_{1};
+  std::atomic<uint32_t> unread_progress_{0};
   ExpertPass pass_;
   std::vector<ActivationChunks> input_;
 };

@@ -34,10 +34,12 @@ std::unique_ptr<Value[]> ExpertPass::allocate(size_t count) {
   return std::make_unique<Value[]>(count);
 }
 
-ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shape)
+ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shape,
+                       std::atomic<uint32_t>& progress)
     : kernels_(kernels),
       team_(team),
       shape_(shape),
+      progress_(progress),
       pairs_(allocate<uint64_t>(max_pairs(shape))),
       batches_(allocate<Batch>(max_pairs(shape) * shape.max_blocks)),
       input_offsets_(allocate<int32_t>(max_pairs(shape))),
@@ -74,7 +76,7 @@ float* ExpertPass::workspace(int thread) const {
 template <class Body>
 void ExpertPass::share_out(int tasks, const Body& body) {
   team_.run(tasks, [&](int task, int thread) {
-    if (thread == 0) progress_->fetch_add(1, std::memory_order_relaxed);
+    if (thread == 0) progress_.fetch_add(1, std::memory_order_relaxed);
     body(task, thread);
   });
 }

@@ -22,15 +22,14 @@ struct PassShape {
 // A token's result has the same bits whatever the batch and the number of threads.
 class ExpertPass {
  public:
-  // Allocates all the scratch that any round will use.
-  ExpertPass(const Kernels& kernels, Team& team, const PassShape& shape);
+  // Allocates all the scratch that any round will use. `progress` rises during a round.
+  ExpertPass(const Kernels& kernels, Team& team, const PassShape& shape,
+             std::atomic<uint32_t>& progress);
 
   // False, with y untouched, if the plan does not fit the layer.
   bool run(const Layer& layer, const Round& round, int tokens);
 
   size_t scratch_bytes() const { return scratch_bytes_; }
-  // From now on `counter` rises while a round is being worked on.
-  void report_progress_to(std::atomic<uint32_t>* counter) { progress_ = counter; }
 
  private:
   // Neighbours in the sorted pairs that run one block of one expert at one precision.
@@ -60,8 +59,7 @@ class ExpertPass {
   const Kernels& kernels_;
   Team& team_;
   const PassShape shape_;
-  std::atomic<uint32_t> unread_progress_{0};
-  std::atomic<uint32_t>* progress_ = &unread_progress_;
+  std::atomic<uint32_t>& progress_;
   Layer layer_{};
   LayerView view_{kernels_, layer_, 0};
   Round round_{};

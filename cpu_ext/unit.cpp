@@ -3,41 +3,16 @@
 #include <cstdio>
 
 namespace hm {
-namespace {
 
-class InMemory final : public Runner {
- public:
-  InMemory(const Kernels& kernels, Team& team, const PassShape& shape,
-           std::span<const Layer> layers, Mailbox& mailbox, Guard* guard)
-      : pass_(kernels, team, shape), layers_(layers.begin(), layers.end()), guard_(guard) {
-    pass_.report_progress_to(&mailbox.progress);
+Status InMemory::run(uint32_t layer, const Round& round, int tokens) {
+  if (guard_) guard_->enter();
+  const bool fits = layer < layers_.size() && pass_.run(layers_[layer], round, tokens);
+  if (guard_ && !guard_->leave()) {
+    std::fputs(guard_->complaint, stderr);
+    return Status::kPackChanged;
   }
-
-  Status run(uint32_t layer, const Round& round, int tokens) override {
-    if (guard_) guard_->enter();
-    const bool fits = layer < layers_.size() && pass_.run(layers_[layer], round, tokens);
-    if (guard_ && !guard_->leave()) {
-      std::fputs(guard_->complaint, stderr);
-      return Status::kPackChanged;
-    }
-    return fits ? Status::kOpen : Status::kBadPlan;
-  }
-
-  size_t scratch_bytes() const override { return pass_.scratch_bytes(); }
-
- private:
-  ExpertPass pass_;
-  const std::vector<Layer> layers_;
-  Guard* guard_;
-};
-
-}  // namespace
-
-Unit::Unit(const Kernels& kernels, Team& team, const PassShape& shape,
-           std::span<const Layer> layers, const Channel& channel, int index, Guard* guard)
-    : Unit(
-          std::make_unique<InMemory>(kernels, team, shape, layers, channel.mailboxes[index], guard),
-          channel, index) {}
+  return fits ? Status::kOpen : Status::kBadPlan;
+}
 
 Unit::Unit(std::unique_ptr<Runner> runner, const Channel& channel, int index)
     : runner_(std::move(runner)), mailbox_(channel.mailboxes[index]), round_(channel.round) {

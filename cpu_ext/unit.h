@@ -20,12 +20,26 @@ class Runner {
   virtual size_t scratch_bytes() const = 0;
 };
 
+class InMemory final : public Runner {
+ public:
+  // `layers` is indexed by the requests. `guard` is that of the file which they map, if any.
+  InMemory(const Kernels& kernels, Team& team, const PassShape& shape,
+           std::span<const Layer> layers, Guard* guard, Mailbox& mailbox)
+      : pass_(kernels, team, shape, mailbox.progress),
+        layers_(layers.begin(), layers.end()),
+        guard_(guard) {}
+
+  Status run(uint32_t layer, const Round& round, int tokens) override;
+  size_t scratch_bytes() const override { return pass_.scratch_bytes(); }
+
+ private:
+  ExpertPass pass_;
+  const std::vector<Layer> layers_;
+  Guard* guard_;
+};
+
 class Unit {
  public:
-  // With its weights in memory. `layers` is indexed by the requests.
-  // `guard` is that of the file which they map, if any.
-  Unit(const Kernels& kernels, Team& team, const PassShape& shape, std::span<const Layer> layers,
-       const Channel& channel, int index, Guard* guard = nullptr);
   Unit(std::unique_ptr<Runner> runner, const Channel& channel, int index);
 
   // The pending request, if there is one.

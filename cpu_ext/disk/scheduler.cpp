@@ -45,7 +45,7 @@ Scheduler::Scheduler(const Kernels& kernels, Team& team, const PassShape& shape,
       first_pieces_(first_pieces(layers)),
       pieces_(stream.pieces, first_pieces_.back()),
       layer_count_(std::ranges::count_if(layers, piece_count)),
-      pass_(kernels, team, shape, &mailbox.progress),
+      pass_(kernels, team, shape, mailbox.progress),
       cache_(std::make_unique<PieceCache>(pieces_, budget_, !policy_.by_frequency)) {
   const int experts = std::ranges::max(layers, {}, &Layer::expert_count).expert_count;
   const int max_pieces = experts * kPlanes * shape.max_blocks;

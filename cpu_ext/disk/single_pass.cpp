@@ -18,13 +18,13 @@ PassShape one_pair_a_row(PassShape shape) {
 }  // namespace
 
 SinglePass::SinglePass(const Kernels& kernels, Team& team, const PassShape& shape,
-                       std::atomic<uint32_t>* progress)
+                       std::atomic<uint32_t>& progress)
     : team_(team),
       shape_(shape),
       rows_(one_pair_a_row(shape).max_num_tokens),
       hidden_(size_t(shape.groups) * kGroup),
       partial_floats_(size_t(shape.max_blocks) * 2 * kGroup),
-      pass_(kernels, team, one_pair_a_row(shape)),
+      pass_(kernels, team, one_pair_a_row(shape), progress),
       x_(rows_ * hidden_),
       y_(rows_ * hidden_),
       gates_(rows_),
@@ -32,9 +32,7 @@ SinglePass::SinglePass(const Kernels& kernels, Team& team, const PassShape& shap
       experts_(rows_),
       blocks_(rows_),
       work_(rows_),
-      sums_(shape.max_num_tokens * hidden_) {
-  pass_.report_progress_to(progress);
-}
+      sums_(shape.max_num_tokens * hidden_) {}
 
 size_t SinglePass::scratch_bytes() const {
   return pass_.scratch_bytes() + (x_.size() + y_.size() + partial_.size()) * sizeof(float) +

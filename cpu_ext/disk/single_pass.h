@@ -13,7 +13,7 @@ namespace hm {
 class SinglePass {
  public:
   SinglePass(const Kernels& kernels, Team& team, const PassShape& shape,
-             std::atomic<uint32_t>* progress);
+             std::atomic<uint32_t>& progress);
 
   // `pairs` are those of the round that name one expert.
   bool add(const Layer& layer, const Round& round, std::span<const int32_t> pairs);

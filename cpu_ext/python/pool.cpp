@@ -15,12 +15,12 @@ struct Callback {
 std::shared_ptr<Unit> make_unit(const Kernels& kernels, Team& team, const PassShape& shape,
                                 const std::vector<Layer>& layers, const Channel& channel, int index,
                                 Guard* guard, const Stream* stream, nb::handle keeping) {
-  if (!stream) return owned<Unit>(keeping, kernels, team, shape, layers, channel, index, guard);
-  auto scheduler = without_gil([&] {
-    return std::make_unique<Scheduler>(kernels, team, shape, layers, *stream,
-                                       channel.mailboxes[index]);
+  Mailbox& mailbox = channel.mailboxes[index];
+  auto runner = without_gil([&]() -> std::unique_ptr<Runner> {
+    if (stream) return std::make_unique<Scheduler>(kernels, team, shape, layers, *stream, mailbox);
+    return std::make_unique<InMemory>(kernels, team, shape, layers, guard, mailbox);
   });
-  return owned<Unit>(keeping, std::move(scheduler), channel, index);
+  return owned<Unit>(keeping, std::move(runner), channel, index);
 }
 
 }  // namespace

@@ -56,8 +56,10 @@ int main(int, char** arguments) {
   for (int index = 0; index < kUnits; ++index)
     units.emplace_back([&, index] {
       Team team(index + 1);
-      Unit(kCarrying, team, {kTokens, 1, 1, kBlocks, index, kUnits}, layers, channel, index)
-          .serve(10, 50);
+      const PassShape shape{kTokens, 1, 1, kBlocks, index, kUnits};
+      auto runner =
+          std::make_unique<InMemory>(kCarrying, team, shape, layers, nullptr, mailboxes[index]);
+      Unit(std::move(runner), channel, index).serve(10, 50);
     });
   const Watchdog watchdog(channel, 60'000);
 
