@@ -19,10 +19,12 @@ void* address_of(nb::handle given, const std::type_info& type) {
     return nb::inst_ptr<void>(given);
   if (!PyObject_CheckBuffer(given.ptr())) return address_of(given.attr("data_ptr")(), type);
   Py_buffer view;
-  if (PyObject_GetBuffer(given.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  if (PyObject_GetBuffer(given.ptr(), &view, PyBUF_ND) != 0) throw nb::python_error();
   void* start = view.buf;
+  // One of NumPy's numbers is a buffer too, but its value is meant.
+  const bool is_number = view.ndim == 0;
   PyBuffer_Release(&view);
-  return start;
+  return is_number ? address_of(given.attr("__index__")(), type) : start;
 }
 
 NB_MODULE(cpu_ext, module) {

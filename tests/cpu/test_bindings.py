@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -40,6 +41,21 @@ def test_a_struct_refuses_what_it_cannot_hold():
         cpu_ext.Round(gate=np.zeros(4))
     with pytest.raises(ValueError, match="contiguous"):
         cpu_ext.Round(gates=np.zeros(4)[::2])
+
+
+def test_a_numpy_integer_is_an_address():
+    assert cpu_ext.Round(gates=np.int64(4096)).gates == 4096
+
+
+def test_a_struct_keeps_alive_what_it_was_built_from():
+    given, read = np.zeros(4), np.zeros(4)
+    references = weakref.ref(given), weakref.ref(read)
+    like = SimpleNamespace(carried=read, feedback=None, cost=None)
+    reading = cpu_ext.Reading(like, weights=given)
+    del given, read, like
+    assert all(reference() is not None for reference in references)
+    del reading
+    assert all(reference() is None for reference in references)
 
 
 BUSY = """
