@@ -76,7 +76,7 @@ def replace_unit(pool, disk):
     tables = {index: layer.table() for index, layer in pool.layers.items()}
     weights, team = stream_weights(disk, tables, WHOLE), shared_team(pool.threads)
     pool.unit = Unit(pool.channel, 0, tables, weights, team, WHOLE, pool.instruction_set)
-    pool.channel.view.inline_unit = pool.unit.handle
+    pool.channel.inline_unit = pool.unit.handle
 
 
 def decode(llm, experts, prompt, tokens, share, policy):

@@ -88,12 +88,15 @@ struct Channel {
   // Waits for every unit, and sums their results into the first one's.
   Status collect(int tokens) const;
   Status status() const;
+  // Sets sleeping units spinning, ahead of requests from a device that cannot wake them.
   void wake() const;
   void end(Status why) const;
 
   // For a unit in Python. The request, or 0 if none came in time.
   uint32_t take(int unit, int spin_us, int nap_us, int patience_ms) const;
+  // Once the unit's y holds the result of the request that it took.
   void answer(int unit) const { mailboxes[unit].finish_request(); }
+  // Between the end of one unit and the start of the next.
   void note_restart(int unit) const;
 };
 

@@ -22,6 +22,7 @@ constexpr std::chrono::milliseconds kTick{100};
   _exit(EX_SOFTWARE);
 }
 
+// While it lives, it ends the channel if a unit makes no progress for so long.
 class Watchdog {
  public:
   Watchdog(const Channel& channel, int patience_milliseconds)

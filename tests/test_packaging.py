@@ -80,7 +80,7 @@ shape, memory, table, planes, tokens = pickle.load(sys.stdin.buffer)
 (channel := Channel(shape)).memory[:] = memory
 weights = hold_shard({0: table}, WHOLE, lambda at, to: np.copyto(to, planes[at : at + len(to)]))
 unit = Unit(channel, 0, {0: table}, weights, Team(2), WHOLE, instruction_set())
-channel.view.inline_unit = unit.handle
+channel.inline_unit = unit.handle
 channel.post(0, tokens)
 pickle.dump((instruction_set(), channel.collect(tokens)), sys.stdout.buffer)
 """

@@ -11,6 +11,10 @@ struct Callback {
   HostFunction function;
 };
 
+std::shared_ptr<Watchdog> start_watchdog(nb::pointer_and_handle<Channel> channel, int patience_ms) {
+  return owned<Watchdog>(channel.h, *channel.p, patience_ms);
+}
+
 // With a `stream`, the weights are on disk.
 std::shared_ptr<Unit> make_unit(const Kernels& kernels, Team& team, const PassShape& shape,
                                 const std::vector<Layer>& layers, const Channel& channel, int index,
@@ -39,12 +43,9 @@ void bind_pool(nb::module_& module) {
       .def("end", unlocked(&Channel::end))
       .def("take", unlocked(&Channel::take), "unit"_a, "spin_us"_a, "nap_us"_a, "patience_ms"_a)
       .def("answer", unlocked(&Channel::answer))
-      .def("note_restart", unlocked(&Channel::note_restart));
-
+      .def("note_restart", unlocked(&Channel::note_restart))
+      .def("start_watchdog", start_watchdog, "patience_ms"_a);
   nb::class_<Watchdog>(module, "Watchdog");
-  module.def("start_watchdog", [](nb::pointer_and_handle<Channel> channel, int patience_ms) {
-    return owned<Watchdog>(channel.h, *channel.p, patience_ms);
-  });
 
   HM_STRUCT(module, Ticket, channel, layer, tokens);
   nb::class_<Callback>(module, "HostFunction")

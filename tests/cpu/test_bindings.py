@@ -60,11 +60,11 @@ def test_a_struct_keeps_alive_what_it_was_built_from():
 
 BUSY = """
 import os, sys, threading
-from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Watchdog
+from vllm_hybrid_moe.native.channel import Channel, ChannelShape
 from vllm_hybrid_moe.native.team import Team
 
 channel = Channel(ChannelShape(1, 1, 1, 1, 1))
-team, watchdog = Team(3), Watchdog(channel, 60)
+team, watchdog = Team(3), channel.start_watchdog(patience_ms=60_000)
 """
 ENDINGS = {
     "a daemon thread comes back from native code during the exit": """
@@ -73,7 +73,7 @@ class Slow:
     def __del__(self, sleep=time.sleep):
         sleep(0.2)
 sys.slow = Slow()
-threading.Thread(target=channel.take, args=(0, 0.1), daemon=True).start()
+threading.Thread(target=channel.take, args=(0, 100, 5000, 100), daemon=True).start()
 """,
     "a forked child drops objects whose threads it lacks": """
 if os.fork() == 0:

@@ -48,11 +48,11 @@ def test_a_missing_driver(monkeypatch):
 
 
 FAILING_WORKER = """
-from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status, Watchdog
+from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 
 channel = Channel(ChannelShape(2, 1, 1, 1, 1))
-watchdog = Watchdog(channel, 0.2)
+watchdog = channel.start_watchdog(patience_ms=200)
 channel.make_vital()
 handoff = FunctionHandoff(channel, lambda function, argument: function(argument))
 handoff.post(0, 1)

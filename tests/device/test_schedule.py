@@ -76,7 +76,7 @@ def test_device_runs_its_experts_while_the_pool_holds_the_request(monkeypatch):
 
     def run_and_look(step, bases):
         run_base(step, bases)
-        seen.extend([channel.mailboxes[0, 0], channel.work[:5].copy(), step.total.clone()])
+        seen.extend([channel.requests[0, 0], channel.work[:5].copy(), step.total.clone()])
         device_is_done.set()
 
     monkeypatch.setattr(Unit, "serve", lambda *args: device_is_done.wait() and serve(*args))

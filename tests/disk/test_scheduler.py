@@ -204,7 +204,7 @@ def test_a_shard_streams_or_holds_its_own_blocks_alone(pack, shards):
         assert asked == shard_runs(tables, shard).tolist()
         mapped, held = (LocalPool(pack.layers, 2, 1, shard=shard) for _ in range(2))
         unit = Unit(held.channel, 0, tables, weights, Team(1), shard, held.instruction_set)
-        held.channel.view.inline_unit = unit.handle
+        held.channel.inline_unit = unit.handle
         streamed = streaming_pool(pack, 1, shard=shard)
         for step in steps(pack, [1, 90]):
             assert torch.equal(held.run(*step), y := mapped.run(*step))

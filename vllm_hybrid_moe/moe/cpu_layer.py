@@ -29,7 +29,7 @@ class CpuMoELayer:
         self.counts = np.zeros(counts_size(shape.experts), np.int64)
         self._native = cpu_ext.CpuMoELayer(
             shape,
-            channel=pool.channel.view,
+            channel=pool.channel,
             counts=self.counts,
             index=index,
             router=cpu_ext.Router(

@@ -13,6 +13,7 @@ from vllm_hybrid_moe.native.library import cpu_ext
 
 TOKEN_BITS: int = cpu_ext.TOKEN_BITS
 Status: Any = cpu_ext.Status
+_NativeChannel: Any = cpu_ext.Channel
 
 FAILURES = {
     Status.CLOSED: "The CPU pool has been shut down",
@@ -52,7 +53,7 @@ class UnitTotals(NamedTuple):
     restarts: int
 
 
-class Channel:
+class Channel(_NativeChannel):
     """Makes a channel, or with the `path` of another process's, joins that.
 
     The memory has no name in any file system, so nothing is left when its users have gone, and
@@ -90,46 +91,26 @@ class Channel:
         buffers = {name: self.memory.view(layout)[name][0] for name in layout.names or ()}
         self._boxes = buffers.pop("mailboxes")
         vars(self).update(buffers)
-        # uint32 [unit, 1]: each one's request, `layer << TOKEN_BITS | tokens`.
-        self.mailboxes = self._boxes["request"][:, None]
+        # uint32 [unit, 1]: each one's `layer << TOKEN_BITS | tokens`.
+        self.requests = self._boxes["request"][:, None]
         self.counters = self._boxes["counters"]  # uint64 [unit, counter]
-        self.view = cpu_ext.Channel(
+        super().__init__(
             shape, mailboxes=self._boxes, round=cpu_ext.Round(**buffers), inline_unit=None
         )
 
-    def post(self, layer: int, tokens: int) -> None:
-        self.view.post(layer, tokens)
+    def inputs(self, tokens: int) -> list[np.ndarray]:
+        """What the device fills for a round, other than partials."""
+        buffers = self.x, self.experts, self.gates, self.blocks, self.work
+        return [buffer[:tokens] for buffer in buffers]
 
     def collect(self, tokens: int) -> np.ndarray:
         """Wait for the round that was posted. Its result is valid until the next."""
-        raise_unless_open(self.view.collect(tokens))
+        raise_unless_open(super().collect(tokens))
         return self.y[0, :tokens]
-
-    def status(self) -> Status:
-        return self.view.status()
-
-    def wake(self) -> None:
-        """Set sleeping units spinning, ahead of requests from a device that cannot wake them."""
-        self.view.wake()
 
     def make_vital(self) -> None:
         """From now on the watchdog ends the process if the channel fails, and frees no device."""
         self._boxes["is_vital"] = True
-
-    def end(self, why: Status) -> None:
-        self.view.end(why)
-
-    def take(
-        self, mailbox: int, seconds: float, spin: int = 100, nap: int = 5000
-    ) -> tuple[int, int] | None:
-        """For a unit in Python: the pending request's layer and tokens, if one comes in time.
-
-        `spin` and `nap` are those of `Waiting`.
-        """
-        request = self.view.take(
-            mailbox, spin_us=spin, nap_us=nap, patience_ms=round(seconds * 1000)
-        )
-        return divmod(request, 1 << TOKEN_BITS) if request else None
 
     def progress(self, mailbox: int) -> int:
         return int(self._boxes["progress"][mailbox])
@@ -137,20 +118,12 @@ class Channel:
     def report_progress(self, mailbox: int) -> None:
         self._boxes["progress"][mailbox : mailbox + 1] += 1
 
-    def answer(self, mailbox: int) -> None:
-        """Once `y[mailbox]` holds the result of the request that was taken."""
-        self.view.answer(mailbox)
-
     def is_asked(self, mailbox: int) -> bool:
         return bool(self._boxes["request"][mailbox])
 
     def silent_seconds(self, mailbox: int) -> float:
         """How long the watchdog has seen a request there, and no progress."""
         return int(self._boxes["silent_ms"][mailbox]) / 1000
-
-    def note_restart(self, mailbox: int) -> None:
-        """Between the end of one unit and the start of the next."""
-        self.view.note_restart(mailbox)
 
     def totals(self) -> list[UnitTotals]:
         return [UnitTotals(*(int(box[n]) for n in UnitTotals._fields)) for box in self._boxes]
@@ -162,10 +135,3 @@ class Channel:
         # The unit went on writing over the oldest while they were copied.
         first = max(since, int(box["rounds"]) + 1 - len(ring))
         return ring[np.arange(first, end) % len(ring)]
-
-
-class Watchdog:
-    """While it lives, it ends the channel if a unit makes no progress for `patience` seconds."""
-
-    def __init__(self, channel: Channel, patience: float) -> None:
-        self._thread = cpu_ext.start_watchdog(channel.view, round(patience * 1000))

@@ -19,9 +19,9 @@ class FunctionHandoff:
 
     def post(self, layer: int, tokens: int) -> None:
         if (layer, tokens) not in self._tickets:
-            ticket = cpu_ext.Ticket(channel=self._channel.view, layer=layer, tokens=tokens)
+            ticket = cpu_ext.Ticket(channel=self._channel, layer=layer, tokens=tokens)
             self._tickets[layer, tokens] = ticket
         self._enqueue(cpu_ext.HANDOFF_POST, cpu_ext.address_of(self._tickets[layer, tokens]))
 
     def wait(self) -> None:
-        self._enqueue(cpu_ext.HANDOFF_WAIT, cpu_ext.address_of(self._channel.view))
+        self._enqueue(cpu_ext.HANDOFF_WAIT, cpu_ext.address_of(self._channel))

@@ -79,7 +79,7 @@ class Unit:
                 team=team.handle,
                 shape=shape,
                 layers=layers,
-                channel=channel.view,
+                channel=channel,
                 index=mailbox,
                 guard=guard,
                 stream=weights.stream,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.layout import groups_in
-from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status, Watchdog
+from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pack.layer import PackedLayer
@@ -44,7 +44,7 @@ class Pool:
         self.close = weakref.finalize(self, self.channel.end, Status.CLOSED)
 
     def watch(self, patience: float = STALL_SECONDS) -> None:
-        self._watchdog = Watchdog(self.channel, patience)
+        self._watchdog = self.channel.start_watchdog(patience_ms=round(patience * 1000))
 
     def __enter__(self) -> Self:
         return self
@@ -54,13 +54,12 @@ class Pool:
 
     def load(self, x: Tensor, plan: Plan, work: Tensor) -> None:
         """Fill the channel's buffers for one round."""
-        channel, (tokens, hidden) = self.channel, x.shape
-        torch.from_numpy(channel.x[:tokens, :hidden]).copy_(x)
-        buffers = channel.experts, channel.gates, channel.blocks, channel.work
+        rows, *pairs = map(torch.from_numpy, self.channel.inputs(len(x)))
+        rows[:, : x.shape[1]].copy_(x)
         for buffer, values in zip(
-            buffers, (plan.experts, plan.gates, plan.blocks, work), strict=True
+            pairs, (plan.experts, plan.gates, plan.blocks, work), strict=True
         ):
-            torch.from_numpy(buffer[:tokens]).copy_(values)
+            buffer.copy_(values)
 
     @torch.no_grad()
     def run(self, layer: int, x: Tensor, plan: Plan) -> Tensor:

@@ -40,4 +40,4 @@ class LocalPool(Pool):
             Thread(target=self.unit.serve, args=(waiting,), daemon=True).start()
             self.watch()
         else:
-            self.channel.view.inline_unit = self.unit.handle
+            self.channel.inline_unit = self.unit.handle

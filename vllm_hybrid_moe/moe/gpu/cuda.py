@@ -48,7 +48,7 @@ def connect(channel: Channel, driver: Driver, stream: Callable[[], int], wanted:
     shift = driver.register(channel.memory) - channel.memory.ctypes.data
     weakref.finalize(channel, _unregister, driver, channel.memory, os.getpid()).atexit = False
     if wanted != "function":
-        words = [mailbox.ctypes.data + shift for mailbox in channel.mailboxes]
+        words = [request.ctypes.data + shift for request in channel.requests]
         handoff = MemoryHandoff(driver, words, stream)
         try:
             # No attribute says whether the driver has them. A request of 0 asks for nothing.

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Status
+from vllm_hybrid_moe.native.channel import TOKEN_BITS, Channel, ChannelShape, Status
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pool.remote import wire
 from vllm_hybrid_moe.pool.remote.client import Client
@@ -17,7 +17,7 @@ from vllm_hybrid_moe.pool.remote.link import Address, new_keys
 from vllm_hybrid_moe.pool.remote.wire import Kind, Message
 
 # So that a unit that goes while the server is idle is replaced before the next request.
-PING_SECONDS = 2.0
+PING_MS = 2000
 
 
 class RelayJob(NamedTuple):
@@ -42,7 +42,7 @@ class Relay:
     def serve(self, waiting: Waiting) -> None:
         try:
             while self._channel.status() == Status.OPEN:
-                self._pass_on(self._channel.take(self._mailbox, PING_SECONDS, *waiting))
+                self._pass_on(self._channel.take(self._mailbox, *waiting, patience_ms=PING_MS))
         except HybridMoEError as error:
             print(error, file=sys.stderr, flush=True)
         finally:
@@ -50,10 +50,10 @@ class Relay:
             if self._channel.status() == Status.OPEN:
                 os._exit(1)
 
-    def _pass_on(self, request: tuple[int, int] | None) -> None:
-        if request is None:
+    def _pass_on(self, request: int) -> None:
+        if not request:
             return self._client.ask(Message(Kind.PING))
-        (layer, tokens), channel = request, self._channel
+        (layer, tokens), channel = divmod(request, 1 << TOKEN_BITS), self._channel
         message, y = Message(Kind.ROUND, 0, layer, tokens), channel.y[self._mailbox, :tokens]
         self._client.ask(message, *wire.round_body(channel, tokens), answer=y)
         channel.answer(self._mailbox)

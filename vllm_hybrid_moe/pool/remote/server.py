@@ -126,7 +126,7 @@ class UnitServer:
 
         weights = hold_shard(job.tables, job.shard, read)
         self._unit = Unit(self._channel, 0, job.tables, weights, team, job.shard, isa)
-        self._channel.view.inline_unit = self._unit.handle
+        self._channel.inline_unit = self._unit.handle
         self._is_loaded = True
 
     def _serve(self) -> None:

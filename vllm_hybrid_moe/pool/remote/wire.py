@@ -54,13 +54,8 @@ def largest_message(shape: ChannelShape) -> int:
     return HEADER.size + max(PIECE_BYTES, shape.max_num_tokens * token_bytes)
 
 
-def _round_arrays(channel: Channel, tokens: int) -> list[np.ndarray]:
-    buffers = channel.x, channel.experts, channel.gates, channel.blocks, channel.work
-    return [buffer[:tokens] for buffer in buffers]
-
-
 def round_body(channel: Channel, tokens: int) -> list[np.ndarray]:
-    *arrays, work = _round_arrays(channel, tokens)
+    *arrays, work = channel.inputs(tokens)
     # The unit has the base too, and computes it sooner than the device's result could travel.
     return [*arrays, np.minimum(work, np.uint8(Work.FULL))]
 
@@ -79,7 +74,7 @@ def load_round(channel: Channel, message: Message, sizes: Mapping[int, tuple[int
         raise MalformedError(f"{message.kind.name} came in place of a round")
     if layer not in sizes or not 0 < tokens <= channel.shape.max_num_tokens:
         raise MalformedError(f"this unit cannot run {tokens} tokens of layer {layer}")
-    arrays = _round_arrays(channel, tokens)
+    arrays = channel.inputs(tokens)
     fill(arrays, message.body)
     _, experts, _, blocks, work = arrays
     expert_count, block_count = sizes[layer]
