@@ -43,7 +43,8 @@ class Team {
   Bell work_;
   alignas(64) std::atomic<int> unfinished_{0};
   Bell finished_;
-  std::vector<std::jthread> helpers_;  // last, so that they end before what they use
+  // Last, so that they end before what they use. Tasks read `size`, so it has its own cache line.
+  alignas(64) std::vector<std::jthread> helpers_;
 };
 
 // For the caller and the threads that it starts later. As `pin`, with a bit for each NUMA node.
