@@ -76,7 +76,7 @@ def test_layers_reuse_memory_and_constants_stay_alive(on):
 
     matrices = [WeightArena(on).exact(torch.eye(WIDTH).roll(layer, 0)) for layer in range(20)]
     x, y, recording = record(on, model)
-    assert recording.arena.nbytes <= 4 * x.nbytes
+    assert sum(map(len, recording.arena._buffers)) <= 4 * x.nbytes
     program = recording.program()
     del recording
     x.normal_(generator=torch.Generator().manual_seed(0))

@@ -43,6 +43,11 @@ def cluster():
 
 
 @pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr("vllm_hybrid_moe.pool.supervisor.HANG_SECONDS", 1)
+
+
+@pytest.fixture
 def pack(tmp_path):
     layers = {index: random_layer(4, 300, 512, seed=index) for index in (0, 2)}
     write_pack(tmp_path / "pack.gguf", Origin("", "", ""), layers)
@@ -79,8 +84,8 @@ def test_actors_give_the_local_pools_answer_from_one_copy(pack, units):
 
 
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_dead_or_stopped_unit_is_replaced_and_the_round_repeated(pack, fault):
-    with RayPool(pack, pack.layers, 2, 2, units=2, hang_seconds=1) as pool:
+def test_a_dead_or_stopped_unit_is_replaced_and_the_round_repeated(pack, fault, impatient):
+    with RayPool(pack, pack.layers, 2, 2, units=2) as pool:
         right, victim = run(pool, pack), pool.members[1].process
         run(pool, pack, layer=0)
         getattr(victim, fault)()
@@ -138,8 +143,8 @@ class Deaf:
         self.is_fenced = True
 
 
-def test_restarts_do_not_put_off_the_watchdogs_deadline(pack):
-    with RayPool(pack, pack.layers, 2, 1, others=[deaf := Deaf()], hang_seconds=1) as pool:
+def test_restarts_do_not_put_off_the_watchdogs_deadline(pack, impatient):
+    with RayPool(pack, pack.layers, 2, 1, others=[deaf := Deaf()]) as pool:
         pool.watch(patience=1.9)
         with pytest.raises(HybridMoEError, match="stopped answering"):
             run(pool, pack)

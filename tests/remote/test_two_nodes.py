@@ -15,7 +15,7 @@ from support.layers import random_input, random_plan, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.pool.ray_pool import RayPool
-from vllm_hybrid_moe.pool.remote.member import remote_members
+from vllm_hybrid_moe.pool.remote.member import RemoteUnit
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def nodes(pack, tmp_path_factory):
 
 @pytest.fixture
 def pool(nodes, pack):
-    with RayPool(pack, pack.layers, 2, 1, others=remote_members(1), round_tokens=16) as pool:
+    with RayPool(pack, pack.layers, 2, 1, others=[RemoteUnit(0, 1)], round_tokens=16) as pool:
         yield pool
 
 
@@ -92,5 +92,5 @@ def test_a_unit_that_cannot_come_back_fails_the_round(nodes, pool, pack, fault):
     while sum(node["Alive"] for node in ray.nodes()) > 1:
         time.sleep(0.5)
     with pytest.raises(HybridMoEError, match="needs another Ray node"):
-        RayPool(pack, pack.layers, 2, 1, others=remote_members(1))
+        RayPool(pack, pack.layers, 2, 1, others=[RemoteUnit(0, 1)])
     nodes.start_far_node()

@@ -10,7 +10,6 @@ from vllm_hybrid_moe.native.library import cpu_ext
 
 class Team:
     def __init__(self, threads: int) -> None:
-        self.threads = threads
         try:
             self.handle = cpu_ext.start_team(threads)
         except (RuntimeError, MemoryError):

@@ -37,13 +37,15 @@ def count_units(settings: Settings) -> int:
 
 
 def _remote_members(count: int) -> Sequence[Member]:
+    """Each worker has `count`."""
     if not count:
         return ()
-    from vllm_hybrid_moe.pool.remote.member import remote_members
+    from vllm_hybrid_moe.pool.remote.member import RemoteUnit
 
-    if not distributed.is_initialized():
-        return remote_members(count)
-    return remote_members(count, distributed.get_rank(), distributed.get_world_size())
+    rank, workers = 0, 1
+    if distributed.is_initialized():
+        rank, workers = distributed.get_rank(), distributed.get_world_size()
+    return [RemoteUnit(rank * count + number, workers * count) for number in range(count)]
 
 
 def start_pool(

@@ -12,7 +12,7 @@ from vllm_hybrid_moe.pool.base import FOR_CPU, ROUND_TOKENS, Pool
 from vllm_hybrid_moe.pool.local_actor import LocalUnit
 from vllm_hybrid_moe.pool.member import Member, UnitSpec
 from vllm_hybrid_moe.pool.near_memory import Holder, NearMemory
-from vllm_hybrid_moe.pool.supervisor import HANG_SECONDS, Supervisor
+from vllm_hybrid_moe.pool.supervisor import Supervisor
 from vllm_hybrid_moe.pool.topology import choose_sites
 
 
@@ -37,7 +37,6 @@ class RayPool(Pool):
         waiting: Waiting | None = None,
         round_tokens: int = ROUND_TOKENS,
         disk: Disk | None = None,
-        hang_seconds: float = HANG_SECONDS,
     ) -> None:
         sites = choose_sites(physical_cores(), threads, units)
         count, threads = len(sites) + len(others), sum(site.threads for site in sites)
@@ -71,4 +70,4 @@ class RayPool(Pool):
         atexit.register(self.close)
         self.watch()
         for member, spec in zip(self.members, specs, strict=True):
-            Supervisor(member, spec, hang_seconds).start()
+            Supervisor(member, spec).start()

@@ -26,9 +26,9 @@ PROVEN_SECONDS = 10.0
 class Supervisor(Thread):
     """Of a member that has started. When the channel ends, it fences the member and returns."""
 
-    def __init__(self, member: Member, spec: UnitSpec, hang_seconds: float = HANG_SECONDS) -> None:
+    def __init__(self, member: Member, spec: UnitSpec) -> None:
         super().__init__(name=f"supervisor of {member.name}", daemon=True)
-        self._member, self._spec, self._hang_seconds = member, spec, hang_seconds
+        self._member, self._spec = member, spec
         self._channel, self._mailbox = spec.channel, spec.mailbox
 
     def run(self) -> None:
@@ -79,8 +79,8 @@ class Supervisor(Thread):
                 return "It has died, perhaps killed for lack of memory."
             if silent < inherited:
                 inherited = 0
-            if silent - inherited >= self._hang_seconds:
-                return f"It has made no progress for {self._hang_seconds:g} s."
+            if silent - inherited >= HANG_SECONDS:
+                return f"It has made no progress for {HANG_SECONDS:g} s."
             time.sleep(LOOK_SECONDS)
 
     def _is_open(self) -> bool:

@@ -23,10 +23,6 @@ class Arena:
         self._buffers: list[np.ndarray] = []
         self._free: dict[int, list[np.ndarray]] = defaultdict(list)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(len, self._buffers))
-
     def empty(self, shape: Sequence[int]) -> Tensor:
         size = 4 * math.prod(shape)
         if not (free := self._free[size]):

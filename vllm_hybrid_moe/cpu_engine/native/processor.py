@@ -25,7 +25,6 @@ class Processor:
     """Serves one thread at a time."""
 
     def __init__(self, team: Team) -> None:
-        self.team = team
         self.listener: Listener | None = None
         name = instruction_set()
         if not (own_kernels := engine.kernels_named(name)):

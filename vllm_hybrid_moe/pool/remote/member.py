@@ -137,8 +137,3 @@ class RemoteUnit(LocalActor):
                 client.ask(Message(Kind.WEIGHTS, place=sent), piece)
                 sent += len(piece)
                 progress()
-
-
-def remote_members(count: int, rank: int = 0, workers: int = 1) -> list[RemoteUnit]:
-    """For the worker of that rank. Each worker has `count`."""
-    return [RemoteUnit(rank * count + number, workers * count) for number in range(count)]
