@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.formats.expert import CodedMatrix
 from vllm_hybrid_moe.layout import GROUP
-from vllm_hybrid_moe.native.feedback import round_with_feedback
+from vllm_hybrid_moe.native.rounding import round_with_feedback
 
 # Of the mean diagonal. The base may stray only as far as the precise reading can bear, so it is
 # asked to correct only the directions that matter most.

@@ -1,11 +1,11 @@
-"""The native round-to-nearest quantiser."""
+"""The two native quantisers, to the nearest and with error feedback: cpu_ext/grid.h."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import GROUP
+from vllm_hybrid_moe.layout import GROUP, TILE_ROWS
 from vllm_hybrid_moe.native.library import cpu_ext
 
 
@@ -31,3 +31,44 @@ def round_groups(
     ):
         raise HybridMoEError("a weight is NaN, infinite or absurdly large")
     return codes, scales
+
+
+def round_with_feedback(
+    weights: Tensor,
+    carried: Tensor,
+    feedback: Tensor,
+    costs: Tensor,
+    bits: tuple[int, int],
+    scale_steps: range,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One group of columns: uint8 codes [GROUP, rows], scale bytes [rows], and the errors.
+
+    The first index of each float32 argument is the reading, base then precise. `weights`,
+    `carried` and the errors are [2, GROUP, rows], `feedback` is [2, GROUP, GROUP] and `costs`
+    [2, GROUP]. Scale bytes are tried at `scale_steps` from the one that suits a plain grid.
+    """
+    rows = weights.shape[2]
+    if rows % TILE_ROWS or carried.shape != (2, GROUP, rows):
+        raise ValueError(f"cannot round a group of shape {tuple(carried.shape)}")
+    errors = carried.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    weights_here, feedback, costs = (t.cpu().contiguous() for t in (weights, feedback, costs))
+    base, precise = (
+        cpu_ext.Reading(
+            weights=weights_here[k], carried=errors[k], feedback=feedback[k], cost=costs[k]
+        )
+        for k in range(2)
+    )
+    codes = torch.empty(GROUP, rows, dtype=torch.uint8)
+    scales = codes.new_empty(rows)
+    cpu_ext.round_with_feedback(
+        base,
+        precise,
+        rows,
+        base_bits=bits[0],
+        residual_bits=bits[1],
+        highest=scale_steps[-1],
+        trials=len(scale_steps),
+        codes=codes,
+        scales=scales,
+    )
+    return codes, scales, errors.to(weights.device)
