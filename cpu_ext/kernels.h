@@ -5,6 +5,10 @@
 
 namespace hm {
 
+namespace engine {
+struct EngineKernels;
+}
+
 // Adds the product of `count` tiles and some tokens to the tokens' outputs.
 struct Product {
   Tiles tiles;
@@ -42,6 +46,7 @@ struct Kernels {
   Multiply multiply_int4, multiply_mxfp4, multiply_ggml;
   void (*quantise_chunks)(const float* values, const float* factors, float gain,
                           ActivationChunks* out);
+  const engine::EngineKernels* for_engine;
 };
 
 // Each is null where the CPU lacks the instructions.

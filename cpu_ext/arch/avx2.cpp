@@ -1,10 +1,11 @@
 #include "arch/target.h"
+#include "engine/steps.h"
 #include "ggml_blocks.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-HM_BEGIN_TARGET("avx2,fma")
+HM_BEGIN_TARGET("avx2,fma,f16c")
 namespace hm {
 namespace {
 
@@ -31,11 +32,25 @@ HM_INLINE Ints widen(Ints sums) {
 HM_INLINE Words widen_bytes(const uint8_t* bytes) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
 }
-HM_INLINE Words widen_shorts(const uint8_t* shorts) {
+HM_INLINE Words widen_shorts(const void* shorts) {
   return Words(_mm256_cvtepu16_epi32(load<__m128i>(shorts)));
 }
 HM_INLINE Words look_up(Words table, Words codes) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
+}
+
+// For the no-GPU engine.
+constexpr int kRowBlock = 6, kByteTokenBlock = 4, kWeightOffset = 0;
+// With w's sign moved to x, a pair of products cannot saturate 16 bits.
+HM_INLINE Ints signed_dot(Ints sums, Words w, Words x) {
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(w)), _mm256_sign_epi8(__m256i(x), __m256i(w)));
+  sums += widen(Ints(pairs));
+  asm("" : "+x"(sums));  // as in `dot`
+  return sums;
+}
+HM_INLINE Floats widen_halves(const uint16_t* address) {
+  return Floats(_mm256_cvtph_ps(load<__m128i>(address)));
 }
 
 #include "arch/vector_kernels.h"

@@ -1,10 +1,11 @@
 #include "arch/target.h"
+#include "engine/steps.h"
 #include "ggml_blocks.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-HM_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")
+HM_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")
 namespace hm {
 namespace {
 
@@ -20,11 +21,18 @@ HM_INLINE Ints widen(Ints sums) { return sums; }
 HM_INLINE Words widen_bytes(const uint8_t* bytes) {
   return Words(_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(bytes)));
 }
-HM_INLINE Words widen_shorts(const uint8_t* shorts) {
+HM_INLINE Words widen_shorts(const void* shorts) {
   return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(shorts)));
 }
 HM_INLINE Words look_up(Words table, Words codes) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
+}
+
+// For the no-GPU engine.
+constexpr int kRowBlock = 8, kByteTokenBlock = 8, kWeightOffset = 128;
+HM_INLINE Ints signed_dot(Ints sums, Words w, Words x) { return dot(sums, w ^ 0x80808080, x); }
+HM_INLINE Floats widen_halves(const uint16_t* address) {
+  return Floats(_mm512_maskz_cvtph_ps(0xffff, load<__m256i>(address)));
 }
 
 #include "arch/vector_kernels.h"

@@ -1,4 +1,5 @@
 #include "arch/target.h"
+#include "engine/steps.h"
 #include "ggml_blocks.h"
 
 #if defined(__aarch64__)
@@ -21,11 +22,18 @@ HM_INLINE Ints widen(Ints sums) { return sums; }
 HM_INLINE Words widen_bytes(const uint8_t* bytes) {
   return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(bytes))))));
 }
-HM_INLINE Words widen_shorts(const uint8_t* shorts) {
+HM_INLINE Words widen_shorts(const void* shorts) {
   return Words(vmovl_u16(vcreate_u16(load<uint64_t>(shorts))));
 }
 HM_INLINE Words look_up(Words table, Words codes) {
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
+}
+
+// For the no-GPU engine.
+constexpr int kRowBlock = 5, kByteTokenBlock = 8, kWeightOffset = 0;
+HM_INLINE Ints signed_dot(Ints sums, Words w, Words x) { return dot(sums, w, x); }
+HM_INLINE Floats widen_halves(const uint16_t* address) {
+  return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(address))));
 }
 
 #include "arch/vector_kernels.h"

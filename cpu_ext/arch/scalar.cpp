@@ -2,8 +2,8 @@
 #include <cmath>
 #include <span>
 
+#include "engine/steps.h"
 #include "ggml_blocks.h"
-#include "kernels.h"
 
 namespace hm {
 namespace {
@@ -162,7 +162,8 @@ const Kernels* scalar_kernels() {
                                    .multiply_int4 = multiply_exact<false>,
                                    .multiply_mxfp4 = multiply_exact<true>,
                                    .multiply_ggml = multiply_superblocks<multiply_open>,
-                                   .quantise_chunks = quantise_chunks};
+                                   .quantise_chunks = quantise_chunks,
+                                   .for_engine = &engine::kScalar};
   return &kernels;
 }
 

@@ -4,6 +4,12 @@
 // After it, since it builds on it.
 #include "arch/vector_chunks.h"
 
+using namespace engine;
+#include "engine/arch/vector_bytes.h"
+#include "engine/arch/vector_floats.h"
+
+constexpr EngineKernels kEngineKernels{multiply_bytes, multiply_panel, attend};
+
 consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = quantise<>) {
   return {.name = name,
           .multiply = multiply,
@@ -14,5 +20,6 @@ consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = q
           .multiply_int4 = multiply_int4,
           .multiply_mxfp4 = multiply_mxfp4,
           .multiply_ggml = multiply_superblocks<multiply_open>,
-          .quantise_chunks = quantise_chunks};
+          .quantise_chunks = quantise_chunks,
+          .for_engine = &kEngineKernels};
 }

@@ -37,8 +37,9 @@ bool run(Context& context, const Attention& a, int tokens) {
         tiles.push_back({request, head, row, std::min(kQueryRows, rows - row)});
   }
   // Later tokens see more keys, and the longest tasks should start first.
-  context.team.run(tiles.size(),
-                   [&](int task, int) { context.engine_kernels.attend(a, tiles.rbegin()[task]); });
+  context.team.run(tiles.size(), [&](int task, int) {
+    context.kernels.for_engine->attend(a, tiles.rbegin()[task]);
+  });
   return true;
 }
 

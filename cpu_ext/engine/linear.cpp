@@ -66,7 +66,7 @@ bool run(Context& context, const ByteLinear& op, int tokens) {
     context.split(row_tiles, groups * (200 + 100 * rows), [&](int first, int last) {
       alignas(64) float sums[kMaxRows * kTileRows];
       for (int tile = first; tile < last; ++tile) {
-        context.engine_kernels.multiply_bytes(op.tiles + tile * groups, groups, x, rows, sums);
+        context.kernels.for_engine->multiply_bytes(op.tiles + tile * groups, groups, x, rows, sums);
         write_columns(sums, kTileRows, op.bias, op.out, first_row, rows, tile * kTileRows);
       }
     });
@@ -87,7 +87,7 @@ bool run(Context& context, const PanelLinear& op, int tokens) {
     for (int item = first; item < last; ++item) {
       const int panel = item % panels, first_row = item / panels * kMaxRows;
       const int rows = std::min(kMaxRows, all_rows - first_row);
-      context.engine_kernels.multiply_panel(
+      context.kernels.for_engine->multiply_panel(
           op.storage, static_cast<const char*>(op.panels) + panel * panel_bytes, depth,
           op.x[first_row], stride, rows, sums);
       write_columns(sums, kPanel, op.bias, op.out, first_row, rows, panel * kPanel);

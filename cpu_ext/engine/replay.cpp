@@ -3,16 +3,6 @@
 
 namespace hm::engine {
 
-const EngineKernels* kernels_named(const std::string& name) {
-#if defined(__x86_64__)
-  if (name == "avx512") return &kAvx512;
-  if (name == "avx2") return &kAvx2;
-#elif defined(__aarch64__)
-  if (name == "neon") return &kNeon;
-#endif
-  return name == "scalar" ? &kScalar : nullptr;
-}
-
 bool run(Context&, const Experts& op, int tokens) {
   op.status = op.layer->forward(op.x.data, op.logits.data, op.flags, op.out.data, tokens);
   return op.status == Status::kOpen;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <string>
 #include <vector>
 
 #include "moe_layer.h"
@@ -123,14 +122,10 @@ struct EngineKernels {
   void (*attend)(const Attention&, const QueryTile&);
 };
 
-// Each goes with the Kernels of the same name, and exists on that architecture only.
-extern const EngineKernels kAvx512, kAvx2, kNeon, kScalar;
-// Null for an instruction set that has none.
-const EngineKernels* kernels_named(const std::string& name);
+extern const EngineKernels kScalar;
 
 struct Context {
   const Kernels& kernels;
-  const EngineKernels& engine_kernels;
   Team& team;
   std::vector<ActivationGroup> activations{};
   std::vector<QueryTile> query_tiles{};

@@ -21,10 +21,8 @@ void bind_engine(nb::module_ module) {
   HM_ENUM(module, Storage, kFloat32, kBfloat16, kFloat16);
   HM_ENUM(module, Arithmetic, kFill, kAffine, kAdd, kMultiply, kSigmoid, kSilu);
 
-  nb::class_<EngineKernels>(module, "Kernels");
-  module.def("kernels_named", kernels_named, nb::rv_policy::reference);
   nb::class_<Context>(module, "Context")
-      .def(nb::init<const Kernels&, const EngineKernels&, Team&>(), nb::keep_alive<1, 4>())
+      .def(nb::init<const Kernels&, Team&>(), nb::keep_alive<1, 3>())
       .def("round_weights", unlocked(round_weights), "weights"_a, "storage"_a, "outputs"_a,
            "inputs"_a, "signs"_a, "tiles"_a);
   nb::class_<Program>(module, "Program")

@@ -29,7 +29,7 @@ std::vector<Value> filled(int count, Make make) {
 template <class Run>
 void compare(int size, const char* what, Run run) {
   std::vector<float> actual(size), expected(size);
-  run(KERNELS, actual.data());
+  run(*KERNELS()->for_engine, actual.data());
   run(kScalar, expected.data());
   float largest = 0;
   for (float value : expected) largest = std::max(largest, std::fabs(value));

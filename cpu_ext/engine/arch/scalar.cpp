@@ -6,10 +6,10 @@
 namespace hm::engine {
 namespace {
 
-constexpr int kLanes = 4, kRowBlock = 2, kTokenBlock = 2, kWeightOffset = 0;
+constexpr int kLanes = 4, kRowBlock = 2, kByteTokenBlock = 2, kWeightOffset = 0;
 #include "arch/vector_math.h"
 
-HM_INLINE Ints dot(Ints sums, Words w, Words x) {
+HM_INLINE Ints signed_dot(Ints sums, Words w, Words x) {
   using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
   const Shorts odd = (Shorts(w) >> 8) * (Shorts(x) >> 8);
   const Words pairs = Words(odd + (Shorts(w << 8) >> 8) * (Shorts(x << 8) >> 8));

@@ -1,13 +1,13 @@
 // The 8-bit product for any vector width. Included inside a target stretch, after vector_math.h and
 // after the instruction set has defined:
-//   kTokenBlock          the tokens whose sums fit in registers, for two vectors of rows
-//   dot(sums, w, x)      adds each lane's four products of w + kWeightOffset and x, both signed
+//   kByteTokenBlock          the tokens whose sums fit in registers, for two vectors of rows
+//   signed_dot(sums, w, x)   adds each lane's four products of w + kWeightOffset and x
 
 template <int kTokens>
-HM_INLINE void multiply_block(const ByteTile& tile, const ActivationGroup* x, int groups,
-                              int tokens, float* out) {
+HM_INLINE void multiply_rows(const ByteTile& tile, const ActivationGroup* x, int groups, int tokens,
+                             float* out) {
   if constexpr (kTokens > 1)
-    if (tokens < kTokens) return multiply_block<kTokens - 1>(tile, x, groups, tokens, out);
+    if (tokens < kTokens) return multiply_rows<kTokens - 1>(tile, x, groups, tokens, out);
   // One token reads the tile once, in order, and does best with a short prefetch.
   constexpr int kVectors = kTokens == 1 ? kTileRows / kLanes : 2;
   constexpr int kAhead = kTokens == 1 ? 512 : sizeof(ByteTile);
@@ -22,7 +22,8 @@ HM_INLINE void multiply_block(const ByteTile& tile, const ActivationGroup* x, in
       }
       HM_UNROLL for (int t = 0; t < kTokens; ++t) {
         const Words quad = Words{} + load<uint32_t>(x[t * groups].codes + step * 4);
-        HM_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = dot(sums[t][v], w[v], quad);
+        HM_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] =
+            signed_dot(sums[t][v], w[v], quad);
       }
     }
     HM_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -40,7 +41,7 @@ void multiply_bytes(const ByteTile* tiles, int groups, const ActivationGroup* x,
                     float* out) {
   __builtin_memset(out, 0, sizeof(float) * tokens * kTileRows);
   for (int group = 0; group < groups; ++group)
-    for (int t = 0; t < tokens; t += kTokenBlock)
-      multiply_block<kTokenBlock>(tiles[group], x + t * groups + group, groups, tokens - t,
-                                  out + t * kTileRows);
+    for (int t = 0; t < tokens; t += kByteTokenBlock)
+      multiply_rows<kByteTokenBlock>(tiles[group], x + t * groups + group, groups, tokens - t,
+                                     out + t * kTileRows);
 }

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.cpu_engine.native.steps import Op, engine, raise_failure
-from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.library import instruction_set, kernels
+from vllm_hybrid_moe.native.library import kernels
 from vllm_hybrid_moe.native.team import Team
 
 
@@ -26,12 +25,7 @@ class Processor:
 
     def __init__(self, team: Team) -> None:
         self.listener: Listener | None = None
-        name = instruction_set()
-        if not (own_kernels := engine.kernels_named(name)):
-            raise HybridMoEError(
-                f"The no-GPU engine has no kernels for {name}. Name another set in HYBRID_MOE_ISA."
-            )
-        self.handle = engine.Context(kernels(), own_kernels, team.handle)
+        self.handle = engine.Context(kernels(), team.handle)
 
     def submit(self, kind: type[Op], out: Tensor, **arguments: Any) -> Tensor:
         """Tensors become Rows or addresses, as `kind` declares them; None leaves a field null."""
