@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,13 +43,28 @@ def test_a_struct_refuses_what_it_cannot_hold():
         cpu_ext.Round(gates=np.zeros(4)[::2])
 
 
+def test_a_numpy_integer_is_an_address():
+    assert cpu_ext.Round(gates=np.int64(4096)).gates == 4096
+
+
+def test_a_struct_keeps_alive_what_it_was_built_from():
+    given, read = np.zeros(4), np.zeros(4)
+    references = weakref.ref(given), weakref.ref(read)
+    like = SimpleNamespace(carried=read, feedback=None, cost=None)
+    reading = cpu_ext.Reading(like, weights=given)
+    del given, read, like
+    assert all(reference() is not None for reference in references)
+    del reading
+    assert all(reference() is None for reference in references)
+
+
 BUSY = """
 import os, sys, threading
-from vllm_hybrid_moe.native.channel import Channel, ChannelShape, Watchdog
+from vllm_hybrid_moe.native.channel import Channel, ChannelShape
 from vllm_hybrid_moe.native.team import Team
 
 channel = Channel(ChannelShape(1, 1, 1, 1, 1))
-team, watchdog = Team(3), Watchdog(channel, 60)
+team, watchdog = Team(3), channel.start_watchdog(patience_ms=60_000)
 """
 ENDINGS = {
     "a daemon thread comes back from native code during the exit": """
@@ -57,7 +73,7 @@ class Slow:
     def __del__(self, sleep=time.sleep):
         sleep(0.2)
 sys.slow = Slow()
-threading.Thread(target=channel.take, args=(0, 0.1), daemon=True).start()
+threading.Thread(target=channel.take, args=(0, 100, 5000, 100), daemon=True).start()
 """,
     "a forked child drops objects whose threads it lacks": """
 if os.fork() == 0:
