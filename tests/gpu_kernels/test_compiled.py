@@ -63,8 +63,9 @@ def count(loop, *prefixes):
 def test_every_kernel_is_compiled(kernels, code):
     files = Path(triton_kernels.__file__).parent.glob("*.py")
     written = {file.stem for file in files if f"\ndef {file.stem}(" in file.read_text()}
+    helpers = {"launch", "activation"}
     routers = set() if code == "nested" else {"route", "average_shares"}
-    assert {kernel["kernel"] for kernel in kernels} == written - {"launch"} - routers
+    assert {kernel["kernel"] for kernel in kernels} == written - helpers - routers
 
 
 def test_one_warm_up_serves_every_token_count(kernels):

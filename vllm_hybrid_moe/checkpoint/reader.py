@@ -69,21 +69,6 @@ class Checkpoint:
         return Files(model_folder(model, list(names), revision, cache))
 
     @property
-    def shards(self) -> list[Path]:
-        return self.source.shards
-
-    @property
-    def experts(self) -> int:
-        return self.family.experts
-
-    @property
-    def top_k(self) -> int:
-        return self.family.top_k
-
-    def layer_index(self, name: str) -> int:
-        return self.family.layer_index(name)
-
-    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of every weight, by the name that it has in an unquantised checkpoint."""
         weights = {**self.source.dense_weights, **self.source.expert_weights}
@@ -222,7 +207,7 @@ class Checkpoint:
         marks: list[object] = [self.identity]
         if self.family.activation_spec != SWIGLU:
             marks.append(self.family.activation_spec)
-        for shard in self.shards:
+        for shard in self.source.shards:
             file, status = shard.resolve(), shard.stat()
             # The hub's cache names a file by its digest.
             is_digest = re.fullmatch("[0-9a-f]{64}", file.name)

@@ -80,8 +80,10 @@ def rotate_expert(expert: Expert, input_scale: Tensor) -> tuple[Tensor, Tensor]:
 def lay_out_expert(gate_up: CodedMatrix, down: CodedMatrix, bits: np.ndarray) -> ExpertPlanes:
     """From the rounded results of `rotate_expert`."""
     blocks = down.scales.shape[1]
-    gate_up = CodedMatrix(*(gate_up_by_block(m, blocks) for m in (gate_up.codes, gate_up.scales)))
-    down = CodedMatrix(*(down_by_block(m, blocks) for m in (down.codes, down.scales)))
+    gate_up = CodedMatrix(
+        gate_up_by_block(gate_up.codes, blocks), gate_up_by_block(gate_up.scales, blocks)
+    )
+    down = CodedMatrix(down_by_block(down.codes, blocks), down_by_block(down.scales, blocks))
     return join_parts(
         _tiles(gate_up, *bits[GATE_UP].tolist()),
         _tiles(down, *bits[DOWN].tolist()),

@@ -121,7 +121,7 @@ def open_experts(
         )
     disk = _check_weights(checkpoint, pack, settings, chosen, shard, workers_here)
     waiting = device_spec.waiting if device_spec else None
-    pool = start_pool(pack, chosen, checkpoint.top_k, settings, shard, waiting, disk)
+    pool = start_pool(pack, chosen, checkpoint.family.top_k, settings, shard, waiting, disk)
     if device_spec is None:
         return Experts(pack, rules, pool, disk=disk)
     workspace = Workspace(device_spec, pool, settings.stream_from, shard, disk)

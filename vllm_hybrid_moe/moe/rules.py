@@ -82,7 +82,7 @@ def with_averaging(rules: dict[int, Rule], top_k: int, settings: Settings) -> di
 
 def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
     critical, width = settings.critical, settings.width
-    rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.top_k, settings))
+    rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.family.top_k, settings))
     # Calibration cannot run prediction layers, so they keep the fixed rule.
     needed = range(checkpoint.family.depth)
     profile = profile_for(pack, needed) if follows_profile(settings) else None
@@ -90,7 +90,7 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
         rules |= profile.rules()
         if critical != "auto":
             rules = {index: _with_count(rule, critical) for index, rule in rules.items()}
-    rules = with_averaging(rules, checkpoint.top_k, settings)
+    rules = with_averaging(rules, checkpoint.family.top_k, settings)
 
     if width == "tiers":
         if not profile or not profile.tiers:

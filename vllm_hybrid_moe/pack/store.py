@@ -108,7 +108,7 @@ def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
 def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     checkpoint.check_convertible()
     recipe, *_ = fit = _fit_conversion(checkpoint, settings)
-    _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.experts)
+    _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.family.experts)
     path = _find(checkpoint, recipe)
     if settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
         best, afresh = AUTO_RECIPES[0], _fit_afresh(checkpoint, settings)

@@ -23,7 +23,7 @@ def make_room_for_streaming(args: Any, model_config: Any, is_size_free: bool) ->
     if stream_from == "never" or not current_platform.is_cuda():
         return
     checkpoint = Checkpoint(model_config.model, model_config.revision, args.download_dir)
-    if is_size_free and checkpoint.experts:
+    if is_size_free and checkpoint.family.experts:
         most = args.max_num_seqs * model_config.max_model_len
         memory = current_platform.get_device_total_memory()
         wanted = min(largest_batch(checkpoint.family, memory, model_config.dtype), most)

@@ -71,7 +71,7 @@ class HybridLoader(DefaultModelLoader):
         if not checkpoint or source.model_or_path != checkpoint.name or source.subfolder:
             return super()._get_weights_iterator(source)
         if getattr(self.load_config, "release_weight_page_cache", False):  # from vLLM 0.36
-            weight_utils.record_checkpoint_files(list(map(str, checkpoint.shards)))
+            weight_utils.record_checkpoint_files(list(map(str, checkpoint.source.shards)))
         self.counter_before_loading_weights = time.perf_counter()
         tensors = checkpoint.dense_tensors(decoded=current_platform.is_cpu())
         return ((source.prefix + name, value) for name, value in tensors)
@@ -113,7 +113,7 @@ def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) 
 
 def _attach_experts(model: nn.Module, checkpoint: Checkpoint, config: Any, is_draft: bool) -> None:
     layers = {
-        checkpoint.layer_index(module.layer_name): module
+        checkpoint.family.layer_index(module.layer_name): module
         for module in model.modules()
         if isinstance(module, RoutedExperts)
     }
