@@ -45,8 +45,8 @@ def test_reading_neither_waits_for_the_device_nor_queues_work():
         layer(*first)
         device.record_event().synchronize()
         layer(*second)
-        queued, earlier = len(device.lane), layer.counts
-        assert len(device.lane) == queued > 0
+        queued, earlier = len(device.stream), layer.counts
+        assert len(device.stream) == queued > 0
         device.record_event().synchronize()
         assert earlier.tolist() == counts_of(layer, first)
         assert layer.counts.tolist() == counts_of(layer, first, second)

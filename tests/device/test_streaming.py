@@ -126,7 +126,7 @@ def test_no_buffer_is_refilled_while_in_use(eagerness):
 def test_short_or_captured_steps_never_stream(reason, monkeypatch):
     with split_model(device := make_device("native"), PACKED[:1], 0.3, 20) as (layer,):
         monkeypatch.setattr(device, "is_capturing", lambda: reason == "capturing")
-        monkeypatch.setattr(device, "mark", lambda: pytest.fail("the host waited"))
+        monkeypatch.setattr(device, "record_event", lambda: pytest.fail("the host waited"))
         layer.workspace.costs = FREE_LINK
         step = random_step(layer, 19 if reason == "short" else 40)
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
