@@ -6,6 +6,7 @@ import os
 import shutil
 from contextlib import nullcontext, redirect_stdout
 from importlib import import_module
+from importlib.metadata import distribution
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,6 +50,7 @@ SETTINGS = {
     "dense": ("auto", ["source"], {}),
     "routing_file": (None, [], {"/Counts": Path("/Counts")}),
     "trace_file": (None, [], {"/Trace": Path("/Trace")}),
+    "token_averaged": (False, [], {True: True, "true": True}),
 }
 
 # A flag's default, and what each value means. None stands for no value.
@@ -359,6 +361,12 @@ def test_imports(files):
     model = from_pretrained(files.prepared, torch.bfloat16, critical=1, threads=1)
     assert model(torch.tensor([[3, 4]])).logits.dtype == torch.bfloat16
     assert issubclass(HybridMoEError, RuntimeError)
+
+
+def test_the_names_that_users_list_in_vllm_plugins():
+    names = {(point.group, point.name) for point in distribution("vllm-hybrid-moe").entry_points}
+    assert ("vllm.general_plugins", "hybrid_moe") in names
+    assert ("vllm.platform_plugins", "hybrid_moe_host") in names
 
 
 def test_the_variables_that_place_the_cache(monkeypatch, tmp_path):

@@ -107,7 +107,7 @@ PARTS = findings.software, findings.processors, findings.memory, findings.speed,
     [
         (HUGE_PAGES, "always madvise [never]", "huge_pages", "echo madvise"),
         (BALANCING, "1", "numa_nodes", "numa_balancing=0"),
-        ("VLLM_PLUGINS", "hybrid_moe", "plugins", "hybrid_moe_cpu"),
+        ("VLLM_PLUGINS", "hybrid_moe", "plugins", "hybrid_moe_host"),
         ("HYBRID_MOE_CACHE", __file__, "cache", "HYBRID_MOE_CACHE"),
         (f"{findings.__name__}.bind_memory", refuse, "numa_nodes", "SYS_NICE"),
         (f"{machine.__name__}.cpu_quota", lambda: 0.5, "cpu_quota", "--cpus"),
