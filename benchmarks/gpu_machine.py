@@ -50,6 +50,8 @@ class Runner:
         Path(folder, "vllm_hybrid_moe").symlink_to(ROOT / "vllm_hybrid_moe")
         paths = folder, os.environ.get("PYTHONPATH")
         self.environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        # For cmake and ninja from pip, in an environment that is not activated.
+        self.environment["PATH"] += os.pathsep + str(Path(sys.executable).parent)
         self.environment.pop("TRITON_INTERPRET", None)
         self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         self.deadline = time.monotonic() + SECONDS

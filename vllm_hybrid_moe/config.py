@@ -103,6 +103,7 @@ def _advice(fault: Mapping[str, Any]) -> str:
 
 _Whole = Annotated[int, _Form(lambda text: _count(text, 0), "a whole number from 0")]
 _Count = Annotated[int, _Form(_count, "a whole number from 1")]
+_Tokens = Annotated[int, _Form(_count, "a number of tokens")]
 _Recipe = Annotated[
     Recipe | str,
     _Form(_recipe, '"paper" or base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"'),
@@ -120,7 +121,7 @@ class Settings:
     recipe: Literal["auto", "source"] | _Recipe = "auto"
     device_budget: Literal["auto"] | _Size = "auto"
     host_budget: Literal["auto"] | _Size = "auto"
-    stream_from: Literal["auto", "never"] | _Count = "auto"
+    stream_from: Literal["auto", "never"] | _Tokens = "auto"
     pool: Literal["auto", "ray", "local"] = "auto"
     units: Literal["auto"] | _Count = "auto"
     threads: Literal["auto"] | _Count = "auto"

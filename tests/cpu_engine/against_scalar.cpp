@@ -1,5 +1,5 @@
-// Holds the EngineKernels named by the macro KERNELS to the scalar ones. Prints the cases that
-// agreed.
+// Holds the engine's kernels of the set that the macro KERNELS names to the scalar ones. Prints
+// the cases that agreed.
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>

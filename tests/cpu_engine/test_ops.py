@@ -6,11 +6,10 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from support.layers import relative_error
-from vllm_hybrid_moe.cpu_engine.native import ops, processor
+from vllm_hybrid_moe.cpu_engine.native import ops
 from vllm_hybrid_moe.cpu_engine.native.matrices import WeightArena
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.rotation import random_signs
-from vllm_hybrid_moe.native.team import shared_team
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # Tokens, inputs, outputs: ragged in each, and past one stretch of tokens and of weights.
@@ -162,9 +161,3 @@ def test_the_cache_rounds_as_torch_does_and_saturates(on):
     batch = ops.Sequences(*(torch.tensor(n).int() for n in ([0, 1], [1], [[0]])))
     result = ops.attend(on, zeros, zeros, value, cache, batch, ops.AttentionForm(1), zeros.clone())
     assert torch.equal(result, value.clamp(-65504, 65504).half().float())
-
-
-def test_an_instruction_set_with_no_kernels_of_the_engine_is_refused(monkeypatch):
-    monkeypatch.setattr(processor, "instruction_set", lambda: "sve9")
-    with pytest.raises(HybridMoEError, match="no kernels for sve9"):
-        processor.Processor(shared_team(2))

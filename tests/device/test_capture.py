@@ -48,7 +48,7 @@ class Operations(TorchDispatchMode):
 
 @contextmanager
 def on_fake_gpu():
-    """A device that can neither copy nor mark, so any attempt to wait fails."""
+    """A device that can neither copy nor record an event, so any attempt to wait fails."""
     with (
         LocalPool({0: PACKED}, 2, 1, waiting=FOR_CPU) as pool,
         FakeTensorMode(allow_non_fake_inputs=True),

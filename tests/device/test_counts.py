@@ -1,4 +1,4 @@
-"""A split layer's routing counts: each token once, on every path, and no wait to read them."""
+"""A hybrid layer's routing counts: each token once, on every path, and no wait to read them."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,4 +1,4 @@
-"""The split layer against the reference, on every kind of device."""
+"""The hybrid layer against the reference, on every kind of device."""
 
 import threading
 from dataclasses import replace

@@ -66,6 +66,25 @@ def test_an_override_that_would_not_run_is_refused():
         patching.overriding()(type("Ours", (Worker,), {"execute_model": lambda self: None}))
 
 
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        lambda self, *, usage_context=None, headless=False: None,
+        lambda self, usage_context=None, headless=True: None,
+        lambda self, usage_context=None, headless=False, **others: None,
+        lambda self, *args, **kwargs: None,
+    ],
+    ids=["keywords only", "another default", "more keywords", "anything"],
+)
+def test_a_patch_that_would_change_others_calls_is_not_applied(monkeypatch, theirs):
+    args = type("Args", (), {"create": theirs})
+    monkeypatch.setitem(sys.modules, "moved", SimpleNamespace(Args=args))
+    ours = PLUGIN_PATCHES["vllm.engine.arg_utils:EngineArgs.create_engine_config"]
+    with pytest.raises(HybridMoEError, match=r"Args\.create takes \(self, "):
+        patching.apply({"moved:Args.create": ours})
+    assert args.create is theirs
+
+
 def test_a_module_that_is_gone_is_refused(monkeypatch):
     monkeypatch.delitem(sys.modules, "vllm_hybrid_moe.plugin.worker", raising=False)
     monkeypatch.setitem(sys.modules, "vllm.v1.outputs", None)
@@ -148,7 +167,7 @@ START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_co
             "vllm.v1.executor.abstract",
             START_EXECUTOR,
             START_EXECUTOR.replace(",", ", added=None,"),
-            "Executor.__init__ takes (self, vllm_config, added)",
+            "Executor.__init__ takes (self, vllm_config, added=None)",
             id="another signature",
             marks=pytest.mark.slow,
         ),

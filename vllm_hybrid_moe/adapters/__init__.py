@@ -1,1 +1,1 @@
-"""The split layer inside other frameworks."""
+"""The hybrid layer inside other frameworks."""

@@ -1,4 +1,4 @@
-"""The split layer as a Transformers `experts_implementation`."""
+"""The hybrid layer as a Transformers `experts_implementation`."""
 
 from pathlib import Path
 from typing import Any

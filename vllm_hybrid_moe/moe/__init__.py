@@ -1,1 +1,1 @@
-"""The split layer, its reference, and the devices that run it."""
+"""The hybrid layer, its reference, and the devices that run it."""

@@ -34,6 +34,7 @@ def _check_before_starting(
     _require_known_vllm()
     apply(PATCHES["front"])
     with importing_vllm():
+        import vllm_hybrid_moe.plugin.metrics  # noqa: F401 (so that it fails now, if at all)
         from vllm_hybrid_moe.plugin.preflight import preflight
 
         preflight(config := original(args, usage_context, headless))

@@ -55,16 +55,17 @@ def importing_vllm() -> Iterator[None]:
 
 
 def _parameters(function: Any) -> list[str]:
+    """With defaults and kinds: ours would override another default, or pass a keyword by place."""
     found = inspect.signature(function).parameters.values()
-    return ["*" if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) else p.name for p in found]
+    return ["keyword " * (p.kind is p.KEYWORD_ONLY) + str(p.replace(annotation=p.empty)) for p in found]
 
 
 def _require(target: str, function: Any, expected: list[str]) -> None:
     if not callable(function):
         raise _moved(f"{target} is gone")
     found = _parameters(function)
-    for ours, theirs in zip_longest(expected, found):
-        if "*" in (ours, theirs):
+    for ours, theirs in zip_longest(expected, found, fillvalue=""):
+        if ours.startswith("*"):
             return
         if ours != theirs and theirs != "self":
             raise _moved(f"{target} takes ({', '.join(found)}), not ({', '.join(expected)})")

@@ -1,4 +1,4 @@
-"""A CUDA GPU as the device. A stream is a stream; the main one is whichever is current."""
+"""A CUDA GPU as the device. The main stream is whichever is current."""
 
 import logging
 import os
@@ -82,7 +82,7 @@ class CudaDevice:
         self._handoff = handoff or os.environ.get(HANDOFF_VARIABLE, "auto")
         self._driver = Driver()
         # torch deals out 32 streams of each priority in turn, and vLLM takes the ordinary ones.
-        self._side, self._reading = (torch.cuda.Stream(self.place, priority=-1) for _ in range(2))
+        self._copy, self._reading = (torch.cuda.Stream(self.place, priority=-1) for _ in range(2))
 
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
@@ -114,7 +114,7 @@ class CudaDevice:
         torch.cuda.current_stream(self.place).wait_event(event)
 
     def copy_stream(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._side)
+        return torch.cuda.stream(self._copy)
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()

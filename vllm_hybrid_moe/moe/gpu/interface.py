@@ -47,7 +47,7 @@ class Handoff(Protocol):
 
 
 class Device(Protocol):
-    """It has two streams, main and side. Each runs what is queued on it in order, at some time."""
+    """It has two streams, main and copy. Each runs what is queued on it in order, at some time."""
 
     name: str
     place: torch.device
