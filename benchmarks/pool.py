@@ -56,12 +56,8 @@ def ray_against_local(model, turns):
 def long_batches(turns):
     model = MODELS["granite"]
     with LocalPool(cold_layers(model), model.top_k, THREADS) as pool:
-        scratch = pool.unit.scratch_bytes
         times = take_turns({n: on_pool(pool, model, n, BITS) for n in (512, 5120)}, turns)
-        return {
-            "us a token": {tokens: times[tokens].seconds / tokens * 1e6 for tokens in times},
-            "scratch bytes before and after": [scratch, pool.unit.scratch_bytes],
-        }
+        return {"us a token": {tokens: times[tokens].seconds / tokens * 1e6 for tokens in times}}
 
 
 def many_experts(turns):

@@ -28,28 +28,22 @@ int ceiling(int size, int step) { return (size + step - 1) / step; }
 
 }  // namespace
 
-template <class Value>
-std::unique_ptr<Value[]> ExpertPass::allocate(size_t count) {
-  scratch_bytes_ += count * sizeof(Value);
-  return std::make_unique<Value[]>(count);
-}
-
 ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shape,
                        std::atomic<uint32_t>& progress)
     : kernels_(kernels),
       team_(team),
       shape_(shape),
       progress_(progress),
-      pairs_(allocate<uint64_t>(max_pairs(shape))),
-      batches_(allocate<Batch>(max_pairs(shape) * shape.max_blocks)),
-      input_offsets_(allocate<int32_t>(max_pairs(shape))),
-      counting_(allocate<int32_t>(kBatchTokens)),
-      gate_up_offsets_(allocate<int32_t>(kBatchTokens)),
-      sum_offsets_(allocate<int32_t>(max_pairs(shape))),
-      inputs_(allocate<ActivationChunks>(size_t(shape.max_num_tokens) * shape.groups)),
-      neurons_(allocate<ActivationChunks>(max_pairs(shape) * shape.max_blocks)),
-      workspace_(allocate<float>(workspace_floats(shape) * team.size() + kRowPadding)),
-      parts_left_(allocate<std::atomic<int>>(kBatchesForEachThread * team.size())) {
+      pairs_(std::make_unique<uint64_t[]>(max_pairs(shape))),
+      batches_(std::make_unique<Batch[]>(max_pairs(shape) * shape.max_blocks)),
+      input_offsets_(std::make_unique<int32_t[]>(max_pairs(shape))),
+      counting_(std::make_unique<int32_t[]>(kBatchTokens)),
+      gate_up_offsets_(std::make_unique<int32_t[]>(kBatchTokens)),
+      sum_offsets_(std::make_unique<int32_t[]>(max_pairs(shape))),
+      inputs_(std::make_unique<ActivationChunks[]>(size_t(shape.max_num_tokens) * shape.groups)),
+      neurons_(std::make_unique<ActivationChunks[]>(max_pairs(shape) * shape.max_blocks)),
+      workspace_(std::make_unique<float[]>(workspace_floats(shape) * team.size() + kRowPadding)),
+      parts_left_(std::make_unique<std::atomic<int>[]>(kBatchesForEachThread * team.size())) {
   for (int i = 0; i < kBatchTokens; ++i) counting_[i] = i, gate_up_offsets_[i] = i * kGateUpStride;
 }
 

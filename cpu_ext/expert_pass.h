@@ -29,8 +29,6 @@ class ExpertPass {
   // False, with y untouched, if the plan does not fit the layer.
   bool run(const Layer& layer, const Round& round, int tokens);
 
-  size_t scratch_bytes() const { return scratch_bytes_; }
-
  private:
   // Neighbours in the sorted pairs that run one block of one expert at one precision.
   struct Batch {
@@ -38,8 +36,6 @@ class ExpertPass {
     Work work;
   };
 
-  template <class Value>
-  std::unique_ptr<Value[]> allocate(size_t count);
   template <class Body>
   void share_out(int tasks, const Body& body);
 
@@ -65,7 +61,6 @@ class ExpertPass {
   Round round_{};
   int pair_count_ = 0, batch_count_ = 0;
 
-  size_t scratch_bytes_ = 0;
   std::unique_ptr<uint64_t[]> pairs_;  // sort keys, with the pair's index in the low half
   std::unique_ptr<Batch[]> batches_;
   std::unique_ptr<int32_t[]> input_offsets_, counting_, gate_up_offsets_, sum_offsets_;

@@ -51,8 +51,7 @@ void on_bus_error(int, siginfo_t* fault, void*) {
 void take_the_signal() {
   static std::mutex one_at_a_time;
   const std::lock_guard lock(one_at_a_time);
-  struct sigaction ours {
-  }, current;
+  struct sigaction ours = {}, current;
   ours.sa_sigaction = on_bus_error, ours.sa_flags = SA_SIGINFO | SA_ONSTACK;
   sigaction(SIGBUS, &ours, &current);
   if (current.sa_sigaction != on_bus_error) displaced = current;

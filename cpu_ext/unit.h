@@ -17,7 +17,6 @@ class Runner {
   virtual ~Runner() = default;
   // kOpen, or why the round has no result.
   virtual Status run(uint32_t layer, const Round& round, int tokens) = 0;
-  virtual size_t scratch_bytes() const = 0;
 };
 
 class InMemory final : public Runner {
@@ -30,7 +29,6 @@ class InMemory final : public Runner {
         guard_(guard) {}
 
   Status run(uint32_t layer, const Round& round, int tokens) override;
-  size_t scratch_bytes() const override { return pass_.scratch_bytes(); }
 
  private:
   ExpertPass pass_;
@@ -46,8 +44,6 @@ class Unit {
   void answer();
   // Until the channel ends. A GPU cannot ring a bell, so a sleeper also looks after every nap.
   void serve(int spin_us, int nap_us);
-
-  size_t scratch_bytes() const { return runner_->scratch_bytes(); }
 
  private:
   std::unique_ptr<Runner> runner_;

@@ -43,10 +43,8 @@ class LaunchSettings:
     grouped_above: float = 2.0
 
     def __post_init__(self) -> None:
-        decode, grouped = (
-            (self.decode_gate_up, self.decode_down),
-            (self.grouped_gate_up, self.grouped_down),
-        )
+        decode = self.decode_gate_up, self.decode_down
+        grouped = self.grouped_gate_up, self.grouped_down
         if not (
             all(t.rows in (16, 32, 64, 128) for t in (self.decode_down, self.grouped_down))
             and all(t.rows in (16, 32, 64, 128, 256) for t in decode + grouped)

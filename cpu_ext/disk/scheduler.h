@@ -44,7 +44,6 @@ class Scheduler final : public Runner {
   ~Scheduler() override;
 
   Status run(uint32_t layer, const Round& round, int tokens) override;
-  size_t scratch_bytes() const override { return pass_.scratch_bytes(); }
 
  private:
   // One expert's work in a round. It is pending, then asked for, then ready, then done.

@@ -34,11 +34,6 @@ SinglePass::SinglePass(const Kernels& kernels, Team& team, const PassShape& shap
       work_(rows_),
       sums_(shape.max_num_tokens * hidden_) {}
 
-size_t SinglePass::scratch_bytes() const {
-  return pass_.scratch_bytes() + (x_.size() + y_.size() + partial_.size()) * sizeof(float) +
-         sums_.size() * sizeof(double);
-}
-
 template <class Body>
 void SinglePass::share_columns(size_t rows, const Body& body) {
   const int tasks = std::clamp<int>(rows * hidden_ / kFloatsForEachTask, 1,

@@ -20,8 +20,6 @@ class SinglePass {
   // Writes the round's y, and starts afresh.
   void finish(const Round& round, int tokens);
 
-  size_t scratch_bytes() const;
-
  private:
   // Calls body(first, count) for ranges of the hidden size.
   template <class Body>

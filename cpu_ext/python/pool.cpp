@@ -30,7 +30,7 @@ std::shared_ptr<Unit> make_unit(const Kernels& kernels, Team& team, const PassSh
 }  // namespace
 
 void bind_pool(nb::module_& module) {
-  HM_CONSTANTS(module, kTokenBits, kRecentRounds);
+  HM_CONSTANTS(module, kTokenBits);
   HM_ENUM(module, Status, kOpen, kClosed, kBadPlan, kStalled, kLost, kReadFailed, kPackChanged);
   HM_DTYPE(module, RoundTimes, number, tokens, layer, posted, started, ended, collected);
   HM_DTYPE(module, Mailbox, request, waited_ns, progress, is_vital, silent_ms, restarts, rounds,
@@ -58,9 +58,7 @@ void bind_pool(nb::module_& module) {
   module.def("start_team", [](int threads) { return owned<Team>({}, threads); });
   module.def("bind_memory", unlocked(bind_memory));
 
-  nb::class_<Unit>(module, "Unit")
-      .def("serve", unlocked(&Unit::serve), "spin_us"_a, "nap_us"_a)
-      .def_prop_ro("scratch_bytes", &Unit::scratch_bytes);
+  nb::class_<Unit>(module, "Unit").def("serve", unlocked(&Unit::serve), "spin_us"_a, "nap_us"_a);
   module.def("make_unit", make_unit, "kernels"_a, "team"_a, "shape"_a, "layers"_a, "channel"_a,
              "index"_a, "guard"_a.none(), "stream"_a.none(), "keeping"_a);
 }

@@ -107,7 +107,8 @@ def test_stacked_experts_with_block_scales(tmp_path):
     tensors |= {name: fields["weight"], f"{name}_scale_inv": fields["weight_scale_inv"]}
     copy_without_weights(tmp_path / "granite", tmp_path / "fp8", quantization_config=kind.config())
     save_shards(tmp_path / "fp8", tensors)
-    assert_same(Checkpoint(tmp_path / "fp8").expert(1, 5)[:2], meant[5].chunk(2))
+    gate, up, _ = Checkpoint(tmp_path / "fp8").expert(1, 5)
+    assert_same((gate, up), meant[5].chunk(2))
 
 
 def test_gpt_oss_keeps_its_interleaved_mxfp4_and_biases(tmp_path, prepare):

@@ -1,5 +1,7 @@
 """The CPU kernels against the reference, on every instruction set that this CPU runs."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -171,13 +173,25 @@ def test_finishing_a_devices_partial_gate_up(isa, tokens):
         assert relative_error(y, reference(x, plan, layer)) < ACTIVATION_ROUNDING
 
 
+def heap_bytes():
+    """In use by malloc, in every thread: mallinfo2's `hblkhd` and `uordblks`."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = [("values", ctypes.c_size_t * 10)]
+
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = Totals
+    totals = read().values
+    return totals[4] + totals[7]
+
+
 def test_scratch_does_not_grow_with_the_batch():
     layer = random_layer(4, 128, 128)
+    plan, x = random_plan(layer, 5000), random_input(5000, 128)
+    before = heap_bytes()
     with LocalPool({0: layer}, 2, 2, round_tokens=64) as pool:
-        before = pool.unit.scratch_bytes
-        plan, x = random_plan(layer, 5000), random_input(5000, 128)
         y = pool.run(0, x, plan)
-        assert pool.unit.scratch_bytes == before < x.nbytes
+        assert heap_bytes() - before - y.nbytes < x.nbytes
     assert relative_error(y.flatten(), reference(x, plan, layer).flatten()) < ACTIVATION_ROUNDING
 
 

@@ -259,7 +259,7 @@ def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkey
             ).hybrid_moe
         assert [layer.index for layer in draft.layers] == ([2] if is_mtp else [0, 1])
         assert (draft.experts is served(llm).experts) == is_mtp
-        assert draft.experts.device_bytes and (draft.flags == TokenFlag.DECODE).all()
+        assert draft.experts.workspace.cache.nbytes and (draft.flags == TokenFlag.DECODE).all()
         require_sound(draft.layers[0])
 
 

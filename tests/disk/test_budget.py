@@ -53,7 +53,7 @@ def log(monkeypatch, caplog):
 
 def run(experts, tokens=30):
     layer = experts.pack.layers[1]
-    return experts.run(1, random_input(tokens, layer.shape.hidden), random_plan(layer, tokens))
+    return experts.pool.run(1, random_input(tokens, layer.shape.hidden), random_plan(layer, tokens))
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def split_layers(
         plan = make_plan(chosen.cpu(), gates.cpu(), flags, rules[layer], shape.blocks)
         if usage:
             usage.add(layer, shape, plan)
-        return experts.run(layer, x, plan)
+        return experts.pool.run(layer, x, plan)
 
     return run
 

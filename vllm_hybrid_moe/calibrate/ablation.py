@@ -82,11 +82,12 @@ def ablate(
     experts: Experts, layer: int, x: Tensor, chosen: Tensor, gates: Tensor
 ) -> tuple[Tensor, Ablation]:
     """Also gives the layer's precise output."""
+    run = experts.pool.run
     blocks, y, losses = experts.pack.layers[layer].shape.blocks, torch.zeros_like(x), []
     for slot in torch.eye(chosen.shape[1], dtype=torch.int32):
         alone = slot.expand_as(chosen)
         precise, base, narrow = (
-            experts.run(layer, x, Plan(chosen, gates, alone.bool() & critical, alone * width))
+            run(layer, x, Plan(chosen, gates, alone.bool() & critical, alone * width))
             for critical, width in ((True, blocks), (False, blocks), (False, blocks - blocks // 2))
         )
         y += precise

@@ -108,7 +108,7 @@ class LayerJob:
         # Rounding noise has the mean square of the weights in its rotated group.
         gate_up = sum(
             slope.square() @ (weight / scale).square().mean(1)
-            for slope, weight in zip(slopes, expert[:2], strict=True)
+            for slope, weight in zip(slopes, (expert.gate, expert.up), strict=True)
         ) * (x * scale).square().sum(1)
         down_noise = gradients.square() @ _by_block(expert.down.square()) / GROUP
         down = (down_noise * _by_block(activations.detach().square())).sum(1)

@@ -109,7 +109,7 @@ def input_scale(source: Checkpoint, layer: int, record: LayerRecord) -> Tensor:
     count = source.family.experts
     sampled = range(0, count, max(1, count // SAMPLED_EXPERTS))
     experts = (source.expert(layer, index) for index in sampled)
-    weights = torch.stack([torch.cat(expert[:2]).square().mean(0) for expert in experts])
+    weights = torch.stack([torch.cat((e.gate, e.up)).square().mean(0) for e in experts])
     return column_scale(record.x[:POOLED_TOKENS].float().square().mean(0), weights.mean(0))
 
 

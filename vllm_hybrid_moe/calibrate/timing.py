@@ -27,6 +27,6 @@ def layer_times(experts: Experts, top_k: int, tokens: int, rounds: int) -> list[
             gates, chosen = torch.rand(tokens, layer.shape.experts, generator=generator).topk(top_k)
             plan = make_plan(chosen, gates, flags, Rule(critical), layer.shape.blocks)
             start = time.perf_counter()
-            experts.run(index, x, plan)
+            experts.pool.run(index, x, plan)
             times[critical].append(time.perf_counter() - start)
     return [median(samples) for samples in times]

@@ -31,16 +31,13 @@ def writing_in(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def alone_in(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / LOCK_FILE)
     with writing_in(folder):
         try:
-            lock.acquire(blocking=False)
+            held = FileLock(folder / LOCK_FILE).acquire(blocking=False)
         except Timeout:
             raise HybridMoEError(f"Another hybrid-moe is writing {folder}. Wait for it.") from None
-    try:
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 class WorkFolder:

@@ -31,6 +31,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         if words[:1] == [name]:
             module = import_module(f"{__name__}.{name}")
             module.add_arguments(command)
+            command.add_argument("--json", action="store_true", help="print JSON")
             command.set_defaults(run=module.run)
     return parser.parse_args(words)
 

@@ -42,7 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=count, default=usable_cores())
     add("--turns", type=count, default=5, help="figures are medians of this many")
     add("--plot", type=expanded, metavar="PNG")
-    add("--json", action="store_true", help="print JSON")
     add("--retune", action="store_true", help="search this GPU's launch settings, and keep them")
 
 

@@ -25,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--unfinished", action="store_true", help="only conversions that were broken off")
     add("--all", action="store_true", help="prune every entry")
     add("-y", "--yes", action="store_true", help="prune without asking")
-    add("--json", action="store_true", help="list as JSON")
 
 
 def _chosen(folder: Path, args: argparse.Namespace) -> list[Entry]:

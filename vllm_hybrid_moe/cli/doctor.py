@@ -17,7 +17,7 @@ from vllm_hybrid_moe.plugin.patching import check_vllm_version
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true")
+    """It has none of its own."""
 
 
 def _examine(found: Findings) -> None:

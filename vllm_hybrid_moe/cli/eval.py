@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--window", type=count, default=512, help="tokens in each (default: 512)")
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     add_settings(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:

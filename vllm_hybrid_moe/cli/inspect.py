@@ -15,7 +15,6 @@ from vllm_hybrid_moe.paths import cache_folder, expanded
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=expanded, help="a pack, or a folder that `prepare` wrote")
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _activation_spec(activation_spec: ActivationSpec) -> str:

@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--routing", type=expanded, metavar="FILE", help="replay this, and not routing drawn evenly"
     )
     add("--record", type=expanded, metavar="TEXT", help="run the model on this, into --routing")
-    add("--json", action="store_true")
     hardware.add_arguments(parser)
 
 

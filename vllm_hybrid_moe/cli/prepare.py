@@ -52,7 +52,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"of 512 tokens (default: {FULL_WINDOWS}, or {QUICK_WINDOWS} with --quick)",
     )
     parser.add_argument("--workers", type=count, help="Ray workers (default: one for each core)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -22,8 +22,7 @@ class StoredMatrix(NamedTuple):
     projection: int
     rows: int
     columns: int
-    base_bits: int
-    residual_bits: int
+    bits: list[int]  # base and residual
     base: Tensor
     residual: Tensor | None  # None to decode the base alone
     scales: Tensor

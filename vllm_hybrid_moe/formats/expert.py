@@ -75,9 +75,6 @@ class Expert(Generic[Matrix]):
     def __iter__(self) -> Iterator[Matrix]:
         return iter((self.gate, self.up, self.down))
 
-    def __getitem__(self, matrices: slice) -> tuple[Matrix, ...]:
-        return tuple(self)[matrices]
-
     def to(self: "Expert", target: torch.device | torch.dtype) -> "Expert":
         biases = self.biases and Biases(*(bias.to(target) for bias in self.biases))
         return Expert(self.gate.to(target), self.up.to(target), self.down.to(target), biases)

@@ -56,14 +56,14 @@ class Nested(QuantFormat):
         return lay_out_expert(gate_up, down, bits)
 
     def decode(self, matrix: StoredMatrix) -> Tensor:
-        rows, columns = matrix.rows, matrix.columns
+        rows, columns, (base_bits, residual_bits) = matrix.rows, matrix.columns, matrix.bits
 
         def centred(plane: Tensor, bits: int) -> Tensor:
             return unpack_codes(plane, bits, rows, columns).float() - (2**bits - 1) / 2
 
-        steps = centred(matrix.base, matrix.base_bits) * 2**matrix.residual_bits
+        steps = centred(matrix.base, base_bits) * 2**residual_bits
         if matrix.residual is not None:
-            steps += centred(matrix.residual, matrix.residual_bits)
+            steps += centred(matrix.residual, residual_bits)
         scales = scale_values(unpack_scales(matrix.scales, rows, columns // GROUP))
         return rotate((steps.view(rows, -1, GROUP) * scales[..., None]).view(rows, columns))
 
@@ -80,22 +80,17 @@ def rotate_expert(expert: Expert, input_scale: Tensor) -> tuple[Tensor, Tensor]:
 def lay_out_expert(gate_up: CodedMatrix, down: CodedMatrix, bits: np.ndarray) -> ExpertPlanes:
     """From the rounded results of `rotate_expert`."""
     blocks = down.scales.shape[1]
-    gate_up = CodedMatrix(
-        gate_up_by_block(gate_up.codes, blocks), gate_up_by_block(gate_up.scales, blocks)
-    )
-    down = CodedMatrix(down_by_block(down.codes, blocks), down_by_block(down.scales, blocks))
-    return join_parts(
-        _tiles(gate_up, *bits[GATE_UP].tolist()),
-        _tiles(down, *bits[DOWN].tolist()),
-        blocks,
-    )
+    first = (gate_up_by_block(part, blocks) for part in gate_up[:2])
+    second = (down_by_block(part, blocks) for part in down[:2])
+    return join_parts(_tiles(*first, bits=bits[GATE_UP]), _tiles(*second, bits=bits[DOWN]), blocks)
 
 
-def _tiles(matrix: CodedMatrix, base_bits: int, residual_bits: int) -> ExpertPlanes:
+def _tiles(codes: Tensor, scales: Tensor, *, bits: np.ndarray) -> ExpertPlanes:
+    base_bits, residual_bits = bits.tolist()
     return (
-        pack_codes(matrix.codes >> residual_bits, base_bits),
-        pack_codes(matrix.codes & (2**residual_bits - 1), residual_bits),
-        pack_scales(matrix.scales),
+        pack_codes(codes >> residual_bits, base_bits),
+        pack_codes(codes & (2**residual_bits - 1), residual_bits),
+        pack_scales(scales),
     )
 
 

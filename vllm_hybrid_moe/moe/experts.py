@@ -5,8 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -21,10 +19,12 @@ from vllm_hybrid_moe.pack.scan import scan
 from vllm_hybrid_moe.pack.store import fit_pack, open_pack
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.pool.choice import start_pool
-from vllm_hybrid_moe.routing.plan import Plan, Rule
+from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
 
 logger = logging.getLogger(__name__)
+
+MoELayer = CpuMoELayer | HybridMoELayer
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,20 +35,12 @@ class Experts:
     workspace: Workspace | None = None
     disk: Disk | None = None
 
-    def run(self, layer: int, x: Tensor, plan: Plan) -> Tensor:
-        """What `reference` computes, in float32."""
-        return self.pool.run(layer, x, plan)
-
-    def layer(self, index: int, router: Router | None) -> CpuMoELayer | HybridMoELayer:
+    def layer(self, index: int, router: Router | None) -> MoELayer:
         """With no `router`, only the layer's `routed` may be called."""
         if self.workspace:
             return HybridMoELayer(self.workspace, index, self.rules[index], router)
         router = router or Router(self.pool.channel.shape.top_k)
         return CpuMoELayer(self.pool, index, self.rules[index], router)
-
-    @property
-    def device_bytes(self) -> int:
-        return self.workspace.cache.nbytes if self.workspace else 0
 
     @property
     def host_bytes(self) -> int:
@@ -62,8 +54,9 @@ class Experts:
 
     def summary(self) -> str:
         pool, rest = self.pool, " and the rest on disk" if self.disk else ""
+        device_bytes = self.workspace.cache.nbytes if self.workspace else 0
         return (
-            f"recipe {self.pack.origin.recipe}, {self.device_bytes / 1e9:.2f} GB on the device, "
+            f"recipe {self.pack.origin.recipe}, {device_bytes / 1e9:.2f} GB on the device, "
             f"{self.host_bytes / 1e9:.2f} GB on the host{rest}, pool {pool.kind}, "
             f"units {pool.channel.shape.units}, threads {pool.threads}, {pool.instruction_set}"
         ) + (f"; {self.workspace.summary()}" if self.workspace else "")

@@ -5,11 +5,12 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.moe.experts import MoELayer
 from vllm_hybrid_moe.moe.rules import profile_for
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.count_file import add_counts
@@ -24,14 +25,6 @@ LOOK_SECONDS = 1.0
 SAVED_BYTES_A_SECOND = 500_000
 # After a warning, drift must fall to this share of its limit before there is another.
 CALM_SHARE = 0.7
-
-
-class Counted(Protocol):
-    index: int
-
-    @property
-    def counts(self) -> np.ndarray:
-        """As routing/counts.py lays them out."""
 
 
 class Totals(NamedTuple):
@@ -50,7 +43,7 @@ class RoutingMonitor:
     def __init__(
         self,
         pack: Pack,
-        layers: Sequence[Counted],
+        layers: Sequence[MoELayer],
         routing_file: Path | None,
         follows_profile: bool = True,
     ) -> None:

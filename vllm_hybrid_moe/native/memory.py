@@ -38,11 +38,6 @@ def map_file(path: Path | str) -> np.ndarray:
     return data
 
 
-def guard_of(address: int) -> Any:
-    """The guard of the file that `map_file` mapped there, if any."""
-    return cpu_ext.Guard.of(address)
-
-
 @contextmanager
 def guarded(guard: Any) -> Iterator[None]:
     """Raises at the end if what was read from the guard's file cannot be trusted."""

@@ -8,7 +8,6 @@ import numpy as np
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.channel import Channel
 from vllm_hybrid_moe.native.library import cpu_ext, instruction_sets
-from vllm_hybrid_moe.native.memory import guard_of
 from vllm_hybrid_moe.native.tables import LayerTable, native_layer
 from vllm_hybrid_moe.native.team import Team
 
@@ -69,7 +68,7 @@ class Unit:
             layers[index] = native_layer(table, weights.origin, weights.places.get(index))
         guard = None
         if not weights.stream and not weights.places:
-            guard = guard_of(weights.origin + int(table.experts["planes"][0, 0]))
+            guard = cpu_ext.Guard.of(weights.origin + int(table.experts["planes"][0, 0]))
         shape = cpu_ext.PassShape(
             channel.shape, max_blocks=channel.shape.blocks, shard=shard.number, shards=shard.shards
         )
@@ -93,7 +92,3 @@ class Unit:
     def serve(self, waiting: Waiting) -> None:
         """Returns when the channel ends."""
         self.handle.serve(spin_us=waiting.spin, nap_us=waiting.nap)
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.handle.scratch_bytes

@@ -154,13 +154,11 @@ class PackedLayer:
         rows, columns = shape.activation_spec.input_matrices * GROUP, shape.padded_hidden
         if projection == DOWN:
             rows, columns = shape.padded_hidden, GROUP
-        base_bits, residual_bits = shape.bits[expert, projection].tolist()
         return StoredMatrix(
             projection,
             shape.blocks * rows,
             columns,
-            base_bits,
-            residual_bits,
+            shape.bits[expert, projection].tolist(),
             base=part(Plane.BASE),
             residual=part(Plane.RESIDUAL) if precise else None,
             scales=part(Plane.SCALES),

@@ -127,21 +127,19 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             logger.info("Waiting for another process to finish converting %s", checkpoint.name)
-            lock.acquire()
+            held = lock.acquire()
     except OSError as error:
         raise HybridMoEError(
             f"Cannot write to the cache {path.parent}: {error.strerror}. Point HYBRID_MOE_CACHE "
             "at a folder with room that you may write to."
         ) from None
-    try:
+    with held:
         if not path.exists():
             logger.info("Converting %s, once, at recipe %s into %s", checkpoint.name, recipe, path)
             convert(checkpoint, path, recipe)
-    finally:
-        lock.release()
     return path
 
 

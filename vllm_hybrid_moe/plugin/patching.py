@@ -57,7 +57,9 @@ def importing_vllm() -> Iterator[None]:
 def _parameters(function: Any) -> list[str]:
     """With defaults and kinds: ours would override another default, or pass a keyword by place."""
     found = inspect.signature(function).parameters.values()
-    return ["keyword " * (p.kind is p.KEYWORD_ONLY) + str(p.replace(annotation=p.empty)) for p in found]
+    return [
+        "keyword " * (p.kind is p.KEYWORD_ONLY) + str(p.replace(annotation=p.empty)) for p in found
+    ]
 
 
 def _require(target: str, function: Any, expected: list[str]) -> None:

@@ -1,6 +1,7 @@
 """What vLLM's worker gains: the work around each step, which a replayed graph would pass by."""
 
 import logging
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -47,7 +48,7 @@ def _checked(output: Any, workspaces: list[Workspace]) -> Any:
     return output
 
 
-@overriding("_run_step", "hybrid_moe_reading")
+@overriding("hybrid_moe_reading")
 class HybridWorker(Worker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,11 +58,8 @@ class HybridWorker(Worker):
         log_through_vllm()
         choose_loader(self.vllm_config)
 
-    def _make_model_runner(self) -> Any:
-        return extend_runner(super()._make_model_runner())
-
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        extend_runner(self.model_runner)  # vLLM's CPU worker builds its own elsewhere
+        extend_runner(self.model_runner)
         super().load_model(*args, **kwargs)
         self._served = served_by(self.model_runner)
         shared = dict.fromkeys(served.experts.workspace for served in self._served)
@@ -75,16 +73,12 @@ class HybridWorker(Worker):
 
     def execute_model(self, scheduler_output: Any) -> Any:
         tokens = scheduler_output.total_num_scheduled_tokens
-        if tokens and self._observer and self._observer.tracer:
-            with self._observer.tracer.step(tokens):
-                return self._run_step(scheduler_output)
-        return self._run_step(scheduler_output)
-
-    def _run_step(self, scheduler_output: Any) -> Any:
-        if scheduler_output.total_num_scheduled_tokens:
-            for workspace in self._workspaces:
-                workspace.before_step()
-        return _checked(super().execute_model(scheduler_output), self._workspaces)
+        tracer = self._observer and self._observer.tracer
+        with tracer.step(tokens) if tokens and tracer else nullcontext():
+            if tokens:
+                for workspace in self._workspaces:
+                    workspace.before_step()
+            return _checked(super().execute_model(scheduler_output), self._workspaces)
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         return _checked(super().sample_tokens(grammar_output), self._workspaces)

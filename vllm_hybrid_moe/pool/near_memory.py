@@ -7,12 +7,11 @@ with the pack's offsets. The worker owns it, so a restarted unit has nothing to 
 import mmap
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,14 +27,9 @@ from vllm_hybrid_moe.pool.topology import Site
 COPIERS_FOR_EACH_UNIT = 8
 
 
-class Holder(NamedTuple):
-    shard: Shard
-    site: Site
-
-
 class NearMemory:
     def __init__(
-        self, pack: Pack, layers: Mapping[int, PackedLayer], holders: Sequence[Holder]
+        self, pack: Pack, layers: Mapping[int, PackedLayer], holders: Mapping[Shard, Site]
     ) -> None:
         file = os.memfd_create("hybrid-moe-weights")
         weakref.finalize(self, os.close, file)
@@ -45,22 +39,22 @@ class NearMemory:
         # The same layers, for the worker's own use. They have the holders' blocks only.
         self.layers = {index: self._fill(layer, holders) for index, layer in layers.items()}
 
-    def _fill(self, layer: PackedLayer, holders: Sequence[Holder]) -> PackedLayer:
+    def _fill(self, layer: PackedLayer, holders: Mapping[Shard, Site]) -> PackedLayer:
         origin = self._pack.data.ctypes.data
         table, starts = layer.table(origin), [plane.data_ptr() - origin for plane in layer.planes]
 
-        def copy(holder: Holder, copier: int) -> None:
-            _move_to(holder.site, layer.shape.nbytes)
-            runs = np.array_split(shard_runs({0: table}, holder.shard), copiers)[copier]
+        def copy(shard: Shard, copier: int) -> None:
+            _move_to(holders[shard], layer.shape.nbytes)
+            runs = np.array_split(shard_runs({0: table}, shard), copiers)[copier]
             for first, size in runs.tolist():
                 self._data[first : first + size] = self._pack.data[first : first + size]
 
-        copiers = min(COPIERS_FOR_EACH_UNIT, *(holder.site.threads for holder in holders))
+        copiers = min(COPIERS_FOR_EACH_UNIT, *(site.threads for site in holders.values()))
         with ExitStack() as stack:
             # A thread that has served one holder is bound to its node.
             pools = [stack.enter_context(ThreadPoolExecutor(copiers)) for _ in holders]
             tasks = product(zip(pools, holders, strict=True), range(copiers))
-            for task in [pool.submit(copy, holder, n) for (pool, holder), n in tasks]:
+            for task in [pool.submit(copy, shard, n) for (pool, shard), n in tasks]:
                 task.result()
         spans = [slice(s, s + plane.numel()) for s, plane in zip(starts, layer.planes, strict=True)]
         self._uncache(spans)

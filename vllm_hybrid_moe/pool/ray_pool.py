@@ -11,7 +11,7 @@ from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.base import FOR_CPU, ROUND_TOKENS, Pool
 from vllm_hybrid_moe.pool.local_actor import LocalUnit
 from vllm_hybrid_moe.pool.member import Member, UnitSpec
-from vllm_hybrid_moe.pool.near_memory import Holder, NearMemory
+from vllm_hybrid_moe.pool.near_memory import NearMemory
 from vllm_hybrid_moe.pool.supervisor import Supervisor
 from vllm_hybrid_moe.pool.topology import choose_sites
 
@@ -50,7 +50,7 @@ class RayPool(Pool):
         # A device also reads the blocks of units elsewhere, and RAM need not have room for those.
         needs_file = disk or (others and waiting)
         if not needs_file and numa_nodes() > 1 and all(site.node is not None for site in sites):
-            holders = [Holder(specs[n].shard, site) for n, site in enumerate(sites)]
+            holders = {specs[n].shard: site for n, site in enumerate(sites)}
             self._memory = NearMemory(pack, chosen, holders)
             self.layers, self.weights_path = self._memory.layers, self._memory.path
         weights = disk.divided(len(sites)) if disk else self.weights_path

@@ -81,8 +81,6 @@ def _biases_of_shard(layer: DeviceLayer) -> np.ndarray | None:
 
 
 class EmulatedPass:
-    nbytes = 0
-
     def __init__(
         self,
         max_num_tokens: int,

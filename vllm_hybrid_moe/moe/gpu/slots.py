@@ -10,7 +10,8 @@ import numpy as np
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.channel import Channel, Status
 from vllm_hybrid_moe.native.disk import DirectFile, Disk
-from vllm_hybrid_moe.native.memory import guard_of, guarded
+from vllm_hybrid_moe.native.library import cpu_ext
+from vllm_hybrid_moe.native.memory import guarded
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.layer import PackedLayer, Plane
 
@@ -38,7 +39,7 @@ class SlotLayout:
         self, layer: PackedLayer, shard: Shard, on_disk: tuple[DirectFile, np.ndarray] | None = None
     ) -> None:
         self.layer, self.shard, self._on_disk = layer, shard, on_disk
-        self._guard = guard_of(layer.planes[Plane.BASE].data_ptr())
+        self._guard = cpu_ext.Guard.of(layer.planes[Plane.BASE].data_ptr())
         self.blocks = -(-layer.shape.blocks // shard.shards)
         self._plane_bytes = layer.shape.block_bytes * self.blocks
         # int64 [experts]

@@ -10,7 +10,8 @@ import numpy as np
 
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.memory import guard_of, guarded
+from vllm_hybrid_moe.native.library import cpu_ext
+from vllm_hybrid_moe.native.memory import guarded
 from vllm_hybrid_moe.native.weights import Read, file_reader, shard_runs
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.local_actor import START_SECONDS, LocalActor
@@ -29,7 +30,7 @@ ROLL_CALL_SECONDS = 5.0
 
 def pack_reader(pack: Pack) -> Read:
     """It keeps to this file if another takes its name, and refuses it once it has changed."""
-    read, guard = file_reader(pack.path), guard_of(pack.data.ctypes.data)
+    read, guard = file_reader(pack.path), cpu_ext.Guard.of(pack.data.ctypes.data)
 
     def read_unchanged(offset: int, target: np.ndarray) -> None:
         with guarded(guard):
