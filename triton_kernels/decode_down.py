@@ -5,7 +5,6 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import weighted_outputs
 from vllm_hybrid_moe.triton_kernels.planes import BASE, CHUNKS, DOWN, GROUP
-from vllm_hybrid_moe.triton_kernels.vector_product import base_times_vector
 
 
 @triton.jit
@@ -16,6 +15,7 @@ def decode_down(
     tables,
     out,
     LAYER: tl.constexpr,
+    PRODUCT: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
     ROWS: tl.constexpr,
     SLICES: tl.constexpr,
@@ -29,7 +29,7 @@ def decode_down(
         return
 
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    y = base_times_vector(
+    y = PRODUCT(
         bases.arena, offset, tables, expert, rows, 0, neurons, pair * LAYER.blocks * CHUNKS,
         width, LAYER, DOWN, BITS_IN_LAYER, SLICES,
     )  # fmt: skip

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import activation, gated, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.planes import CHUNKS, FINISH, GATE_UP, GROUP, whole_block
-from vllm_hybrid_moe.triton_kernels.vector_product import base_times_vector
 
 
 @triton.jit
@@ -17,6 +16,7 @@ def decode_gate_up(
     out,
     TOP_K: tl.constexpr,
     LAYER: tl.constexpr,
+    PRODUCT: tl.constexpr,
     OUT_BLOCKS: tl.constexpr,
     WORK: tl.constexpr,
     BITS_IN_LAYER: tl.constexpr,
@@ -36,7 +36,7 @@ def decode_gate_up(
     lanes = tl.arange(0, LAYER.matrices * NEURONS)
     rows = first + lanes // NEURONS * GROUP + lanes % NEURONS
     x_start = pair // TOP_K * LAYER.groups * CHUNKS
-    products = base_times_vector(
+    products = PRODUCT(
         bases.arena, offset, tables, expert, rows, block, x, x_start, LAYER.groups,
         LAYER, GATE_UP, BITS_IN_LAYER, SLICES,
     )  # fmt: skip

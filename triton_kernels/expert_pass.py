@@ -13,6 +13,7 @@ from vllm_hybrid_moe.layout import CHUNK, DOWN, GATE_UP, GROUP, Work, groups_in
 from vllm_hybrid_moe.triton_kernels.combine import combine
 from vllm_hybrid_moe.triton_kernels.decode_down import decode_down
 from vllm_hybrid_moe.triton_kernels.decode_gate_up import decode_gate_up
+from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_tile, ggml_times_vector
 from vllm_hybrid_moe.triton_kernels.group_pairs import group_pairs
 from vllm_hybrid_moe.triton_kernels.grouped_down import grouped_down
 from vllm_hybrid_moe.triton_kernels.grouped_gate_up import grouped_gate_up
@@ -33,6 +34,8 @@ from vllm_hybrid_moe.triton_kernels.settings import (
     Tiling,
     settings_for,
 )
+from vllm_hybrid_moe.triton_kernels.tile_product import tiles_times_tile
+from vllm_hybrid_moe.triton_kernels.vector_product import tiles_times_vector
 
 KINDS_OF_WORK = len(Work) - 1
 # The elements that a program of four warps takes at a time, in the kernels that read no weights.
@@ -224,11 +227,10 @@ class DecodeStep(Step):
             decode_gate_up,
             (self.layer.blocks * GROUP // self._neurons(tiling), self._pairs),
             *(self.scratch.inputs, self.routes, bases, self._tables, out),
-            LAYER=self.layer.constants,
+            **self._reading(GATE_UP),
             TOP_K=self.scratch.top_k,
             OUT_BLOCKS=out_blocks,
             WORK=work.value,
-            BITS_IN_LAYER=self.layer.base_bits(GATE_UP),
             NEURONS=self._neurons(tiling),
             SLICES=tiling.slices,
             **tiling.options,
@@ -240,12 +242,17 @@ class DecodeStep(Step):
             decode_down,
             (self.layer.groups * GROUP // tiling.rows, self._pairs),
             *(scratch.rotated_neurons, self.routes, bases, self._tables, scratch.pair_outputs),
-            LAYER=self.layer.constants,
-            BITS_IN_LAYER=self.layer.base_bits(DOWN),
+            **self._reading(DOWN),
             ROWS=tiling.rows,
             SLICES=tiling.slices,
             **tiling.options,
         )
+
+    def _reading(self, projection: int) -> dict[str, Any]:
+        constants, recipes = self.layer.constants, self.layer.recipes[projection]
+        product = ggml_times_vector if constants.superblocks else tiles_times_vector
+        bits = tuple(sorted({base for base, _ in recipes}))
+        return {"LAYER": constants, "PRODUCT": product, "BITS_IN_LAYER": bits}
 
 
 class GroupedStep(Step):
@@ -303,8 +310,9 @@ class GroupedStep(Step):
 
     def _recipes(self, projection: int, work: Work) -> list[dict[str, Any]]:
         """One launch for each mix of bits that is read: it passes over the other experts."""
-        settings = self.scratch.settings
-        shared = {"LAYER": self.layer.constants, "TOKENS": settings.tile_tokens}
+        settings, constants = self.scratch.settings, self.layer.constants
+        product = ggml_times_tile if constants.superblocks else tiles_times_tile
+        shared = {"LAYER": constants, "PRODUCT": product, "TOKENS": settings.tile_tokens}
         shared |= {"RUN": settings.run, "DOTS": settings.dots}
         read = {(base, low * (work == Work.FULL)) for base, low in self.layer.recipes[projection]}
         return [{**shared, "BITS": base, "LOW_BITS": low} for base, low in sorted(read)]

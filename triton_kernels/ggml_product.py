@@ -40,9 +40,22 @@ def ggml_weights(
 
 @triton.jit
 def ggml_times_vector(
-    base, codebook, rows, block, x, x_start, groups, LAYER: tl.constexpr, PROJECTION: tl.constexpr
+    arena,
+    offset,
+    tables,
+    expert,
+    rows,
+    block,
+    x,
+    x_start,
+    groups,
+    LAYER: tl.constexpr,
+    PROJECTION: tl.constexpr,
+    BITS_IN_LAYER: tl.constexpr,
+    SLICES: tl.constexpr,
 ):
-    """As base_times_vector."""
+    """As tiles_times_vector."""
+    base, codebook = slot_start(arena, offset), tables.codebook
     total = tl.full((rows.shape[0], CHUNK), 0, tl.float32)
     for chunk in range(groups * CHUNKS):
         numbers = tl.load(x.numbers + (x_start + chunk) * CHUNK + tl.arange(0, CHUNK))
@@ -56,7 +69,7 @@ def ggml_times_vector(
 def ggml_times_tile(
     bases,
     residuals,
-    codebook,
+    tables,
     expert,
     rows,
     block,
@@ -66,8 +79,13 @@ def ggml_times_tile(
     X_GROUPS: tl.constexpr,
     LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
+    BITS: tl.constexpr,
+    LOW_BITS: tl.constexpr,
+    RUN: tl.constexpr,
+    DOTS: tl.constexpr,
 ):
-    """As expert_times_tile."""
+    """As tiles_times_tile."""
+    codebook = tables.codebook
     base, residual = slot_start(bases.arena, tl.load(bases.offsets + expert)), None
     if residuals is not None:
         residual = slot_start(residuals.arena, tl.load(residuals.offsets + expert))

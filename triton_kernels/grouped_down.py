@@ -5,7 +5,7 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import weighted_outputs
 from vllm_hybrid_moe.triton_kernels.planes import DOWN, GROUP
-from vllm_hybrid_moe.triton_kernels.tile_product import expert_times_tile, open_tile
+from vllm_hybrid_moe.triton_kernels.tile_product import open_tile
 
 
 @triton.jit(do_not_specialize_on_alignment=["tiles"])
@@ -19,6 +19,7 @@ def grouped_down(
     tables,
     out,
     LAYER: tl.constexpr,
+    PRODUCT: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -35,7 +36,7 @@ def grouped_down(
     # A narrower pair's neurons are zero past its width.
     widest = tl.maximum(tl.max(tl.load(routes.blocks + pairs)), 1)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    y = expert_times_tile(
+    y = PRODUCT(
         bases, residuals, tables, expert, rows, 0, neurons, pairs, widest,
         LAYER.blocks, LAYER, DOWN, BITS, LOW_BITS, RUN, DOTS,
     )  # fmt: skip

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import activation, gated, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.planes import FINISH, GATE_UP, GROUP, whole_block
-from vllm_hybrid_moe.triton_kernels.tile_product import expert_times_tile, open_tile
+from vllm_hybrid_moe.triton_kernels.tile_product import open_tile
 
 # A thread's results come in rows this far apart, so gate and up meet in its registers.
 NEIGHBOURS = tl.constexpr(8)
@@ -23,6 +23,7 @@ def grouped_gate_up(
     out,
     TOP_K: tl.constexpr,
     LAYER: tl.constexpr,
+    PRODUCT: tl.constexpr,
     OUT_BLOCKS: tl.constexpr,
     WORK: tl.constexpr,
     BITS: tl.constexpr,
@@ -49,7 +50,7 @@ def grouped_gate_up(
     rows = first + lanes // (LAYER.matrices * NEIGHBOURS) * NEIGHBOURS + lanes % NEIGHBOURS
     rows += lanes // NEIGHBOURS % LAYER.matrices * GROUP
     rows = tl.max_contiguous(tl.multiple_of(rows, NEIGHBOURS), NEIGHBOURS)
-    products = expert_times_tile(
+    products = PRODUCT(
         bases, residuals, tables, expert, rows, block, x, pairs // TOP_K, LAYER.groups,
         LAYER.groups, LAYER, GATE_UP, BITS, LOW_BITS, RUN, DOTS,
     )  # fmt: skip

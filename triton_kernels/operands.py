@@ -200,6 +200,3 @@ class DeviceLayer:
             beta=float(spec.beta),
             gate_on_input=spec.gate_on_input,
         )
-
-    def base_bits(self, projection: int) -> tuple[int, ...]:
-        return tuple(sorted({base for base, _ in self.recipes[projection]}))

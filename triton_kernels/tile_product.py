@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.codes import level_unit, look_up, look_up_whole, scale_values
-from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_tile
 from vllm_hybrid_moe.triton_kernels.planes import (
     CHUNK,
     CHUNKS,
@@ -156,6 +155,7 @@ def tiles_times_tile(
     RUN: tl.constexpr,
     DOTS: tl.constexpr,
 ):
+    """float32 [rows, x_rows], over the first `groups` groups, with LOW_BITS of residual."""
     IS_MIDWAY: tl.constexpr = LAYER.centred or (LOW_BITS == 0 and LAYER.base_levels == 0)
     ZERO: tl.constexpr = 2 ** (BITS + LOW_BITS - 1) if LAYER.centred else LAYER.zero
     chunk_starts = tl.arange(0, CHUNKS)[None, :] * TILE_ROWS
@@ -212,36 +212,3 @@ def tiles_times_tile(
     else:
         unit *= LAYER.unit
     return total * (tl.load(x.factors + x_rows) * unit)[None, :]
-
-
-@triton.jit
-def expert_times_tile(
-    bases,
-    residuals,
-    tables,
-    expert,
-    rows,
-    block,
-    x,
-    x_rows,
-    groups,
-    X_GROUPS: tl.constexpr,
-    LAYER: tl.constexpr,
-    PROJECTION: tl.constexpr,
-    BITS: tl.constexpr,
-    LOW_BITS: tl.constexpr,
-    RUN: tl.constexpr,
-    DOTS: tl.constexpr,
-):
-    """float32 [rows, x_rows], over the first `groups` groups, with LOW_BITS of residual."""
-    if LAYER.superblocks:
-        products = ggml_times_tile(
-            bases, residuals, tables.codebook, expert, rows, block, x, x_rows, groups,
-            X_GROUPS, LAYER, PROJECTION,
-        )  # fmt: skip
-    else:
-        products = tiles_times_tile(
-            bases, residuals, tables, expert, rows, block, x, x_rows, groups,
-            X_GROUPS, LAYER, PROJECTION, BITS, LOW_BITS, RUN, DOTS,
-        )  # fmt: skip
-    return products

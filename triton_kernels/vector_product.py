@@ -5,7 +5,6 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.byte_instructions import add_dot4, permute_bytes
 from vllm_hybrid_moe.triton_kernels.codes import level_unit, scale_values
-from vllm_hybrid_moe.triton_kernels.ggml_product import ggml_times_vector
 from vllm_hybrid_moe.triton_kernels.planes import (
     CHUNK,
     CHUNKS,
@@ -13,7 +12,6 @@ from vllm_hybrid_moe.triton_kernels.planes import (
     base_slot,
     locate_scales,
     locate_words,
-    slot_start,
     span_start,
 )
 
@@ -91,7 +89,7 @@ def zero_level(zero_points, BITS: tl.constexpr, LAYER: tl.constexpr):
 def tiles_times_vector(
     arena,
     offset,
-    bits,
+    tables,
     expert,
     rows,
     block,
@@ -103,16 +101,17 @@ def tiles_times_vector(
     BITS_IN_LAYER: tl.constexpr,
     SLICES: tl.constexpr,
 ):
-    """A thread takes four neighbouring rows of a chunk, which is one 16-byte load for each bit.
+    """float32 [rows], over the first `groups` groups. `x_start` counts chunks.
 
+    A thread takes four neighbouring rows of a chunk, which is one 16-byte load for each bit.
     SLICES chunks go side by side, and threads meet only once, after the loop.
     """
     slot, words = base_slot(arena, offset, LAYER)
-    own_bits = bits + expert * 4 + PROJECTION * 2
+    own_bits = tables.bits + expert * 4 + PROJECTION * 2
     base_bits, residual_bits = tl.load(own_bits), tl.load(own_bits + 1)
     scale_starts, scale_stride = locate_scales(rows, block, LAYER.scale_size, LAYER, PROJECTION)
     zero_starts, zero_stride = locate_scales(rows, block, 1, LAYER, PROJECTION)
-    word_starts, word_stride = locate_words(bits, expert, rows, block, 0, LAYER, PROJECTION)
+    word_starts, word_stride = locate_words(tables.bits, expert, rows, block, 0, LAYER, PROJECTION)
     scales = as_scales(slot, LAYER.scale_size) + scale_starts[None, :]
     zeros = slot + LAYER.zeros_in_tile + zero_starts[None, :]
     words += word_starts[None, :]
@@ -142,33 +141,3 @@ def tiles_times_vector(
                 centred = dots.to(tl.float32) - tl.load(factors + chunks * 2 + 1)[:, None] * zero
                 total += centred * (scale_values(raw_scale, LAYER).to(tl.float32) * step[:, None])
     return tl.sum(total, 0) * level_unit(residual_bits, LAYER)
-
-
-@triton.jit
-def base_times_vector(
-    arena,
-    offset,
-    tables,
-    expert,
-    rows,
-    block,
-    x,
-    x_start,
-    groups,
-    LAYER: tl.constexpr,
-    PROJECTION: tl.constexpr,
-    BITS_IN_LAYER: tl.constexpr,
-    SLICES: tl.constexpr,
-):
-    """float32 [rows], over the first `groups` groups. `x_start` counts chunks."""
-    if LAYER.superblocks:
-        products = ggml_times_vector(
-            slot_start(arena, offset), tables.codebook, rows, block, x, x_start, groups,
-            LAYER, PROJECTION,
-        )  # fmt: skip
-    else:
-        products = tiles_times_vector(
-            arena, offset, tables.bits, expert, rows, block, x, x_start, groups,
-            LAYER, PROJECTION, BITS_IN_LAYER, SLICES,
-        )  # fmt: skip
-    return products

@@ -147,7 +147,8 @@ def main(architecture, code):
     pretend(architecture)
     launches = nested_launches if code == "nested" else partial(coded_launches, name=code)
     steps = [launches(tokens, GENERATIONS[architecture]) for tokens in (3, 1, 240)]
-    json.dump([describe(*launches) for launches in zip(*steps, strict=True)], sys.stdout)
+    report = [describe(*launches) for launches in zip(*steps, strict=True)]
+    json.dump(report, sys.stdout, default=str)
 
 
 if __name__ == "__main__":
