@@ -16,7 +16,7 @@ from vllm_hybrid_moe.triton_kernels.planes import CHUNK, CHUNKS, GATE_UP, GROUP,
 
 @triton.jit
 def ggml_weights(
-    base, residual, codebook, rows, block, chunk, LAYER: tl.constexpr, PROJECTION: tl.constexpr
+    base, residual, tables, rows, block, chunk, LAYER: tl.constexpr, PROJECTION: tl.constexpr
 ):
     """float32 [rows, CHUNK] of one chunk of the rows, which count as in planes.locate."""
     DOWN_BLOCKS: tl.constexpr = LAYER.groups * GROUP // 2  # superblocks in a block's part
@@ -25,7 +25,7 @@ def ggml_weights(
     RESIDUAL_BYTES: tl.constexpr = GATE_UP_BLOCKS * Q2_K_BYTES + DOWN_BLOCKS * Q4_K_BYTES
     if PROJECTION == GATE_UP:
         chunks = rows * (LAYER.groups * CHUNKS) + chunk
-        weights = iq1_m(base + block * BASE_BYTES, chunks, codebook)
+        weights = iq1_m(base + block * BASE_BYTES, chunks, tables.codebook)
         if residual is not None:
             weights += q2_k(residual + block * RESIDUAL_BYTES, chunks)
     else:
@@ -34,7 +34,7 @@ def ggml_weights(
             weights = q4_k(residual + group * RESIDUAL_BYTES + GATE_UP_BLOCKS * Q2_K_BYTES, chunks)
         else:
             start = base + group * BASE_BYTES + GATE_UP_BLOCKS * IQ1_M_BYTES
-            weights = iq1_m(start, chunks, codebook)
+            weights = iq1_m(start, chunks, tables.codebook)
     return weights
 
 
@@ -55,12 +55,12 @@ def ggml_times_vector(
     SLICES: tl.constexpr,
 ):
     """As tiles_times_vector."""
-    base, codebook = slot_start(arena, offset), tables.codebook
+    base = slot_start(arena, offset)
     total = tl.full((rows.shape[0], CHUNK), 0, tl.float32)
     for chunk in range(groups * CHUNKS):
         numbers = tl.load(x.numbers + (x_start + chunk) * CHUNK + tl.arange(0, CHUNK))
         values = numbers.to(tl.float32) * tl.load(x.factors + (x_start + chunk) * 2)
-        weights = ggml_weights(base, None, codebook, rows, block, chunk, LAYER, PROJECTION)
+        weights = ggml_weights(base, None, tables, rows, block, chunk, LAYER, PROJECTION)
         total += weights * values[None, :]
     return tl.sum(total, 1)
 
@@ -85,7 +85,6 @@ def ggml_times_tile(
     DOTS: tl.constexpr,
 ):
     """As tiles_times_tile."""
-    codebook = tables.codebook
     base, residual = slot_start(bases.arena, tl.load(bases.offsets + expert)), None
     if residuals is not None:
         residual = slot_start(residuals.arena, tl.load(residuals.offsets + expert))
@@ -93,6 +92,6 @@ def ggml_times_tile(
     columns = x.numbers + x_starts[None, :] + tl.arange(0, CHUNK)[:, None]
     total = tl.full((rows.shape[0], x_rows.shape[0]), 0, tl.float32)
     for chunk in range(groups * CHUNKS):
-        weights = ggml_weights(base, residual, codebook, rows, block, chunk, LAYER, PROJECTION)
+        weights = ggml_weights(base, residual, tables, rows, block, chunk, LAYER, PROJECTION)
         total = tl.dot(weights.to(tl.float16), tl.load(columns + chunk * CHUNK), total)
     return total * tl.load(x.factors + x_rows)[None, :]

@@ -155,7 +155,10 @@ bool run(Context&, const Rotary&, int tokens);
 bool run(Context&, const ByteLinear&, int tokens);
 bool run(Context&, const PanelLinear&, int tokens);
 bool run(Context&, const Attention&, int tokens);
-bool run(Context&, const Experts&, int tokens);
+inline bool run(Context&, const Experts& op, int tokens) {
+  op.status = op.layer->forward(op.x.data, op.logits.data, op.flags, op.out.data, tokens);
+  return op.status == Status::kOpen;
+}
 
 struct Program {
   // The op must outlive the program.
@@ -165,7 +168,15 @@ struct Program {
     nanoseconds.push_back(0);
   }
   // Returns the number of steps that succeeded.
-  size_t replay(Context&, int tokens);
+  size_t replay(Context& context, int tokens) {
+    int64_t before = nanoseconds_now();
+    for (size_t i = 0; i < steps.size(); ++i) {
+      if (!steps[i](context, tokens)) return i;
+      const int64_t after = nanoseconds_now();
+      nanoseconds[i] += after - before, before = after;
+    }
+    return steps.size();
+  }
 
   std::vector<std::function<bool(Context&, int tokens)>> steps;
   std::vector<int64_t> nanoseconds;  // of all the runs of each

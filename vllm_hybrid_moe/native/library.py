@@ -14,10 +14,8 @@ except ImportError as error:
         "checkout use `./run`."
     ) from None
 
-
-def instruction_sets() -> dict[str, Any]:
-    """The kernels that this CPU can run, fastest first."""
-    return cpu_ext.instruction_sets()
+# The kernels that this CPU can run, by name, fastest first.
+instruction_sets = cpu_ext.instruction_sets
 
 
 def instruction_set() -> str:

@@ -1,6 +1,6 @@
 """Where ops go: to the native threads, or into a recording."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +14,16 @@ class NotReplayable(Exception):
     """Its message names what a recording cannot hold."""
 
 
-class Listener(Protocol):
-    tokens: int
-
-    def add(self, op: Op, tensors: list[Tensor]) -> None: ...
-
-
 class Processor:
     """Serves one thread at a time."""
 
     def __init__(self, team: Team) -> None:
-        self.listener: Listener | None = None
+        self.recording: Any = None  # its module imports this one
         self.handle = engine.Context(kernels(), team.handle)
 
     def submit(self, kind: type[Op], out: Tensor, **arguments: Any) -> Tensor:
         """Tensors become Rows or addresses, as `kind` declares them; None leaves a field null."""
-        tokens = self.listener.tokens if self.listener else len(out)
+        tokens = self.recording.tokens if self.recording else len(out)
         if not out.numel():
             return out
         op, tensors = kind(), []
@@ -40,8 +34,8 @@ class Processor:
                     value = _rows(value, tokens)
             if value is not None:
                 setattr(op, name, value)
-        if self.listener:
-            self.listener.add(op, tensors)
+        if self.recording:
+            self.recording.add(op, tensors)
         else:
             self.run(op, tokens)
         return out

@@ -69,12 +69,12 @@ class Recording(TorchDispatchMode):
         self._varying = set(map(_storage, self._kept))
 
     def __enter__(self) -> Self:
-        self._on.listener = self
+        self._on.recording = self
         return super().__enter__()
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
-        self._on.listener = None
+        self._on.recording = None
 
     def program(self) -> Program:
         return Program(self._on, self._ops, self.tokens, (self._kept, self.arena))
