@@ -102,7 +102,7 @@ def test_layers_reuse_memory_and_constants_stay_alive(on):
 def test_what_cannot_be_replayed_is_named(on, function, reason):
     with pytest.raises(NotReplayable, match=reason):
         record(on, function)
-    assert on.listener is None
+    assert on.recording is None
 
 
 def test_a_failing_step_and_too_many_tokens_are_reported(on):

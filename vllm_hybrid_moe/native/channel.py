@@ -90,7 +90,7 @@ class Channel(_NativeChannel):
         self.memory = np.frombuffer(mmap.mmap(file, layout.itemsize), np.uint8)
         buffers = {name: self.memory.view(layout)[name][0] for name in layout.names or ()}
         self._boxes = buffers.pop("mailboxes")
-        vars(self).update(buffers)
+        self.__dict__.update(buffers)
         # uint32 [unit, 1]: each one's `layer << TOKEN_BITS | tokens`.
         self.requests = self._boxes["request"][:, None]
         self.counters = self._boxes["counters"]  # uint64 [unit, counter]
