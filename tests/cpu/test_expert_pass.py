@@ -190,8 +190,12 @@ def test_scratch_does_not_grow_with_the_batch():
     plan, x = random_plan(layer, 5000), random_input(5000, 128)
     before = heap_bytes()
     with LocalPool({0: layer}, 2, 2, round_tokens=64) as pool:
+        pool.run(0, x[:64], random_plan(layer, 64))
+        short = heap_bytes()
         y = pool.run(0, x, plan)
-        assert heap_bytes() - before - y.nbytes < x.nbytes
+        # Less than one index for each pair.
+        assert heap_bytes() - short - y.nbytes < plan.experts.nbytes
+        assert 0 < short - before < x.nbytes
     assert relative_error(y.flatten(), reference(x, plan, layer).flatten()) < ACTIVATION_ROUNDING
 
 

@@ -160,7 +160,7 @@ def test_beside_a_device(prepared, device, budget, log):
     if experts.disk and page_cache_bytes(experts.pack.path) < experts.pack.nbytes:
         assert page_cache_bytes(experts.pack.path) == 0
     for (x, logits, flags), y in results:
-        alone = mapped.run(1, x.cpu(), plan_of(layer, logits, flags))
+        alone = mapped.pool.run(1, x.cpu(), plan_of(layer, logits, flags))
         assert relative_error(y, alone) < 2 * ACTIVATION_ROUNDING
 
     # With nothing left to the pool, only the copying to the device can notice.
