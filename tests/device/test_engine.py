@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from support.devices import FREE_LINK
 from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
@@ -106,7 +107,7 @@ def test_the_emulated_device_caches_streams_and_decodes(model, monkeypatch):
     prompt = list(range(20, 36))
     with engine(model, device_budget="25%", critical=1, stream_from=12) as llm:
         work = served(llm).experts.workspace
-        sent = work.streamer.sent_bytes
+        work.costs, sent = FREE_LINK, work.streamer.sent_bytes
         output = generate(llm, prompt, 10)
         assert work.streamer.sent_bytes > sent
         generate(llm, prompt, 24, None)
@@ -122,7 +123,7 @@ def test_triton_kernels_and_a_ray_pool(model, budget, share, record_property):
         work = served(llm).experts.workspace
         assert "Triton" in work.device.kernels.name and work.pool.kind == "ray"
         assert work.cache.nbytes == share * work.cache.whole_bytes
-        sent = work.streamer.sent_bytes
+        work.costs, sent = FREE_LINK, work.streamer.sent_bytes
         short = generate(llm, PROMPT, 3)
         assert work.streamer.sent_bytes == sent
         long = generate(llm, long_prompt := list(range(20, 36)), 1)
@@ -145,7 +146,7 @@ def test_granite_on_the_emulated_device(budget, share, monkeypatch, record_prope
     prompt = AutoTokenizer.from_pretrained(GRANITE)("The capital of France is").input_ids
     with engine(GRANITE, device_budget=budget, stream_from=len(prompt)) as llm:
         work = served(llm).experts.workspace
-        sent = work.streamer.sent_bytes
+        work.costs, sent = FREE_LINK, work.streamer.sent_bytes
         output = generate(llm, prompt, 4)
         assert work.streamer.sent_bytes > sent
         generate(llm, prompt[:2], 24, None)

@@ -8,6 +8,7 @@ import pytest
 from support.devices import (
     DEVICES,
     FAST_DEVICES,
+    FREE_LINK,
     LATENESS,
     LateDevice,
     assert_as_the_pool_alone,
@@ -28,7 +29,6 @@ from vllm_hybrid_moe.routing.placement import Costs
 from vllm_hybrid_moe.routing.plan import Rule
 
 PACKED = [mixed_layer(16, 128, 256, seed=seed) for seed in range(2)]
-FREE_LINK = Costs(link_byte=0, pool_byte=1, pool_pair=1)
 EVEN = Costs(link_byte=1e-4, pool_byte=0, pool_pair=1)
 DEAD_LINK = Costs(link_byte=1, pool_byte=0, pool_pair=1e-9)
 

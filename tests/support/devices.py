@@ -28,10 +28,13 @@ from vllm_hybrid_moe.native.handoff import FunctionHandoff
 from vllm_hybrid_moe.native.unit import WHOLE
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pool.local import LocalPool
+from vllm_hybrid_moe.routing.placement import Costs
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
 
 ROUTER = Router(top_k=2)
+# In place of measured costs, by which nothing may be worth sending on a busy machine.
+FREE_LINK = Costs(link_byte=0, pool_byte=1, pool_pair=1)
 RULE = Rule(prefill_threshold=0.55, decode_threshold=0.7)
 
 _MAKERS = {
