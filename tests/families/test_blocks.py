@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.metadata import version
 from unittest.mock import Mock, patch
 from uuid import uuid4
 
@@ -23,7 +24,12 @@ pytestmark = [
 MODELS = "vllm.model_executor.models."
 QWEN = MODELS + "qwen3_next", "Qwen3NextSparseMoeBlock", "vllm_config"
 DEEPSEEK = MODELS + "deepseek_v2", "DeepseekV2MoE", "config parallel_config"
-NEMOTRON = MODELS + "nemotron_h", "NemotronHMoE", "config parallel_config"
+IS_OLDER = version("vllm").startswith("0.35.")
+NEMOTRON = (
+    MODELS + "nemotron_h" if IS_OLDER else "vllm.models.nemotron_h.common.model",
+    "NemotronHMoE",
+    "config parallel_config",
+)
 # The module, the class and its arguments. Each is the one that a GPU runs.
 BLOCKS = {
     "qwen3_next": QWEN,
