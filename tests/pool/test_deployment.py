@@ -26,7 +26,8 @@ KILLS = 20
 IDLE_SECONDS = 15
 SHORT = "--max-model-len", "512"
 STAGES = [str(Path(__file__).parents[2] / "examples" / "serve_one_machine.sh")]
-RANKS = vllm_command(GRANITE, "--tensor-parallel-size", "2", pool="ray")
+# Each rank would round its own slices of the dense layers to 8 bits, which is no matter of sums.
+RANKS = vllm_command(GRANITE, "--tensor-parallel-size", "2", pool="ray", dense="source")
 
 
 @pytest.fixture(scope="module")
@@ -80,14 +81,25 @@ def test_a_fault_in_mid_generation_changes_no_bit_of_the_answer(server, fault, t
     assert server.is_healthy()
 
 
-@pytest.mark.parametrize("command", [STAGES, RANKS], ids=["stages", "ranks"])
+@pytest.fixture
+def exact_dense_server(tmp_path_factory):
+    with serve(GRANITE, tmp_path_factory.mktemp("exact"), *SHORT, dense="source") as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("command", "single"),
+    [(STAGES, "granite_server"), (RANKS, "exact_dense_server")],
+    ids=["stages", "ranks"],
+)
 def test_two_workers_give_one_workers_answer_on_cores_of_their_own(
-    granite_server, tmp_path, command
+    request, tmp_path, command, single
 ):
+    single = request.getfixturevalue(single)
     before = set(Path("/dev/shm").iterdir())
     environment = user_environment(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     with running([*command, *SHORT], tmp_path / "server.log", environment) as server:
-        assert_same_up_to_rounding(server, granite_server)
+        assert_same_up_to_rounding(server, single)
         first, second = (set(unit.cpu_affinity()) for unit in units_of(server.process.pid))
         assert not first & second or len(physical_cores()) == 1
         exposed = [name for name, _, local in listeners(family_of(server.process.pid)) if not local]

@@ -48,6 +48,7 @@ def test_granite_with_a_remote_unit_until_its_link_is_cut(granite_server, tmp_pa
 def test_the_cluster_example(granite_server, tmp_path, monkeypatch):
     (empty := tmp_path / "empty").mkdir()
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)  # left by an engine in this process
     with two_nodes(empty, tmp_path) as nodes:
         monkeypatch.setenv("RAY_PORT", str(nodes.port))
         nodes.start_head(EXAMPLE, "head", nodes.near)
