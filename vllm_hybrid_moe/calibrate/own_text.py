@@ -1,5 +1,6 @@
 """Calibration text that the model writes itself."""
 
+from collections.abc import Iterator
 from itertools import cycle, islice
 
 import torch
@@ -8,6 +9,7 @@ from tqdm import tqdm
 
 from vllm_hybrid_moe.calibrate.generation import generate
 from vllm_hybrid_moe.calibrate.model import StagedModel
+from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 
 NEW_TOKENS = 256
 # Far apart, so that between them they reach every expert.
@@ -45,15 +47,33 @@ def write_windows(model: StagedModel, count: int, length: int) -> Tensor:
         chat = [{"role": "user", "content": request}]
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
-    supply, sampler = cycle(map(prompt, REQUESTS)), torch.Generator().manual_seed(0)
-    tokens: list[int] = []
+    chats = list(tool_prompts(tokenizer))
+    # Any four windows in a row have one with tools, so the held-out ones do.
+    kinds = ["tools" if chats and n % 4 == 2 else "prose" for n in range(count)]
+    supplies = {"prose": cycle(map(prompt, REQUESTS)), "tools": cycle(chats)}
+    sizes = {kind: kinds.count(kind) * length for kind in supplies}
+    texts: dict[str, list[int]] = {kind: [] for kind in supplies}
+
+    def lacking() -> Iterator[tuple[str, list[int]]]:
+        for kind, supply in supplies.items():
+            expected = len(texts[kind])
+            while expected < sizes[kind]:
+                yield kind, (tokens := next(supply))
+                # A call is short, so only its prompt can be counted on.
+                expected += len(tokens) if kind == "tools" else NEW_TOKENS
+
+    stop, sampler = model.stop_tokens, torch.Generator().manual_seed(0)
     with tqdm(desc="Writing calibration text", total=count * length, unit="token") as bar:
-        while (lacking := count * length - len(tokens)) > 0:
-            prompts = list(islice(supply, lacking // NEW_TOKENS + 1))
-            stop = model.stop_tokens
+        # One batch for both kinds, since a step reads the experts however few its rows.
+        while asked := list(lacking()):
+            prompts, answers = [tokens for _, tokens in asked], {}
             for index, answer in generate(
                 model.model, prompts, NEW_TOKENS, stop, model.device, sampler
             ):
-                tokens += prompts[index] + answer
-                bar.update(min(len(tokens), bar.total) - bar.n)
-    return torch.tensor(tokens[: count * length]).view(count, length)
+                answers[index] = answer
+                bar.update(min(len(prompts[index] + answer), bar.total - bar.n))
+            # As asked and not as finished, or the held-out windows would get no short answer.
+            for index, (kind, tokens) in enumerate(asked):
+                texts[kind] += tokens + answers[index]
+    streams = {kind: iter(text) for kind, text in texts.items()}
+    return torch.tensor([list(islice(streams[kind], length)) for kind in kinds])
