@@ -131,7 +131,9 @@ def tiered_plan(shape, tokens, seed):
     chances = random.dirichlet(np.full(shape.experts, 2.0))
     experts = np.array([random.choice(shape.experts, 2, False, chances) for _ in range(tokens)])
     fields = [0.7, 0.3], [True, False], [shape.blocks, shape.blocks // 2]
-    return Plan(torch.from_numpy(experts), *(torch.tensor([field] * tokens) for field in fields))
+    return Plan.unpriced(
+        torch.from_numpy(experts), *(torch.tensor([field] * tokens) for field in fields)
+    )
 
 
 def order_rows(pack, batches, link):

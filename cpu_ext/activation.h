@@ -17,24 +17,28 @@ void scaled_silu(const Kernels& kernels, float* values, Slope slope) {
   for (int i = 0; i < kGroup; ++i) values[i] /= slopes[i];
 }
 
-// Leaves two runs of kGroup values whose products are the neurons. A NaN stays a NaN.
-inline void activate_block(const Kernels& kernels, const ActivationSpec spec, float gate,
-                           const float* biases, float* values) {
-  float* const factors = values + kGroup;
+// From the bare gate and up products.
+inline void complete_inputs(const ActivationSpec spec, float gate, const float* biases,
+                            float* values) {
   const int count = spec.input_matrices() * kGroup;
   if (spec.gate_on_input)
     for (int i = 0; i < count; ++i) values[i] *= gate;
   if (biases)
     for (int i = 0; i < count; ++i) values[i] += biases[i];
-  if (const float limit = spec.limit; limit < INFINITY) {
-    for (int i = 0; i < count; ++i) values[i] = values[i] > limit ? limit : values[i];
-    for (int i = kGroup; i < count; ++i) values[i] = values[i] < -limit ? -limit : values[i];
-  }
-  if (!spec.gated)
-    std::fill_n(factors, kGroup, 1.f);
-  else if (spec.beta != 0)
-    for (int i = 0; i < kGroup; ++i) factors[i] += spec.beta;
+}
 
+// `out` may be `up`. In this and the next, a NaN stays a NaN.
+inline void write_multipliers(const ActivationSpec spec, const float* up, float* out) {
+  if (!spec.gated) return void(std::fill_n(out, kGroup, 1.f));
+  for (int i = 0; i < kGroup; ++i) {
+    const float capped = up[i] > spec.limit ? spec.limit : up[i];
+    out[i] = (capped < -spec.limit ? -spec.limit : capped) + spec.beta;
+  }
+}
+
+inline void apply_activation(const Kernels& kernels, const ActivationSpec spec, float* values) {
+  if (const float limit = spec.limit; limit < INFINITY)
+    for (int i = 0; i < kGroup; ++i) values[i] = values[i] > limit ? limit : values[i];
   switch (spec.activation) {
     case Activation::kSilu:
       if (spec.alpha == 1) return kernels.silu(values);
@@ -48,6 +52,14 @@ inline void activate_block(const Kernels& kernels, const ActivationSpec spec, fl
     case Activation::kRelu2:
       for (int i = 0; i < kGroup; ++i) values[i] *= values[i] < 0 ? 0 : values[i];
   }
+}
+
+// Leaves two runs of kGroup values whose products are the neurons.
+inline void activate_block(const Kernels& kernels, const ActivationSpec spec, float gate,
+                           const float* biases, float* values) {
+  complete_inputs(spec, gate, biases, values);
+  write_multipliers(spec, values + kGroup, values + kGroup);
+  apply_activation(kernels, spec, values);
 }
 
 }  // namespace hm

@@ -45,7 +45,7 @@ struct Mailbox {
   std::atomic<uint32_t> silent_ms;
   std::atomic<uint32_t> restarts;
   std::atomic<uint64_t> rounds;
-  std::atomic<int64_t> busy_ns;
+  std::atomic<int64_t> busy_ns, unread_bytes;
   int64_t started;
   // Written by the unit, for anybody to read. The first ten are those of scheduler.h.
   alignas(64) std::atomic<uint64_t> counters[16];

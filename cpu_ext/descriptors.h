@@ -1,4 +1,4 @@
-// All that sets one weight format apart from another. Nothing else looks at a Format's kind.
+// All that sets one weight format apart from another. Only rows/ also looks at a Format's kind.
 #pragma once
 
 #include "kernels.h"
@@ -15,7 +15,8 @@ struct Descriptor {
   bool has_scales_plane = true;
   // Its activations are then ActivationGroups, and otherwise ActivationChunks.
   bool is_rotated = false;
-  Multiply Kernels::*multiply;
+  // Null for a format with a row for each neuron, of which nothing above counts.
+  Multiply Kernels::*multiply = nullptr;
   // As Work::kFinish needs.
   bool reads_residual_alone = true;
   // The down projection's residual plane is the whole precise matrix, and no addition to the base.
@@ -38,6 +39,9 @@ inline constexpr std::array kDescriptors{
                .has_scales_plane = false,
                .multiply = &Kernels::multiply_ggml,
                .has_own_precise_down = true},
+    Descriptor{},
+    Descriptor{},
+    Descriptor{},
 };
 
 constexpr const Descriptor& descriptor_of(const Format& format) {

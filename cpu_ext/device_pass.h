@@ -23,6 +23,7 @@ class DevicePass {
   // The base gate/up of the kFinish pairs.
   void write_partials(const Layer& layer, const Round& round, int tokens) {
     const LayerView view(kernels_, layer, shape_.groups);
+    if (view.is_by_neuron()) return pass_.rows().write_partials(layer, round, tokens);
     for (size_t token = 0; token < size_t(tokens); ++token) {
       for (int g = 0; g < shape_.groups; ++g)
         view.quantise(round.x + (token * shape_.groups + g) * kGroup,

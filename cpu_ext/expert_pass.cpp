@@ -22,8 +22,6 @@ size_t workspace_floats(const PassShape& shape) {
                           size_t(shape.max_num_tokens) * (kGroup + kRowPadding));
 }
 
-size_t max_pairs(const PassShape& shape) { return size_t(shape.max_num_tokens) * shape.top_k; }
-
 int ceiling(int size, int step) { return (size + step - 1) / step; }
 
 }  // namespace
@@ -34,15 +32,19 @@ ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shap
       team_(team),
       shape_(shape),
       progress_(progress),
-      pairs_(std::make_unique<uint64_t[]>(max_pairs(shape))),
-      batches_(std::make_unique<Batch[]>(max_pairs(shape) * shape.max_blocks)),
-      input_offsets_(std::make_unique<int32_t[]>(max_pairs(shape))),
+      pairs_(shape.max_pairs()),
+      rows_(kernels, team, shape, progress),
+      batches_(std::make_unique_for_overwrite<Batch[]>(shape.max_pairs() * shape.max_blocks)),
+      input_offsets_(std::make_unique<int32_t[]>(shape.max_pairs())),
       counting_(std::make_unique<int32_t[]>(kBatchTokens)),
       gate_up_offsets_(std::make_unique<int32_t[]>(kBatchTokens)),
-      sum_offsets_(std::make_unique<int32_t[]>(max_pairs(shape))),
-      inputs_(std::make_unique<ActivationChunks[]>(size_t(shape.max_num_tokens) * shape.groups)),
-      neurons_(std::make_unique<ActivationChunks[]>(max_pairs(shape) * shape.max_blocks)),
-      workspace_(std::make_unique<float[]>(workspace_floats(shape) * team.size() + kRowPadding)),
+      sum_offsets_(std::make_unique<int32_t[]>(shape.max_pairs())),
+      inputs_(std::make_unique_for_overwrite<ActivationChunks[]>(size_t(shape.max_num_tokens) *
+                                                                 shape.groups)),
+      neurons_(
+          std::make_unique_for_overwrite<ActivationChunks[]>(shape.max_pairs() * shape.max_blocks)),
+      workspace_(std::make_unique_for_overwrite<float[]>(workspace_floats(shape) * team.size() +
+                                                         kRowPadding)),
       parts_left_(std::make_unique<std::atomic<int>[]>(kBatchesForEachThread * team.size())) {
   for (int i = 0; i < kBatchTokens; ++i) counting_[i] = i, gate_up_offsets_[i] = i * kGateUpStride;
 }
@@ -50,7 +52,13 @@ ExpertPass::ExpertPass(const Kernels& kernels, Team& team, const PassShape& shap
 bool ExpertPass::run(const Layer& layer, const Round& round, int tokens) {
   layer_ = layer, round_ = round;
   view_ = LayerView(kernels_, layer_, shape_.groups);
-  if (tokens < 0 || tokens > shape_.max_num_tokens || !sort_pairs(tokens)) return false;
+  if (tokens < 0 || tokens > shape_.max_num_tokens ||
+      !pairs_.sort(layer, view_, round, tokens * shape_.top_k))
+    return false;
+  if (pairs_.count() && view_.is_by_neuron()) {
+    unread_bytes_ += rows_.run(layer, round, tokens, pairs_);
+    return true;
+  }
   make_batches();
   if (batch_count_ == 0) {
     std::fill_n(round_.y, size_t(tokens) * shape_.groups * kGroup, 0.f);
@@ -75,44 +83,26 @@ void ExpertPass::share_out(int tasks, const Body& body) {
   });
 }
 
-// By expert, then work, then widest first: the pairs that run a block are a prefix of their run.
-bool ExpertPass::sort_pairs(int tokens) {
-  pair_count_ = 0;
-  for (int pair = 0; pair < tokens * shape_.top_k; ++pair) {
-    const Work work = view_.possible(round_.work[pair]);
-    if (work == Work::kSkip) continue;
-    const int expert = round_.experts[pair], blocks = round_.blocks[pair];
-    if (work > Work::kFinish || expert < 0 || expert >= layer_.expert_count || blocks < 0 ||
-        blocks > layer_.blocks)
-      return false;
-    pairs_[pair_count_++] = uint64_t(expert) << 48 | uint64_t(work) << 44 |
-                            uint64_t(layer_.blocks - blocks) << 32 | pair;
-  }
-  std::sort(pairs_.get(), pairs_.get() + pair_count_);
-  return true;
-}
-
 void ExpertPass::make_batches() {
-  const auto width = [&](int i) { return layer_.blocks - int(pairs_[i] >> 32 & 0xfff); };
   batch_count_ = 0;
-  for (int first = 0, end = 0; first < pair_count_; first = end) {
-    const int expert = pairs_[first] >> 48;
-    while (end < pair_count_ && int(pairs_[end] >> 48) == expert) ++end;
+  for (int first = 0, end = 0; first < pairs_.count(); first = end) {
+    const int expert = pairs_.expert(first);
+    while (end < pairs_.count() && pairs_.expert(end) == expert) ++end;
     // Block by block, so that a base read for one precision is still cached for the next.
     for (int block = 0; block < layer_.blocks; ++block) {
-      if ((expert + block) % shape_.shards != shape_.shard) continue;
+      if (!shape_.has(expert, block)) continue;
       for (int i = first; i < end;) {
         int count = 0;
-        while (i + count < end && count < kBatchTokens &&
-               pairs_[i + count] >> 44 == pairs_[i] >> 44 && width(i + count) > block)
+        while (i + count < end && count < kBatchTokens && pairs_.are_alike(i + count, i) &&
+               pairs_.width(i + count) > block)
           ++count;
-        if (count) batches_[batch_count_++] = {expert, block, i, count, Work(pairs_[i] >> 44 & 3)};
+        if (count) batches_[batch_count_++] = {expert, block, i, count, pairs_.work(i)};
         i += std::max(count, 1);
       }
     }
   }
-  for (int i = 0; i < pair_count_; ++i)
-    input_offsets_[i] = uint32_t(pairs_[i]) / shape_.top_k * shape_.groups;
+  for (int i = 0; i < pairs_.count(); ++i)
+    input_offsets_[i] = pairs_.pair(i) / shape_.top_k * shape_.groups;
 }
 
 void ExpertPass::quantise_inputs(int tokens) {
@@ -133,8 +123,7 @@ void ExpertPass::multiply_gate_up(const Batch& batch, int row_tile, float* gate_
                                   const Tiles& next) {
   float* out = gate_up + row_tile * kTileRows;
   for (int i = 0; i < batch.count; ++i) {
-    const size_t block =
-        size_t(uint32_t(pairs_[batch.first + i])) * shape_.max_blocks + batch.block;
+    const size_t block = size_t(pairs_.pair(batch.first + i)) * shape_.max_blocks + batch.block;
     if (batch.work == Work::kFinish)
       std::copy_n(round_.partial + block * 2 * kGroup + row_tile * kTileRows, kTileRows,
                   out + i * kGateUpStride);
@@ -151,10 +140,10 @@ void ExpertPass::activate(const Batch& batch, float* gate_up) {
   const ActivationSpec& activation_spec = layer_.activation_spec;
   const float* biases = view_.gate_up_biases(batch.expert, batch.block);
   for (int i = 0; i < batch.count; ++i, gate_up += kGateUpStride) {
-    const float gate = round_.gates[uint32_t(pairs_[batch.first + i])];
+    const float gate = round_.gates[pairs_.pair(batch.first + i)];
     activate_block(kernels_, activation_spec, gate, biases, gate_up);
     view_.quantise(gate_up, gate_up + kGroup, activation_spec.gate_on_input ? 1.f : gate,
-                   neurons_.get(), size_t(batch.block) * pair_count_ + batch.first + i);
+                   neurons_.get(), size_t(batch.block) * pairs_.count() + batch.first + i);
   }
 }
 
@@ -188,8 +177,7 @@ void ExpertPass::run_gate_up() {
 void ExpertPass::add_down_biases(const Batch& batch, int first, int count, float* sums) const {
   const float* biases = view_.down_biases(batch.expert) + first;
   for (int i = batch.first; i < batch.first + batch.count; ++i) {
-    const float gate =
-        layer_.activation_spec.gate_on_input ? 1.f : round_.gates[uint32_t(pairs_[i])];
+    const float gate = layer_.activation_spec.gate_on_input ? 1.f : round_.gates[pairs_.pair(i)];
     for (int column = 0; column < count; ++column)
       sums[sum_offsets_[i] + column] += gate * biases[column];
   }
@@ -202,8 +190,7 @@ void ExpertPass::run_down(int tokens) {
   const int waves = ceiling(all_tiles, tiles_that_fit * team_.size());
   const int task_tiles = ceiling(all_tiles, waves * team_.size());
   const int stride = task_tiles * kTileRows + kRowPadding;
-  for (int i = 0; i < pair_count_; ++i)
-    sum_offsets_[i] = uint32_t(pairs_[i]) / shape_.top_k * stride;
+  for (int i = 0; i < pairs_.count(); ++i) sum_offsets_[i] = pairs_.pair(i) / shape_.top_k * stride;
 
   share_out(ceiling(all_tiles, task_tiles), [&](int task, int thread) {
     const int first_tile = task * task_tiles, count = std::min(task_tiles, all_tiles - first_tile);
@@ -216,7 +203,7 @@ void ExpertPass::run_down(int tokens) {
       if (i + 1 < batch_count_) next = tiles(batches_[i + 1], kDown, first_tile);
       view_.multiply({current, count, false, batch.count, nullptr, counting_.get(), sums,
                       &sum_offsets_[batch.first], next},
-                     neurons_.get(), size_t(batch.block) * pair_count_ + batch.first);
+                     neurons_.get(), size_t(batch.block) * pairs_.count() + batch.first);
       if (layer_.biases && batch.block == 0)
         add_down_biases(batch, first_tile * kTileRows, count * kTileRows, sums);
     }

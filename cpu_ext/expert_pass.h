@@ -2,22 +2,13 @@
 #pragma once
 
 #include <memory>
-#include <vector>
+#include <utility>
 
-#include "layer_view.h"
+#include "pairs.h"
+#include "rows/pass.h"
 #include "team.h"
 
 namespace hm {
-
-struct PassShape {
-  int32_t max_num_tokens;
-  int32_t top_k;
-  int32_t groups;  // of the hidden size
-  int32_t max_blocks;
-  // Block b of expert e is this unit's if (e + b) % shards == shard.
-  int32_t shard;
-  int32_t shards;
-};
 
 // A token's result has the same bits whatever the batch and the number of threads.
 class ExpertPass {
@@ -28,6 +19,9 @@ class ExpertPass {
 
   // False, with y untouched, if the plan does not fit the layer.
   bool run(const Layer& layer, const Round& round, int tokens);
+  // What prices have spared since the last call.
+  int64_t take_unread_bytes() { return std::exchange(unread_bytes_, 0); }
+  RowPass& rows() { return rows_; }
 
  private:
   // Neighbours in the sorted pairs that run one block of one expert at one precision.
@@ -41,7 +35,6 @@ class ExpertPass {
 
   float* workspace(int thread) const;
 
-  bool sort_pairs(int tokens);
   void make_batches();
   void quantise_inputs(int tokens);
   void run_gate_up();
@@ -59,9 +52,11 @@ class ExpertPass {
   Layer layer_{};
   LayerView view_{kernels_, layer_, 0};
   Round round_{};
-  int pair_count_ = 0, batch_count_ = 0;
+  int batch_count_ = 0;
+  int64_t unread_bytes_ = 0;
 
-  std::unique_ptr<uint64_t[]> pairs_;  // sort keys, with the pair's index in the low half
+  SortedPairs pairs_;
+  RowPass rows_;
   std::unique_ptr<Batch[]> batches_;
   std::unique_ptr<int32_t[]> input_offsets_, counting_, gate_up_offsets_, sum_offsets_;
   std::unique_ptr<ActivationChunks[]> inputs_, neurons_;

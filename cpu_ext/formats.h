@@ -52,12 +52,31 @@ constexpr float kMxfp4Unit = 0.5f, kMxfp4BaseUnit = 0.375f;
 constexpr int kLargestLevel = 16;
 constexpr int kInt4Middle = 8;
 
+// The formats with a row for each neuron. layout.py says what these mean.
+constexpr int kPlaneBits = 2, kMaxDepth = 3;
+constexpr std::array<Levels, kMaxDepth> kTrellisLevels{
+    {{-15, 42, 0, 18, -42, 15, -18, 0, 27, -27, 9, -9, 6, -6, 27, -27},
+     {6, -8, 0, -4, -4, 4, 10, 2, -9, -2, 4, 9, 1, 16, -6, -16},
+     {-3, -1, 3, 1, 0, 5, 2, -2, -1, -3, 0, 2, 2, 1, -2, 0}}};
+constexpr float kTrellisSpread = 18.75f, kFourBitSpread = 2.875f;
+constexpr std::array<float, kMaxDepth + 1> kTrellisErrors{1, 0.093f, 0.0096f, 0.001f},
+    kFourBitErrors{1, 0.14f, 0, 0};
+struct RowLevels {
+  std::array<int8_t, 4> base;
+  Levels whole;
+  int middle;
+};
+constexpr RowLevels kInt4RowLevels{
+    {4, 12, 18, 26}, {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30}, 16};
+constexpr RowLevels kMxfp4RowLevels{
+    {5, 11, 14, 20}, {0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 24}, 12};
+
 // The paper's recipe names ggml's types by their bits: 1 is IQ1_M, 2 is Q2_K and 4 is Q4_K.
 constexpr int kSuperblock = 256;
 constexpr int superblock_bytes(int bits) { return bits == 1 ? 56 : bits == 2 ? 84 : 144; }
 
 // Each has a row in descriptors.h.
-enum class FormatKind : int32_t { kNested, kInt4, kMxfp4, kGgml };
+enum class FormatKind : int32_t { kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows };
 enum class ScaleType : int32_t { kByte, kE8M0, kFloat16, kBfloat16, kFloat32 };
 
 // A tile of the scales plane is scales [kGroup / span][row], then any zero points likewise.
@@ -117,7 +136,7 @@ enum Projection { kGateUp, kDown };
 // the gate's rows first (ungated: up's 4 alone), then down tiles [hidden / kTileRows].
 struct ExpertPlanes {
   const uint8_t* planes[3];  // base, residual, scales
-  uint8_t bits[2][2];        // [Projection][base, residual]
+  uint8_t bits[2][2];        // [Projection][base, residual]; or as in formats/rows.py
 };
 
 // Where one block starts in the base, residual and scales planes.
@@ -137,6 +156,9 @@ struct Layer {
   // Null, or for each expert: [block][gate, up][kGroup], then down's [groups * kGroup].
   const float* biases = nullptr;
   const int8_t* codebook = nullptr;  // IQ1_M's grid, [2048][8]
+  // With a row for each neuron: see RowTables in formats/base.py.
+  const float* output_scale = nullptr;
+  float base_gain = 1, energy = 0;
 };
 
 enum class Work : uint8_t { kSkip, kBase, kFull, kFinish };
@@ -146,9 +168,10 @@ enum TokenFlag : uint8_t { kFirst = 1, kDecode = 2, kPadding = 4 };
 // The buffers of one round. Rows of x and y are groups * kGroup long.
 struct Round {
   float* x;          // [token]
-  int32_t* experts;  // [token][top_k], as are the next three
+  int32_t* experts;  // [token][top_k], as are the next four
   float* gates;
   int32_t* blocks;
+  float* prices;
   Work* work;
   float* partial;  // [token][top_k][max_blocks][gate, up][kGroup], for Work::kFinish
   float* y;        // [token]

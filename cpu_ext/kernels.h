@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.h"
+#include "rows/kernels.h"
 
 namespace hm {
 
@@ -46,6 +47,8 @@ struct Kernels {
   Multiply multiply_int4, multiply_mxfp4, multiply_ggml;
   void (*quantise_chunks)(const float* values, const float* factors, float gain,
                           ActivationChunks* out);
+  void (*multiply_rows)(const RowProduct&);
+  void (*add_rows)(const RowSum&);
   const engine::EngineKernels* for_engine;
 };
 

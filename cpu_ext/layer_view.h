@@ -17,6 +17,8 @@ class LayerView {
     return layer_->activation_spec.input_matrices() * kGroup / kTileRows;
   }
 
+  bool is_by_neuron() const { return !descriptor_->multiply; }
+
   Work possible(Work work) const {
     return work == Work::kFinish && !descriptor_->reads_residual_alone ? Work::kFull : work;
   }

@@ -9,6 +9,8 @@
 namespace hm {
 namespace {
 
+constexpr float kLeastStrength = 1e-12f;
+
 // The index of the largest value, the lowest among equals; which is then out of the running.
 int take_best(std::span<float> values) {
   const auto best = std::max_element(values.begin(), values.end());
@@ -148,6 +150,7 @@ void make_plan(const CpuMoELayer& layer, const uint8_t* flags, int tokens) {
 
   for_each_pair(channel, flags, tokens, [&](const Pair& pair) {
     round.blocks[pair.index] = 0, round.work[pair.index] = Work::kSkip;
+    round.prices[pair.index] = 0;
     if (pair.flags & kPadding || !is_expert(layer.router, pair.expert)) return;
     const float judged = rule.token_averaged ? mean(pair).sum / mean(pair).count : pair.share;
     const float threshold = pair.flags & kDecode ? rule.decode_threshold : rule.prefill_threshold;
@@ -155,6 +158,11 @@ void make_plan(const CpuMoELayer& layer, const uint8_t* flags, int tokens) {
                           weighted(judged, rule.precision_weights, pair.expert) >= threshold;
     const int blocks = round.blocks[pair.index] = width(layer, pair);
     if (blocks) round.work[pair.index] = critical ? Work::kFull : Work::kBase;
+    if (rule.price > 0 && critical && (pair.flags & (kFirst | kDecode)) == kDecode) {
+      const float strength =
+          weighted(pair.share, rule.precision_weights, pair.expert) * channel.top_k;
+      round.prices[pair.index] = rule.price / std::max(strength * strength, kLeastStrength);
+    }
     count(layer, pair, blocks, critical);
   });
 }

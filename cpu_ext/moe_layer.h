@@ -19,7 +19,7 @@ struct Rule {
   const float* width_weights;
   const uint8_t* tiers;
   int32_t width_count, count;
-  float prefill_threshold, decode_threshold;
+  float prefill_threshold, decode_threshold, price;
   bool token_averaged;
 };
 

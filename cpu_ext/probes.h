@@ -6,7 +6,7 @@
 
 namespace hm {
 
-constexpr size_t kLine = 64, kTaskBytes = 1 << 22, kAhead = 2048;
+constexpr size_t kTaskBytes = 1 << 22, kAhead = 2048;
 
 // One word of a line brings all of it in, so no instruction set could read faster.
 inline uint64_t touch_lines(const uint8_t* start, int streams) {

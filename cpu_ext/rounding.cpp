@@ -5,14 +5,8 @@
 #include <array>
 #include <cmath>
 
+#include "cloned.h"
 #include "grid.h"
-
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define HM_CLONED __attribute__((target_clones("avx2", "default")))
-#else
-#define HM_CLONED
-#endif
-#define HM_INLINE inline __attribute__((always_inline))
 
 namespace hm {
 namespace {

@@ -26,6 +26,7 @@ void Unit::answer() {
   const uint32_t layer = request >> kTokenBits, tokens = request & ((1 << kTokenBits) - 1);
   if (const Status status = runner_->run(layer, round_, tokens); status != Status::kOpen)
     return mailbox_.end(status);
+  mailbox_.unread_bytes += runner_->take_unread_bytes();
   mailbox_.finish_request();
 }
 

@@ -17,6 +17,8 @@ class Runner {
   virtual ~Runner() = default;
   // kOpen, or why the round has no result.
   virtual Status run(uint32_t layer, const Round& round, int tokens) = 0;
+  // As ExpertPass's.
+  virtual int64_t take_unread_bytes() = 0;
 };
 
 class InMemory final : public Runner {
@@ -29,6 +31,7 @@ class InMemory final : public Runner {
         guard_(guard) {}
 
   Status run(uint32_t layer, const Round& round, int tokens) override;
+  int64_t take_unread_bytes() override { return pass_.take_unread_bytes(); }
 
  private:
   ExpertPass pass_;

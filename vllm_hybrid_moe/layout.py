@@ -25,6 +25,36 @@ GATE_UP, DOWN = 0, 1
 BASE_BITS = (2, 3, 4)
 RESIDUAL_BITS = (0, 1, 2, 3)
 
+# The formats with a row for each neuron store a row as up to MAX_DEPTH planes of so many bits.
+PLANE_BITS, MAX_DEPTH = 2, 3
+# The rows of a block that have a plane are a multiple of this.
+COVER_STEP = 16
+# A weight is its row's scale times the sum of TRELLIS_LEVELS[plane][digit + 4 * next digit].
+# They were fitted to Gaussian weights of TRELLIS_SPREAD, and any sum of them fits 7 bits.
+TRELLIS_LEVELS = (
+    (-15, 42, 0, 18, -42, 15, -18, 0, 27, -27, 9, -9, 6, -6, 27, -27),
+    (6, -8, 0, -4, -4, 4, 10, 2, -9, -2, 4, 9, 1, 16, -6, -16),
+    (-3, -1, 3, 1, 0, 5, 2, -2, -1, -3, 0, 2, 2, 1, -2, 0),
+)
+# The root mean square of a row's weights over their scale.
+TRELLIS_SPREAD, FOUR_BIT_SPREAD = 18.75, 2.875
+# The squared error of a row at depth 0, 1 and so on, as a share of its own square.
+TRELLIS_ERRORS, FOUR_BIT_ERRORS = (1, 0.093, 0.0096, 0.001), (1, 0.14, 0, 0)
+
+
+class RowLevels(NamedTuple):
+    """A 4-bit weight is scale * (level - middle) / 2. A stored zero point is half of a middle."""
+
+    base: tuple[int, ...]  # by the code's top two bits
+    whole: tuple[int, ...]
+    middle: int
+
+
+INT4_ROW_LEVELS = RowLevels((4, 12, 18, 26), tuple(range(0, 32, 2)), 16)
+MXFP4_ROW_LEVELS = RowLevels(
+    (5, 11, 14, 20), (0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 24), 12
+)
+
 
 class Activation(IntEnum):
     SILU = 0  # v * sigmoid(alpha * v)
@@ -62,6 +92,9 @@ class FormatKind(IntEnum):
     INT4 = 1
     MXFP4 = 2
     GGML = 3
+    TRELLIS = 4
+    INT4_ROWS = 5
+    MXFP4_ROWS = 6
 
 
 class ScaleType(IntEnum):
@@ -113,6 +146,7 @@ class Work(IntEnum):
 
     SKIP = 0
     BASE = 1
+    # Every plane; or if the pair has a price, those rows of them that are worth it.
     FULL = 2
     # Add the residual to the device's base gate/up, then the activation and the precise down.
     FINISH = 3

@@ -39,6 +39,15 @@ HM_INLINE Words look_up(Words table, Words codes) {
   return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(codes)));
 }
 
+constexpr int kSumVectors = 2, kSumTokens = 4;
+HM_INLINE Words repeat_piece(const void* address) {
+  return Words(_mm256_broadcastsi128_si256(load<__m128i>(address)));
+}
+HM_INLINE Words load_pieces(const uint8_t* const* addresses, ptrdiff_t offset) {
+  return Words(
+      _mm256_set_m128i(load<__m128i>(addresses[1] + offset), load<__m128i>(addresses[0] + offset)));
+}
+
 // For the no-GPU engine.
 constexpr int kRowBlock = 6, kByteTokenBlock = 4, kWeightOffset = 0;
 // With w's sign moved to x, a pair of products cannot saturate 16 bits.

@@ -28,6 +28,17 @@ HM_INLINE Words look_up(Words table, Words codes) {
   return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(codes)));
 }
 
+constexpr int kSumVectors = 4, kSumTokens = 6;
+HM_INLINE Words repeat_piece(const void* address) {
+  return Words(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(address)));
+}
+HM_INLINE Words load_pieces(const uint8_t* const* addresses, ptrdiff_t offset) {
+  __m512i pieces = __m512i(repeat_piece(addresses[0] + offset));
+  HM_UNROLL for (int i = 1; i < 4; ++i) pieces =
+      _mm512_mask_broadcast_i32x4(pieces, 15 << 4 * i, load<__m128i>(addresses[i] + offset));
+  return Words(pieces);
+}
+
 // For the no-GPU engine.
 constexpr int kRowBlock = 8, kByteTokenBlock = 8, kWeightOffset = 128;
 HM_INLINE Ints signed_dot(Ints sums, Words w, Words x) { return dot(sums, w ^ 0x80808080, x); }

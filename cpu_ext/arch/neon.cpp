@@ -29,6 +29,12 @@ HM_INLINE Words look_up(Words table, Words codes) {
   return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(codes)));
 }
 
+constexpr int kSumVectors = 4, kSumTokens = 4;
+HM_INLINE Words repeat_piece(const void* address) { return load<Words>(address); }
+HM_INLINE Words load_pieces(const uint8_t* const* addresses, ptrdiff_t offset) {
+  return load<Words>(addresses[0] + offset);
+}
+
 // For the no-GPU engine.
 constexpr int kRowBlock = 5, kByteTokenBlock = 8, kWeightOffset = 0;
 HM_INLINE Ints signed_dot(Ints sums, Words w, Words x) { return dot(sums, w, x); }

@@ -1,6 +1,7 @@
 // Plain loops: the kernels for any CPU, and the meaning of the vector ones.
 #include <cmath>
 #include <span>
+#include <utility>
 
 #include "engine/steps.h"
 #include "ggml_blocks.h"
@@ -126,7 +127,75 @@ void multiply_exact(const Product& p) {
   }
 }
 
-// The sums are left out, since `multiply_open` makes its own.
+// The unsigned levels of one group of a row.
+std::array<int, kGroup> row_levels(const RowReading& reading, bool is_scaled, ptrdiff_t group) {
+  std::array<int, kGroup> levels{};
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    uint64_t words[kMaxDepth];
+    for (int d = 0; d < reading.depth; ++d)
+      std::memcpy(words + d, reading.planes[d] + group * kGroupBytes + chunk * 8, 8);
+    for (int k = 0; k < kChunk; ++k) {
+      int& level = levels[chunk * kChunk + k];
+      if (is_scaled && reading.depth == 2)
+        level = reading.levels[0][(words[0] >> 2 * k & 3) << 2 | (words[1] >> 2 * k & 3)];
+      else
+        for (int d = 0; d < reading.depth; ++d)
+          level += reading.levels[d][std::rotr(words[d], 2 * k) & 15];
+    }
+  }
+  return levels;
+}
+
+void multiply_rows(const RowProduct& p) {
+  for (int i = 0; i < p.count; ++i) {
+    double totals[kMaxRowTokens] = {};
+    for (int g = 0; g < p.groups; ++g) {
+      const int group = p.rows[i] * p.groups + g;
+      const auto levels = row_levels(p.reading, p.scales, group);
+      for (int t = 0; t < p.tokens; ++t)
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          const ActivationChunks& x = p.x[t][g];
+          const int at = group * kChunks + chunk;
+          const int middle = p.middles ? p.middles[at] : p.scales ? p.reading.middle : 0;
+          int sum = 0;
+          for (int c = chunk * kChunk; c < (chunk + 1) * kChunk; ++c)
+            sum += (levels[c] - middle) * x.codes[input_place(c, p.scales)];
+          totals[t] += p.scales ? sum * x.scales[chunk] * p.scales[at] : sum;
+        }
+    }
+    for (int t = 0; t < p.tokens; ++t) p.out[t][i] = totals[t];
+  }
+}
+
+void add_rows(const RowSum& p) {
+  for (int g = 0; g < p.groups; ++g) {
+    int sums[kMaxRowTokens][kGroup], span = 0;
+    float totals[kMaxRowTokens][kGroup];
+    std::fill_n(sums[0], p.tokens.size() * kGroup, 0);
+    std::fill_n(totals[0], p.tokens.size() * kGroup, 0.f);
+    for (const RowSum::Run& run : p.runs) {
+      for (int i = run.first; i < run.end; ++i) {
+        const auto levels = row_levels(run.reading, p.scales, p.rows[i] * p.groups + g);
+        for (size_t t = 0; t < p.tokens.size(); ++t)
+          for (int c = 0; c < kGroup; ++c) sums[t][c] += levels[c] * p.tokens[t].codes[i];
+      }
+      for (size_t t = 0; run.ends_span && t < p.tokens.size(); ++t)
+        for (int c = 0; c < kGroup; ++c) {
+          const int at =
+              span * kStreams * stream_length(p.groups) + sum_place(g * kGroup + c, p.groups);
+          const float centre = p.tokens[t].offsets[span] * (p.middles ? p.middles[at] : 1);
+          const float scale = p.tokens[t].scales[span] * (p.scales ? p.scales[at] : 1);
+          totals[t][c] += (std::exchange(sums[t][c], 0) - centre) * scale;
+        }
+      span += run.ends_span;
+    }
+    for (size_t t = 0; t < p.tokens.size(); ++t)
+      for (int c = 0; c < kGroup; ++c)
+        p.tokens[t].sums[sum_place(g * kGroup + c, p.groups)] += totals[t][c];
+  }
+}
+
+// The sums are left out, since the products here make their own.
 void quantise_chunks(const float* values, const float* factors, float gain, ActivationChunks* out) {
   for (int chunk = 0; chunk < kChunks; ++chunk) {
     float v[kChunk];
@@ -163,6 +232,8 @@ const Kernels* scalar_kernels() {
                                    .multiply_mxfp4 = multiply_exact<true>,
                                    .multiply_ggml = multiply_superblocks<multiply_open>,
                                    .quantise_chunks = quantise_chunks,
+                                   .multiply_rows = multiply_rows,
+                                   .add_rows = add_rows,
                                    .for_engine = &engine::kScalar};
   return &kernels;
 }

@@ -1,8 +1,12 @@
 // The Kernels of any vector width. Included last in a target stretch.
 
 #include "arch/vector_product.h"
-// After it, since it builds on it.
+// Each of these builds on those before.
 #include "arch/vector_chunks.h"
+//
+#include "arch/vector_rows.h"
+//
+#include "arch/vector_row_sums.h"
 
 using namespace engine;
 #include "engine/arch/vector_bytes.h"
@@ -21,5 +25,7 @@ consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = q
           .multiply_mxfp4 = multiply_mxfp4,
           .multiply_ggml = multiply_superblocks<multiply_open>,
           .quantise_chunks = quantise_chunks,
+          .multiply_rows = multiply_rows,
+          .add_rows = add_rows,
           .for_engine = &kEngineKernels};
 }

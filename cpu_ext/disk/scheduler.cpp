@@ -164,7 +164,7 @@ void Scheduler::list_needs(Task& task, const Round& round, double weight) {
     for (int block = 0; is_needed && block < layer_.blocks; ++block) {
       users -= (plane == kResidual ? critical : any)[block], running -= any[block];
       if (policy_.only_prefix && (policy_.only_planes ? users : running) == 0) break;
-      if ((task.expert + block) % shape_.shards != shape_.shard) continue;
+      if (!shape_.has(task.expert, block)) continue;
       const int piece = piece_of(task.expert, plane, block);
       if (piece < 0) break;
       task.width += int64_t(users) * pieces_[piece].block_bytes;

@@ -44,6 +44,7 @@ class Scheduler final : public Runner {
   ~Scheduler() override;
 
   Status run(uint32_t layer, const Round& round, int tokens) override;
+  int64_t take_unread_bytes() override { return pass_.take_unread_bytes(); }
 
  private:
   // One expert's work in a round. It is pending, then asked for, then ready, then done.

@@ -28,6 +28,7 @@ SinglePass::SinglePass(const Kernels& kernels, Team& team, const PassShape& shap
       x_(rows_ * hidden_),
       y_(rows_ * hidden_),
       gates_(rows_),
+      prices_(rows_),
       partial_(rows_ * partial_floats_),
       experts_(rows_),
       blocks_(rows_),
@@ -49,6 +50,7 @@ void SinglePass::gather(const Round& round, std::span<const int32_t> pairs) {
     const size_t pair = pairs[row];
     experts_[row] = round.experts[pair], gates_[row] = round.gates[pair];
     blocks_[row] = round.blocks[pair], work_[row] = round.work[pair];
+    prices_[row] = round.prices[pair];
     if (work_[row] == Work::kFinish)
       std::copy_n(round.partial + pair * partial_floats_, partial_floats_,
                   &partial_[row * partial_floats_]);
@@ -64,6 +66,7 @@ bool SinglePass::add(const Layer& layer, const Round& round, std::span<const int
   Round own = round;
   own.x = x_.data(), own.y = y_.data(), own.gates = gates_.data(), own.partial = partial_.data();
   own.experts = experts_.data(), own.blocks = blocks_.data(), own.work = work_.data();
+  own.prices = prices_.data();
   while (!pairs.empty()) {
     const auto some = pairs.first(std::min(pairs.size(), rows_));
     pairs = pairs.subspan(some.size());

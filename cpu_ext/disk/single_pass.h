@@ -19,6 +19,7 @@ class SinglePass {
   bool add(const Layer& layer, const Round& round, std::span<const int32_t> pairs);
   // Writes the round's y, and starts afresh.
   void finish(const Round& round, int tokens);
+  int64_t take_unread_bytes() { return pass_.take_unread_bytes(); }
 
  private:
   // Calls body(first, count) for ranges of the hidden size.
@@ -31,7 +32,7 @@ class SinglePass {
   const size_t rows_, hidden_, partial_floats_;
   ExpertPass pass_;
   // A round of one pair for each token.
-  std::vector<float> x_, y_, gates_, partial_;
+  std::vector<float> x_, y_, gates_, prices_, partial_;
   std::vector<int32_t> experts_, blocks_;
   std::vector<Work> work_;
   std::vector<double> sums_;

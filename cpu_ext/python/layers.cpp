@@ -5,9 +5,10 @@
 
 void hm::python::bind_layers(nb::module_& module) {
   HM_CONSTANTS(module, kGroup, kTileRows, kChunk, kLargestScaleByte, kSuperblock, kMxfp4Levels,
-               kMxfp4Unit, kMxfp4BaseLevels, kMxfp4BaseUnit);
+               kMxfp4Unit, kMxfp4BaseLevels, kMxfp4BaseUnit, kPlaneBits, kMaxDepth, kTrellisLevels,
+               kTrellisSpread, kTrellisErrors, kFourBitSpread, kFourBitErrors);
   HM_ENUM(module, Projection, kGateUp, kDown);
-  HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml);
+  HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows);
   HM_ENUM(module, ScaleType, kByte, kE8M0, kFloat16, kBfloat16, kFloat32);
   HM_ENUM(module, Activation, kSilu, kGelu, kGeluTanh, kRelu2);
   HM_ENUM(module, Work, kSkip, kBase, kFull, kFinish);
@@ -17,8 +18,8 @@ void hm::python::bind_layers(nb::module_& module) {
   HM_STRUCT(module, Format, kind, span, scale_type, zero_points);
   HM_STRUCT(module, ActivationSpec, activation, gated, limit, alpha, beta, gate_on_input);
   HM_STRUCT(module, Layer, experts, input_scale, expert_count, blocks, places, activation_spec,
-            format, biases, codebook);
-  HM_STRUCT(module, Round, x, experts, gates, blocks, work, partial, y);
+            format, biases, codebook, output_scale, base_gain, energy);
+  HM_STRUCT(module, Round, x, experts, gates, blocks, prices, work, partial, y);
   HM_STRUCT(module, PassShape, max_num_tokens, top_k, groups, max_blocks, shard, shards);
 
   nb::class_<Kernels>(module, "Kernels");
@@ -37,7 +38,7 @@ void hm::python::bind_layers(nb::module_& module) {
 
   HM_STRUCT(module, Router, bias, experts, groups, top_groups, scale, sigmoid, renormalise);
   HM_STRUCT(module, Rule, width_thresholds, precision_weights, width_weights, tiers, width_count,
-            count, prefill_threshold, decode_threshold, token_averaged);
+            count, prefill_threshold, decode_threshold, price, token_averaged);
   HM_STRUCT(module, CpuMoELayer, channel, counts, router, rule, index, hidden, blocks)
       .def("forward", unlocked(&CpuMoELayer::forward), "x"_a, "logits"_a, "flags"_a, "y"_a,
            "tokens"_a)

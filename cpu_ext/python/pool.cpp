@@ -34,7 +34,7 @@ void bind_pool(nb::module_& module) {
   HM_ENUM(module, Status, kOpen, kClosed, kBadPlan, kStalled, kLost, kReadFailed, kPackChanged);
   HM_DTYPE(module, RoundTimes, number, tokens, layer, posted, started, ended, collected);
   HM_DTYPE(module, Mailbox, request, waited_ns, progress, is_vital, silent_ms, restarts, rounds,
-           busy_ns, counters, recent);
+           busy_ns, unread_bytes, counters, recent);
   HM_STRUCT(module, Channel, mailboxes, round, units, max_num_tokens, top_k, groups, inline_unit)
       .def("post", unlocked(&Channel::post))
       .def("collect", unlocked(&Channel::collect))

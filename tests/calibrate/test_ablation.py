@@ -20,7 +20,9 @@ def test_losses_are_those_of_masking_one_pair_in_the_reference(prepared):
     found = ablate(experts, 1, x, chosen.int(), gates)[1]
 
     def output(critical, blocks):
-        plan = Plan(chosen, gates, torch.ones(20, 4, dtype=torch.bool), torch.full((20, 4), 2))
+        plan = Plan.unpriced(
+            chosen, gates, torch.ones(20, 4, dtype=torch.bool), torch.full((20, 4), 2)
+        )
         plan.critical[:, 2], plan.blocks[:, 2] = critical, blocks
         return reference(x, plan, experts.pack.layers[1])
 

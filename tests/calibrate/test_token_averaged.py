@@ -41,7 +41,7 @@ def test_a_layer_judges_each_rank_by_its_mean_share(folder, token_averaged, crit
     experts = open_experts(folder, Settings.parse({"token_averaged": token_averaged, "threads": 1}))
     with experts.pool:
         y = experts.layer(0, None).routed(x, chosen, gates, flags)
-    plan = Plan(chosen, gates, torch.tensor(critical).bool(), torch.full_like(chosen, 2))
+    plan = Plan.unpriced(chosen, gates, torch.tensor(critical).bool(), torch.full_like(chosen, 2))
     assert relative_error(y, reference(x, plan, experts.pack.layers[0])) < ACTIVATION_ROUNDING
 
 

@@ -15,12 +15,16 @@ from vllm_hybrid_moe.formats import mxfp4, paper
 from vllm_hybrid_moe.native.library import cpu_ext
 from vllm_hybrid_moe.native.tables import native_layer
 
-NUMBERS = "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE"
+NUMBERS = (
+    "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE PLANE_BITS MAX_DEPTH TRELLIS_SPREAD FOUR_BIT_SPREAD"
+)
 
 
 def test_the_extension_has_the_numbers_of_the_layout():
     for name in NUMBERS.split():
         assert getattr(cpu_ext, name) == getattr(layout, name), name
+    for name in ("TRELLIS_LEVELS", "TRELLIS_ERRORS", "FOUR_BIT_ERRORS"):
+        assert np.array_equal(getattr(cpu_ext, name), np.float32(getattr(layout, name))), name
     assert tuple(cpu_ext.MXFP4_LEVELS) == mxfp4.LEVELS
     assert tuple(cpu_ext.MXFP4_BASE_LEVELS[:8]) == mxfp4.BASE_LEVELS
     assert (cpu_ext.MXFP4_UNIT, cpu_ext.MXFP4_BASE_UNIT) == (mxfp4.UNIT, mxfp4.BASE_UNIT)

@@ -15,6 +15,7 @@ from support.layers import (
     random_input,
     random_plan,
     relative_error,
+    rounding_of,
 )
 from vllm_hybrid_moe.formats import MXFP4, PAPER
 from vllm_hybrid_moe.formats.paper import GGML_BYTES, GGML_TYPES
@@ -26,7 +27,7 @@ from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.plan import Plan
 
-UNROTATED = [name for name in WEIGHT_FORMATS if name != "nested"]
+UNROTATED = [name for name, code in WEIGHT_FORMATS.items() if not code.gpu.rotated]
 GPT_OSS = ACTIVATION_SPECS["gpt-oss"]
 
 
@@ -82,7 +83,7 @@ def test_every_number_of_tokens_gives_each_the_same_bits(monkeypatch, code):
             assert all(map(torch.equal, apart, together))
 
 
-@pytest.mark.parametrize("code", ["mxfp4", "int4-32-bf16"])
+@pytest.mark.parametrize("code", ["mxfp4", "int4-32-bf16", "mxfp4-rows", "int4-32-bf16-rows"])
 @pytest.mark.parametrize("byte", [0, 255])
 @pytest.mark.parametrize("tokens", [1, 9])
 def test_largest_codes_and_activations_do_not_overflow(monkeypatch, code, byte, tokens):
@@ -115,7 +116,7 @@ def test_a_nan_reaches_its_own_token_and_no_other(monkeypatch, code, name):
         assert y.isnan().any(-1).tolist() == [False, True, False]
 
 
-@pytest.mark.parametrize("code", ["nested", "mxfp4", "paper"])
+@pytest.mark.parametrize("code", ["nested", "mxfp4", "paper", "trellis", "mxfp4-rows"])
 def test_the_down_bias_is_added_once_across_shards_and_for_any_width_but_none(monkeypatch, code):
     layer = random_coded_layer(WEIGHT_FORMATS[code], 4, 128, 384, activation_spec=GPT_OSS)
     layer.biases[:, -128:] *= 20
@@ -134,7 +135,7 @@ def test_the_down_bias_is_added_once_across_shards_and_for_any_width_but_none(mo
 def test_finishing_a_devices_partial_gate_up(code, activation_spec):
     layer = random_coded_layer(WEIGHT_FORMATS[code], 2, 200, 256, activation_spec=activation_spec)
     plan, x = random_plan(layer, 7), random_input(7, 200)
-    plan = Plan(plan.experts, plan.gates, torch.ones_like(plan.critical), plan.blocks)
+    plan = Plan.unpriced(plan.experts, plan.gates, torch.ones_like(plan.critical), plan.blocks)
     bases = [layer.dequantise(expert, precise=False) for expert in range(2)]
     gate_up = torch.stack([torch.cat([base.gate, base.up]) for base in bases])
     partial = torch.einsum("tknh,th->tkn", gate_up[plan.experts], x).view(7, 2, -1, 2, GROUP)
@@ -145,7 +146,7 @@ def test_finishing_a_devices_partial_gate_up(code, activation_spec):
             pool.channel.partial[:7, :, :, : partial.shape[2]] = partial.transpose(2, 3).numpy()
         pool.channel.post(0, 7)
         y = torch.from_numpy(pool.channel.collect(7)[:, :200])
-        assert relative_error(y, reference(x, plan, layer)) < ACTIVATION_ROUNDING
+        assert relative_error(y, reference(x, plan, layer)) < rounding_of(layer)
 
 
 def test_superblocks_decode_bit_for_bit_as_gguf_does(tmp_path):

@@ -60,7 +60,9 @@ def ask(pool, *pairs):
     """One token's (expert, critical, blocks). Returns the bytes that were streamed for it."""
     experts, critical, blocks = (torch.tensor([field]) for field in zip(*pairs, strict=True))
     before = counts(pool).streamed_bytes
-    pool.run(0, random_input(1, 256), Plan(experts, torch.ones(experts.shape), critical, blocks))
+    pool.run(
+        0, random_input(1, 256), Plan.unpriced(experts, torch.ones(experts.shape), critical, blocks)
+    )
     return counts(pool).streamed_bytes - before
 
 

@@ -49,7 +49,7 @@ def coded_layer(name, *sizes, **options):
 
 def one_pair(expert, critical, blocks):
     experts, gates = torch.tensor([[expert]]).int(), torch.ones(1, 1)
-    return Plan(experts, gates, torch.tensor([[critical]]), torch.tensor([[blocks]]).int())
+    return Plan.unpriced(experts, gates, torch.tensor([[critical]]), torch.tensor([[blocks]]).int())
 
 
 @on_devices

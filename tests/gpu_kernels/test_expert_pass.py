@@ -62,7 +62,7 @@ def test_every_mix_of_bits(device):
     shape = LayerShape(128, 128, np.array(list(zip(recipes, recipes[::-1], strict=True)), np.uint8))
     layer, count = quantise_layer(random_experts(len(recipes), 128, 128), shape), len(recipes)
     ones = torch.ones(count, 1)
-    plan = Plan(torch.arange(count).int()[:, None], ones, ones.bool(), ones.int())
+    plan = Plan.unpriced(torch.arange(count).int()[:, None], ones, ones.bool(), ones.int())
     check(layer, random_input(count, 128), plan, True, device)
     check(layer, random_input(count, 128), plan._replace(critical=~plan.critical), False, device)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -27,7 +28,7 @@ from support.models import tiny_model
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import FORMATS, MXFP4, Int4
+from vllm_hybrid_moe.formats import FORMATS, MXFP4, TRELLIS, Int4, in_rows
 from vllm_hybrid_moe.formats.expert import CodedMatrix, Expert
 from vllm_hybrid_moe.formats.tiles import pack_codes, unpack_codes
 from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS, SWIGLU, ScaleType
@@ -64,6 +65,7 @@ def test_tiles_give_back_their_codes(bits, tiles, chunks, seed):
 @given(four_bit_sources, sizes, sizes, specs, seeds)
 def test_four_bit_sources_come_back_exactly(source, hidden, intermediate, spec, seed):
     format, group = source
+    format = in_rows(format) if seed % 2 else format
     coded, values = random_coded_expert(format, hidden, intermediate, seed, spec, group)
     shape, ones = LayerShape.uniform(1, hidden, intermediate, format, spec), torch.ones(hidden)
     planes = format.encode(coded, shape.bits[0], ones, None)
@@ -85,6 +87,32 @@ def test_each_nested_bit_halves_the_error(bits, hidden, intermediate, seed):
         for stored, exact in zip(layer.dequantise(0, precise), expert, strict=True):
             # The best uniform grids for a Gaussian miss by 1.4 to 2.3 times 2^-bits.
             assert relative_error(stored.flatten(), exact.flatten()) < 2.5 * 2**-read
+
+
+@quick
+@given(*[st.integers(128, 700)] * 2, seeds)
+def test_each_plane_of_the_trellis_leaves_the_error_that_selection_assumes(hidden, neurons, seed):
+    (expert,) = random_experts(1, hidden := hidden // 128 * 128, neurons, seed)
+    shape, signs = LayerShape.uniform(1, hidden, neurons, TRELLIS), TRELLIS.input_scale(hidden)
+    layer = assemble_layer(shape, signs, [TRELLIS.encode(expert, shape.bits[0], signs, None)], [])
+    for depth in (1, 2, 3):
+        gate, _, down = layer.dequantise(0, True, depth)
+        gain = TRELLIS.base_gain if depth == 1 else 1
+        for stored, exact in ((gate / gain, expert.gate), (down, expert.down)):
+            error = relative_error(stored.flatten(), exact.flatten()) ** 2
+            assert error == pytest.approx(TRELLIS.errors[depth], rel=0.05 * 2**depth)
+
+
+@quick
+@given(st.integers(129, 600), seeds)
+def test_the_largest_neurons_get_the_planes_that_only_some_rows_have(neurons, seed):
+    (expert,) = random_experts(1, 128, neurons, seed, spec := ACTIVATION_SPECS["gpt-oss"])
+    large = torch.randperm(neurons, generator=generator(seed))[: neurons // 128 * 16]
+    expert.up[large] *= 10
+    arranged = TRELLIS.arrange(expert, np.array([[128, 16], [128, 16]], np.uint8))
+    assert ((arranged.up.norm(dim=1) > 4).nonzero() % 128 < 16).all()
+    x, gates = random_input(3, 128), torch.ones(3)
+    assert relative_error(arranged.run(x, gates, spec), expert.run(x, gates, spec)) < 1e-5
 
 
 @quick

@@ -41,7 +41,7 @@ def test_it_opens_whole_and_gives_the_stored_outputs(name, tmp_path):
     (pack := open_frozen(name, tmp_path)).verify()
     shape = (layer := pack.layers[1]).shape
     x = torch.linspace(0, 50, 3 * shape.hidden).sin().view(3, -1) * 1.5
-    plan = Plan(
+    plan = Plan.unpriced(
         torch.tensor([[0, 1], [1, 0], [0, 1]]).int() % shape.experts,
         torch.tensor([[0.7, 0.3]] * 3),
         torch.tensor([[True, True], [False, False], [True, False]]),

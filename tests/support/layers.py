@@ -4,13 +4,16 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from vllm_hybrid_moe.formats import MXFP4, NESTED, PAPER, Int4
+from vllm_hybrid_moe.formats import MXFP4, NESTED, PAPER, TRELLIS, Int4, in_rows
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.blocks import encode_biases, join_parts
 from vllm_hybrid_moe.formats.expert import Biases, CodedMatrix, Expert
 from vllm_hybrid_moe.formats.paper import GGML_BYTES, GGML_TYPES
-from vllm_hybrid_moe.formats.rotation import random_signs
+from vllm_hybrid_moe.formats.rotation import random_signs, rotate_row
+from vllm_hybrid_moe.formats.trellis import encode_plainly
 from vllm_hybrid_moe.layout import (
     BASE_BITS,
+    COVER_STEP,
     DOWN,
     GATE_UP,
     GROUP,
@@ -18,13 +21,18 @@ from vllm_hybrid_moe.layout import (
     SWIGLU,
     Activation,
     ActivationSpec,
+    ScaleType,
 )
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.plan import Plan
 
 # Two roundings to int8 (the input, and the neurons) cost about 0.7 % each, and gate and up
 # both carry the first. Any fault in the layout or the plan costs 10 % or more.
 ACTIVATION_ROUNDING = 0.02
+# The trellis cannot rotate its neurons. A block that one of them rules costs √(128 / 12) / 127,
+# which is 2.6 %, and the input's rounding adds to that.
+TRELLIS_ROUNDING = 0.03
 # The limits are low, so that they bite on inputs of unit size.
 ACTIVATION_SPECS = {
     "gpt-oss": ActivationSpec(limit=1.0, alpha=1.702, beta=1.0, biased=True),
@@ -44,6 +52,10 @@ WEIGHT_FORMATS = {
     "int4-128-fp16-zeros": Int4.of(128, torch.float16, zero_points=True),
     "paper": PAPER,
 }
+ROW_FORMATS = {"trellis": TRELLIS} | {
+    f"{name}-rows": in_rows(code) for name, code in WEIGHT_FORMATS.items() if code.keeps_codes
+}
+WEIGHT_FORMATS |= ROW_FORMATS
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -57,12 +69,16 @@ def quantise_layer(experts, shape, input_scale=None):
     return assemble_layer(shape, input_scale, quantised, [expert.biases for expert in experts])
 
 
-def assemble_layer(shape, input_scale, experts, biases, grid=None):
+def assemble_layer(shape, input_scale, experts, biases, grid=None, row_tables=None):
     planes = tuple(map(torch.cat, zip(*experts, strict=True)))
     rows = [encode_biases(row) for row in biases if row is not None]
     if len(rows) != shape.experts * shape.activation_spec.biased:
         raise ValueError("the experts' biases do not match the layer's mathematics")
-    return PackedLayer(shape, input_scale, planes, torch.stack(rows) if rows else None, grid)
+    biases, row_tables = (
+        torch.stack(rows) if rows else None,
+        row_tables or shape.format.row_tables(shape.hidden),
+    )
+    return PackedLayer(shape, input_scale, planes, biases, grid, row_tables)
 
 
 def generator(seed):
@@ -95,10 +111,27 @@ def random_layer(
         random = np.random.default_rng(seed)
         shape.bits[..., 0] = random.choice(BASE_BITS, (experts, 2))
         shape.bits[..., 1] = random.choice(RESIDUAL_BITS, (experts, 2))
-    input_scale = torch.randn(hidden, generator=generator(seed))
-    input_scale = input_scale.sign() * (0.7 + 0.3 * input_scale.abs())
     weights = random_experts(experts, hidden, intermediate, seed, activation_spec)
-    return quantise_layer(weights, shape, input_scale)
+    return quantise_layer(weights, shape, random_scale(hidden, seed))
+
+
+def random_scale(hidden, seed):
+    scale = torch.randn(hidden, generator=generator(seed))
+    return scale.sign() * (0.7 + 0.3 * scale.abs())
+
+
+def random_trellis_layer(
+    experts=4, hidden=256, intermediate=256, covered=None, seed=0, activation_spec=SWIGLU
+):
+    """With no `covered`, every expert and projection draws how many rows have the later planes."""
+    shape = LayerShape.uniform(experts, hidden, intermediate, TRELLIS, activation_spec)
+    drawn = np.random.default_rng(seed).integers(-2, GROUP // COVER_STEP + 3, shape.bits.shape)
+    shape.bits[:] = covered or np.sort(drawn * COVER_STEP).clip(0, GROUP)[..., ::-1]
+    scales = random_scale(hidden, seed), random_scale(hidden, seed + 1)
+    weights = random_experts(experts, hidden, intermediate, seed, activation_spec)
+    planes = [encode_plainly(*both, *scales) for both in zip(weights, shape.bits, strict=True)]
+    tables = RowTables(scales[1], torch.tensor([1.1]), torch.zeros(1))
+    return assemble_layer(shape, scales[0], planes, [e.biases for e in weights], row_tables=tables)
 
 
 def random_coded_expert(code, hidden, intermediate, seed=0, activation_spec=SWIGLU, group=None):
@@ -111,7 +144,7 @@ def random_coded_expert(code, hidden, intermediate, seed=0, activation_spec=SWIG
         size = columns if group < 0 else group
         spans = pad(matrix, (0, -columns % size)).view(rows, -(-columns // size), size)
         largest, zeros = spans.abs().amax(-1, keepdim=True), None
-        if code == MXFP4:
+        if code.scale_type == ScaleType.E8M0:
             exponents = largest.log2().floor() - 2
             nibbles = (spans[..., None] / exponents.exp2()[..., None] - E2M1).abs().argmin(-1)
             codes, scales, values = (
@@ -162,6 +195,8 @@ def random_coded_layer(
 ):
     if code == NESTED:
         return random_layer(experts, hidden, intermediate, None, seed, activation_spec)
+    if code == TRELLIS:
+        return random_trellis_layer(experts, hidden, intermediate, None, seed, activation_spec)
     shape = LayerShape.uniform(experts, hidden, intermediate, code, activation_spec)
     seeds = range(seed * experts, (seed + 1) * experts)
     if code == PAPER:
@@ -189,7 +224,37 @@ def random_plan(layer, tokens, top_k=2, seed=0, widths=True):
     critical = torch.rand(tokens, top_k, generator=random) < 0.5
     narrowest = 1 if widths else shape.blocks
     blocks = torch.randint(narrowest, shape.blocks + 1, (tokens, top_k), generator=random)
-    return Plan(experts.int(), gates / gates.sum(-1, keepdim=True), critical, blocks.int())
+    return Plan.unpriced(experts.int(), gates / gates.sum(-1, keepdim=True), critical, blocks.int())
+
+
+def with_prices(plan, seed=0):
+    """Most pairs become critical. Their prices run from reading nearly all to reading little."""
+    random = generator(seed + 4000)
+    prices = 10 ** (-3.5 * torch.rand(plan.gates.shape, generator=random) - 0.5)
+    is_priced = torch.rand(plan.gates.shape, generator=random) < 0.75
+    return plan._replace(critical=plan.critical | is_priced, prices=prices * is_priced)
+
+
+def without_ties(layer, x, plan):
+    """With no price for a token that has a row so near its bar that a kernel may differ on it."""
+    low, high = (
+        reference(x, plan._replace(prices=plan.prices * f), layer) for f in (0.9999, 1.0001)
+    )
+    return plan._replace(prices=plan.prices * (low == high).all(1, keepdim=True))
+
+
+def rounding_of(layer):
+    return TRELLIS_ROUNDING if layer.shape.format == TRELLIS else ACTIVATION_ROUNDING
+
+
+def exact_input(layer, tokens, seed=0):
+    """An x that the CPU rounds to itself, so that rounding tips no choice of a row."""
+    hidden = layer.shape.hidden
+    assert hidden % GROUP == 0
+    codes = (random_input(tokens, hidden, seed) * 40).round().clamp(-127, 127)
+    codes[:, ::32] = 127 * codes[:, ::32].sign().add(0.5).sign()
+    values = rotate_row(codes) if layer.shape.format == TRELLIS else codes
+    return values / 40 / layer.input_scale
 
 
 def relative_error(actual, expected):

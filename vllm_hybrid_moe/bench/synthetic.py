@@ -94,7 +94,7 @@ def plan_for(shape: LayerShape, experts: np.ndarray, share: float, step: int = 0
     critical = torch.from_numpy(np.diff(counts).reshape(experts.shape) > 0)
     gates = torch.full(experts.shape, 1 / experts.shape[1])
     blocks = torch.full(experts.shape, shape.blocks, dtype=torch.int32)
-    return Plan(torch.from_numpy(experts), gates, critical, blocks)
+    return Plan.unpriced(torch.from_numpy(experts), gates, critical, blocks)
 
 
 def bytes_read(shape: LayerShape, plan: Plan) -> int:

@@ -87,7 +87,7 @@ def ablate(
     for slot in torch.eye(chosen.shape[1], dtype=torch.int32):
         alone = slot.expand_as(chosen)
         precise, base, narrow = (
-            run(layer, x, Plan(chosen, gates, alone.bool() & critical, alone * width))
+            run(layer, x, Plan.unpriced(chosen, gates, alone.bool() & critical, alone * width))
             for critical, width in ((True, blocks), (False, blocks), (False, blocks - blocks // 2))
         )
         y += precise

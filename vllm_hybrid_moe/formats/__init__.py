@@ -1,9 +1,21 @@
 """The weight formats of a pack, one class each. Nothing else asks which format it has."""
 
 from vllm_hybrid_moe.formats.base import FORMATS, QuantFormat, named_recipes
+from vllm_hybrid_moe.formats.four_bit_rows import in_rows
 from vllm_hybrid_moe.formats.int4 import Int4
 from vllm_hybrid_moe.formats.mxfp4 import MXFP4
 from vllm_hybrid_moe.formats.nested import NESTED
 from vllm_hybrid_moe.formats.paper import PAPER
+from vllm_hybrid_moe.formats.trellis import TRELLIS
 
-__all__ = ["FORMATS", "MXFP4", "NESTED", "PAPER", "Int4", "QuantFormat", "named_recipes"]
+__all__ = [
+    "FORMATS",
+    "MXFP4",
+    "NESTED",
+    "PAPER",
+    "TRELLIS",
+    "Int4",
+    "QuantFormat",
+    "in_rows",
+    "named_recipes",
+]

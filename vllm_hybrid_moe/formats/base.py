@@ -10,7 +10,13 @@ from torch import Tensor
 
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.layout import GROUP, CpuDescriptor, FormatKind, GpuDescriptor, ScaleType
+from vllm_hybrid_moe.layout import (
+    GROUP,
+    CpuDescriptor,
+    FormatKind,
+    GpuDescriptor,
+    ScaleType,
+)
 
 # By number. A subclass that states one enters itself.
 FORMATS: dict[int, type["QuantFormat"]] = {}
@@ -26,6 +32,20 @@ class StoredMatrix(NamedTuple):
     base: Tensor
     residual: Tensor | None  # None to decode the base alone
     scales: Tensor
+    # For the formats with a row for each neuron.
+    hidden: int  # padded
+    blocks: int
+    depth: int  # the most planes to read
+    base_gain: float
+
+
+class RowTables(NamedTuple):
+    """What a layer with a row for each neuron stores beside its planes, in float32."""
+
+    output_scale: Tensor  # [hidden]: down is stored for y / output_scale
+    base_gain: Tensor  # [1]: undoes the shrinkage of a gate/up row that is read at depth 1
+    # [1]: of a typical neuron, as moe/selection.py reckons it. 0 if there was no calibration.
+    energy: Tensor
 
 
 @dataclass(frozen=True)
@@ -45,6 +65,8 @@ class QuantFormat(ABC):
     bits: ClassVar[tuple]
     # Whether `encode` takes a 4-bit checkpoint's own codes, and not floats.
     keeps_codes: ClassVar[bool] = False
+    # Whether it has a row for each neuron, so that a pair may have a price.
+    by_neuron: ClassVar[bool] = False
     # Whether the residual can be read without the base, as Work.FINISH does.
     splits: ClassVar[bool] = True
     # For each projection, whether the residual is a precise copy that needs no base.
@@ -72,6 +94,9 @@ class QuantFormat(ABC):
         """In the scales plane, for one group of one row."""
         return GROUP // self.span * (self.scale_type.nbytes + self.zero_points)
 
+    def row_scale_bytes(self, groups: int) -> int:
+        return groups * self.scale_bytes
+
     def code_bytes(self, bits: np.ndarray) -> np.ndarray:
         """For one group of one row. Both arrays are [expert, projection, base or residual]."""
         return bits.astype(np.int64) * GROUP // 8
@@ -87,8 +112,16 @@ class QuantFormat(ABC):
     def codebook(self) -> Tensor | None:
         return None
 
+    def row_tables(self, hidden: int) -> RowTables | None:
+        """Where there is no calibration."""
+        return None
+
     def require_encoder(self) -> None:  # noqa: B027
         """Raises if `encode` needs a library that is missing."""
+
+    def arrange(self, expert: Expert, bits: np.ndarray) -> Expert:
+        """The same function, with its neurons in the order in which to encode them."""
+        return expert
 
     @abstractmethod
     def encode(

@@ -12,23 +12,32 @@ from torch.nn.functional import gelu, linear, relu, silu
 from vllm_hybrid_moe.layout import GROUP, Activation, ActivationSpec
 
 
-def activate(gate: Tensor, up: Tensor, activation_spec: ActivationSpec) -> Tensor:
-    """The neurons, from both projections with their biases. If ungated, `gate` is not read."""
-    values = gate if activation_spec.gated else up
-    if (limit := activation_spec.limit) < inf:
-        values, up = values.clamp(max=limit), up.clamp(-limit, limit)
+def activation(values: Tensor, activation_spec: ActivationSpec) -> Tensor:
+    values = values.clamp(max=activation_spec.limit) if activation_spec.limit < inf else values
     match activation_spec.activation:
         case Activation.SILU if activation_spec.alpha == 1:
-            values = silu(values)
+            return silu(values)
         case Activation.SILU:
-            values = values * torch.sigmoid(activation_spec.alpha * values)
+            return values * torch.sigmoid(activation_spec.alpha * values)
         case Activation.GELU:
-            values = gelu(values)
+            return gelu(values)
         case Activation.GELU_TANH:
-            values = gelu(values, approximate="tanh")
+            return gelu(values, approximate="tanh")
         case Activation.RELU2:
-            values = relu(values).square()
-    return values * (up + activation_spec.beta) if activation_spec.gated else values
+            return relu(values).square()
+
+
+def multiplier(up: Tensor, activation_spec: ActivationSpec) -> Tensor:
+    """What a gated neuron's activation is multiplied by."""
+    limit = activation_spec.limit
+    return (up.clamp(-limit, limit) if limit < inf else up) + activation_spec.beta
+
+
+def activate(gate: Tensor, up: Tensor, activation_spec: ActivationSpec) -> Tensor:
+    """The neurons, from both projections with their biases. If ungated, `gate` is not read."""
+    if not activation_spec.gated:
+        return activation(up, activation_spec)
+    return activation(gate, activation_spec) * multiplier(up, activation_spec)
 
 
 class Biases(NamedTuple):

@@ -28,7 +28,7 @@ LARGEST_SCALE = 2.0**12
 class FourBit(QuantFormat):
     """The base is the top three bits of codes that are in rising order."""
 
-    bits = (3, 1)
+    bits: ClassVar[tuple] = (3, 1)
     keeps_codes = True
     slowdown = (1.3, 1.15)
     # The code of 0, where no zero point is stored.
@@ -48,12 +48,12 @@ class FourBit(QuantFormat):
         self, expert: Expert, bits: np.ndarray, input_scale: Tensor, importance: Importance | None
     ) -> ExpertPlanes:
         blocks = groups_in(len(expert.up.codes))
-        inputs = [self._padded(matrix) for matrix in (expert.gate, expert.up) if len(matrix.codes)]
+        inputs = [self.padded(matrix) for matrix in (expert.gate, expert.up) if len(matrix.codes)]
         gate_up = [gate_up_by_block(torch.cat(part), blocks) for part in zip(*inputs, strict=True)]
-        down = [down_by_block(part, blocks) for part in self._padded(expert.down)]
+        down = [down_by_block(part, blocks) for part in self.padded(expert.down)]
         return join_parts(self._tiles(*gate_up), self._tiles(*down), blocks)
 
-    def _padded(self, matrix: CodedMatrix) -> tuple[Tensor, Tensor, Tensor]:
+    def padded(self, matrix: CodedMatrix) -> tuple[Tensor, Tensor, Tensor]:
         """Codes, and a scale and a zero point for each span, in whole groups."""
         codes, scales, zeros, group = matrix
         rows, columns = codes.shape

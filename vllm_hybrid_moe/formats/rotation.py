@@ -1,5 +1,6 @@
 """The block Hadamard rotation that makes every group of weights and activations bell-shaped."""
 
+import math
 from functools import cache
 
 import torch
@@ -21,8 +22,23 @@ def hadamard(device: torch.device) -> Tensor:
 
 def rotate(values: Tensor) -> Tensor:
     """Pad the last dimension to whole groups and rotate each. Rotating twice undoes it."""
-    padded = pad(values.float(), (0, -values.shape[-1] % GROUP))
+    missing = -values.shape[-1] % GROUP
+    padded = pad(values.float(), (0, missing)) if missing else values.float()
     return (padded.unflatten(-1, (-1, GROUP)) @ hadamard(values.device)).flatten(-2)
+
+
+@cache
+def hartley(size: int, device: torch.device) -> Tensor:
+    """A matrix of any order that mixes evenly, and is its own inverse."""
+    steps = torch.arange(size, dtype=torch.float64, device="cpu")
+    angles = steps.outer(steps) * (math.tau / size)
+    return ((angles.cos() + angles.sin()) * size**-0.5).to(device, torch.float32)
+
+
+def rotate_row(values: Tensor) -> Tensor:
+    """As `rotate`, and then across the groups too, so that one scale suits a whole row."""
+    groups = rotate(values).unflatten(-1, (-1, GROUP))
+    return (hartley(groups.shape[-2], values.device) @ groups).flatten(-2)
 
 
 def random_signs(size: int) -> Tensor:

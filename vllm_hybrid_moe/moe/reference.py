@@ -7,7 +7,8 @@ from torch import Tensor
 
 from vllm_hybrid_moe.formats.expert import Expert
 from vllm_hybrid_moe.layout import GROUP
-from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.moe.selection import run_selectively
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.plan import Plan
 
 
@@ -31,5 +32,11 @@ def reference(x: Tensor, plan: Plan, layer: Weights) -> Tensor:
             weights = layer.dequantise(expert, precise)
             widths = plan.blocks[pairs] * GROUP
             outputs = weights.run(x[tokens], plan.gates[pairs], layer.shape.activation_spec, widths)
+            if precise and (is_priced := (prices := plan.prices[pairs]) > 0).any():
+                assert isinstance(layer, PackedLayer)
+                given = (
+                    values[is_priced] for values in (x[tokens], plan.gates[pairs], widths, prices)
+                )
+                outputs[is_priced] = run_selectively(layer, expert, *given).y
             y.index_add_(0, tokens, outputs)
     return y

@@ -51,6 +51,8 @@ class UnitTotals(NamedTuple):
     # By the device, once the units before this one had answered. A GPU's own waits are not seen.
     waited_ns: int
     restarts: int
+    # Of the planes of critical pairs: what their prices spared them.
+    unread_bytes: int
 
 
 class Channel(_NativeChannel):
@@ -64,6 +66,7 @@ class Channel(_NativeChannel):
     experts: np.ndarray
     gates: np.ndarray
     blocks: np.ndarray
+    prices: np.ndarray
     work: np.ndarray
     partial: np.ndarray
     y: np.ndarray
@@ -80,6 +83,7 @@ class Channel(_NativeChannel):
                 ("experts", np.int32, pairs),
                 ("gates", np.float32, pairs),
                 ("blocks", np.int32, pairs),
+                ("prices", np.float32, pairs),
                 ("work", np.uint8, pairs),
             ]
         )
@@ -100,7 +104,7 @@ class Channel(_NativeChannel):
 
     def inputs(self, tokens: int) -> list[np.ndarray]:
         """What the device fills for a round, other than partials."""
-        buffers = self.x, self.experts, self.gates, self.blocks, self.work
+        buffers = self.x, self.experts, self.gates, self.blocks, self.prices, self.work
         return [buffer[:tokens] for buffer in buffers]
 
     def collect(self, tokens: int) -> np.ndarray:
@@ -118,6 +122,9 @@ class Channel(_NativeChannel):
     def report_progress(self, mailbox: int) -> None:
         self._boxes["progress"][mailbox : mailbox + 1] += 1
 
+    def report_unread(self, mailbox: int, size: int) -> None:
+        self._boxes["unread_bytes"][mailbox : mailbox + 1] += size
+
     def is_asked(self, mailbox: int) -> bool:
         return bool(self._boxes["request"][mailbox])
 
@@ -127,6 +134,9 @@ class Channel(_NativeChannel):
 
     def totals(self) -> list[UnitTotals]:
         return [UnitTotals(*(int(box[n]) for n in UnitTotals._fields)) for box in self._boxes]
+
+    def unread_bytes(self) -> int:
+        return int(self._boxes["unread_bytes"].sum())
 
     def recent_rounds(self, mailbox: int, since: int = 0) -> np.ndarray:
         """Those from number `since` on that are still kept. See RoundTimes in cpu_ext/channel.h."""

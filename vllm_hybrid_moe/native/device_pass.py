@@ -10,7 +10,7 @@ from vllm_hybrid_moe.native.tables import LayerTable, native_layer
 
 
 class DevicePass:
-    """`pairs` is contiguous experts, gates, blocks and work. A table holds true addresses."""
+    """`pairs` is contiguous experts, gates, blocks, prices and work. Tables hold addresses."""
 
     def __init__(self, max_num_tokens: int, top_k: int, groups: int, max_blocks: int) -> None:
         shape = cpu_ext.PassShape(
@@ -38,5 +38,7 @@ class DevicePass:
 
 
 def _round(pairs: tuple[Tensor, ...], **buffers: Tensor) -> Any:
-    experts, gates, blocks, work = pairs
-    return cpu_ext.Round(experts=experts, gates=gates, blocks=blocks, work=work, **buffers)
+    experts, gates, blocks, prices, work = pairs
+    return cpu_ext.Round(
+        experts=experts, gates=gates, blocks=blocks, prices=prices, work=work, **buffers
+    )

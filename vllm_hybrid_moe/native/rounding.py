@@ -1,11 +1,11 @@
-"""The two native quantisers, to the nearest and with error feedback: cpu_ext/grid.h."""
+"""The native quantisers: cpu_ext/grid.h and cpu_ext/trellis.h."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import GROUP, TILE_ROWS
+from vllm_hybrid_moe.layout import CHUNK, GROUP, TILE_ROWS
 from vllm_hybrid_moe.native.library import cpu_ext
 
 
@@ -31,6 +31,16 @@ def round_groups(
     ):
         raise HybridMoEError("a weight is NaN, infinite or absurdly large")
     return codes, scales
+
+
+def search_trellis(values: Tensor, levels: Tensor, caution: Tensor) -> Tensor:
+    """uint8 [plane, rows, columns / 4], for `levels` [plane, 16]. `values` become the error."""
+    rows, columns = values.shape
+    if columns % CHUNK or values.dtype != torch.float32 or len(caution) < len(levels):
+        raise ValueError(f"cannot round {values.dtype} {rows, columns} in {len(levels)} planes")
+    words = torch.empty(len(levels), rows, columns // 4, dtype=torch.uint8, device="cpu")
+    cpu_ext.search_trellis(values, values.numel() // CHUNK, len(levels), levels, caution, words)
+    return words
 
 
 def round_with_feedback(

@@ -23,6 +23,10 @@ class LayerTable(NamedTuple):
     codebook: np.ndarray | None
     # int64 [plane, expert], for whoever moves blocks about. The pass does not read it.
     block_bytes: np.ndarray = np.empty((3, 0), np.int64)
+    # As in RowTables, and padded.
+    output_scale: np.ndarray | None = None
+    base_gain: float = 1
+    energy: float = 0
 
 
 def native_layer(table: LayerTable, origin: int = 0, places: np.ndarray | None = None) -> Any:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_hybrid_moe.formats import NESTED
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.layout import SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 
@@ -16,7 +17,16 @@ FORMAT_VERSION = 1
 # Tensors start on a page, as direct I/O and pinning need.
 ALIGNMENT = 4096
 # A layer's tensors other than its planes, in the order in which its seal covers them.
-TABLES = ("bits", "input_scale", "checksums", "mathematics", "code", "biases", "codebook")
+TABLES: tuple[str, ...] = (
+    "bits",
+    "input_scale",
+    "checksums",
+    "mathematics",
+    "code",
+    "biases",
+    "codebook",
+)
+TABLES += RowTables._fields
 
 
 class Origin(NamedTuple):
@@ -61,6 +71,9 @@ def layer_tensors(shape: LayerShape) -> dict[str | Plane, tuple[tuple[int, ...],
         tensors["biases"] = (shape.experts, shape.bias_floats), np.dtype(np.float32)
     if shape.format.codebook_shape:
         tensors["codebook"] = shape.format.codebook_shape, np.dtype(np.int8)
+    if shape.format.by_neuron:
+        for name, size in zip(RowTables._fields, (shape.hidden, 1, 1), strict=True):
+            tensors[name] = (size,), np.dtype(np.float32)
     for plane in Plane:
         tensors[plane] = (int(shape.offsets[plane, -1]),), np.dtype(np.int8)
     return tensors

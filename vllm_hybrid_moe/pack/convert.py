@@ -93,7 +93,7 @@ def convert(
         if format.keeps_codes:
             weights, guide = checkpoint.expert_codes(layer, expert), None
         else:
-            weights = checkpoint.expert(layer, expert)
+            weights = format.arrange(checkpoint.expert(layer, expert), shape.bits[expert])
             guide = importance(layer, expert, weights) if importance else None
         try:
             if weights.biases and not all(bias.isfinite().all() for bias in weights.biases):
@@ -119,4 +119,6 @@ def convert(
                     left[layer] -= 1
                     bar.update()
                 if not left[layer]:
-                    writer.finish_layer(layer, input_scale, codebook)
+                    writer.finish_layer(
+                        layer, input_scale, codebook, format.row_tables(shape.hidden)
+                    )

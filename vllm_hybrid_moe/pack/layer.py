@@ -4,15 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
 from vllm_hybrid_moe.formats import NESTED, QuantFormat
-from vllm_hybrid_moe.formats.base import StoredMatrix
+from vllm_hybrid_moe.formats.base import RowTables, StoredMatrix
 from vllm_hybrid_moe.formats.expert import Biases, Expert
-from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, SWIGLU, ActivationSpec, groups_in
+from vllm_hybrid_moe.layout import (
+    DOWN,
+    GATE_UP,
+    GROUP,
+    MAX_DEPTH,
+    SWIGLU,
+    ActivationSpec,
+    groups_in,
+)
 from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
 
 
@@ -26,7 +34,7 @@ class Plane(IntEnum):
 class LayerShape:
     hidden: int
     intermediate: int
-    # uint8 [expert, GATE_UP or DOWN, Plane.BASE or Plane.RESIDUAL]
+    # uint8 [expert, GATE_UP or DOWN, Plane.BASE or Plane.RESIDUAL]; but see formats/rows.py.
     bits: np.ndarray
     activation_spec: ActivationSpec = SWIGLU
     format: QuantFormat = NESTED
@@ -64,15 +72,10 @@ class LayerShape:
     @cached_property
     def part_bytes(self) -> np.ndarray:
         """int64 [plane, expert, projection]: a block holds its gate/up part, then its down part."""
-        matrices = np.array([self.activation_spec.input_matrices, 1], np.int64)
-        return self.group_bytes * matrices * self.padded_hidden
-
-    @cached_property
-    def group_bytes(self) -> np.ndarray:
-        """int64 [plane, expert, projection], for one group of one row."""
-        sizes = np.full((len(Plane), self.experts, 2), self.format.scale_bytes, np.int64)
-        sizes[: Plane.SCALES] = self.format.code_bytes(self.bits).transpose(2, 0, 1)
-        return sizes
+        groups = groups_in(self.hidden)
+        rows = np.full((len(Plane), self.experts, 2), self.format.row_scale_bytes(groups), np.int64)
+        rows[: Plane.SCALES] = groups * self.format.code_bytes(self.bits).transpose(2, 0, 1)
+        return rows * np.array([self.activation_spec.input_matrices, 1]) * GROUP
 
     @cached_property
     def block_bytes(self) -> np.ndarray:
@@ -106,6 +109,18 @@ def bits_for_each_weight(shapes: Sequence[LayerShape], *planes: Plane) -> float:
     return 8 * size / sum(shape.experts * shape.expert_weights for shape in shapes)
 
 
+def padded(scale: Tensor) -> np.ndarray:
+    return np.pad(scale.numpy(), (0, -len(scale) % GROUP))
+
+
+def row_fields(tables: RowTables | None) -> dict[str, Any]:
+    """Those of a LayerTable."""
+    if tables is None:
+        return {}
+    gain, energy = tables.base_gain.item(), tables.energy.item()
+    return {"output_scale": padded(tables.output_scale), "base_gain": gain, "energy": energy}
+
+
 @dataclass(frozen=True, eq=False)
 class PackedLayer:
     shape: LayerShape
@@ -117,6 +132,7 @@ class PackedLayer:
     biases: Tensor | None = None
     # If the format has one.
     codebook: Tensor | None = None
+    row_tables: RowTables | None = None
 
     def expert_bytes(self, plane: Plane, expert: int) -> Tensor:
         start, end = self.shape.offsets[plane, expert : expert + 2]
@@ -129,20 +145,22 @@ class PackedLayer:
         starts = np.array([plane.data_ptr() - origin for plane in self.planes])
         experts["planes"] = shape.offsets[:, :-1].T + starts
         experts["bits"] = shape.bits
-        input_scale = np.pad(self.input_scale.numpy(), (0, shape.padded_hidden - shape.hidden))
         biases, codebook = (None if t is None else t.numpy() for t in (self.biases, self.codebook))
         return LayerTable(
             experts,
-            input_scale,
+            padded(self.input_scale),
             blocks=shape.blocks,
             block_bytes=shape.block_bytes,
             activation_spec=shape.activation_spec,
             format=shape.format.cpu,
             biases=biases,
             codebook=codebook,
+            **row_fields(self.row_tables),
         )
 
-    def stored(self, expert: int, projection: int, precise: bool) -> StoredMatrix:
+    def stored(
+        self, expert: int, projection: int, precise: bool, depth: int = MAX_DEPTH
+    ) -> StoredMatrix:
         """Gate/up is [rows of every block, hidden], and down [blocks * hidden, GROUP]."""
         shape = self.shape
 
@@ -162,22 +180,29 @@ class PackedLayer:
             base=part(Plane.BASE),
             residual=part(Plane.RESIDUAL) if precise else None,
             scales=part(Plane.SCALES),
+            hidden=shape.padded_hidden,
+            blocks=shape.blocks,
+            depth=depth,
+            base_gain=self.row_tables.base_gain.item() if self.row_tables else 1,
         )
 
-    def dequantise(self, expert: int, precise: bool) -> Expert:
-        """W^Q, or W^Q + W^R if `precise`, with the padding undone."""
+    def dequantise(self, expert: int, precise: bool, depth: int = MAX_DEPTH) -> Expert:
+        """W^Q, or W^Q + W^R if `precise`, with the padding undone. `depth` limits rows' planes."""
         shape = self.shape
-        gate_up = shape.format.decode(self.stored(expert, GATE_UP, precise))
-        down = shape.format.decode(self.stored(expert, DOWN, precise))
-        gate, up = self._gate_and_up(gate_up[:, : shape.hidden] * self.input_scale)
+        gate_up, down = (
+            shape.format.decode(self.stored(expert, n, precise, depth)) for n in (GATE_UP, DOWN)
+        )
         down = down.view(shape.blocks, -1, GROUP).transpose(0, 1).flatten(1)
         down = down[: shape.hidden, : shape.intermediate]
+        if self.row_tables:
+            down = down * self.row_tables.output_scale[:, None]
+        gate, up = self.gate_and_up(gate_up[:, : shape.hidden] * self.input_scale)
         if self.biases is None:
             return Expert(gate, up, down)
         neurons, outputs = self.biases[expert].tensor_split([-shape.padded_hidden])
-        return Expert(gate, up, down, Biases(*self._gate_and_up(neurons), outputs[: shape.hidden]))
+        return Expert(gate, up, down, Biases(*self.gate_and_up(neurons), outputs[: shape.hidden]))
 
-    def _gate_and_up(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def gate_and_up(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         shape = self.shape
         matrices = rows.unflatten(0, (shape.blocks, -1, GROUP)).transpose(0, 1).flatten(1, 2)
         gate_rows = shape.intermediate if shape.activation_spec.gated else 0

@@ -19,6 +19,7 @@ from vllm_hybrid_moe.checkpoint.files import Files
 from vllm_hybrid_moe.checkpoint.gguf_header import Header, read_header
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import FORMATS, NESTED
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.native.memory import map_file
@@ -152,11 +153,18 @@ class Pack:
                 torch.from_numpy(parts[container.part_name(plane)].view(np.uint8))
                 for plane in Plane
             )
-        extras = (
-            torch.from_numpy(tables[n]) if n in tables else None for n in ("biases", "codebook")
+        tensors = {name: torch.from_numpy(table) for name, table in tables.items()}
+        rows = (
+            RowTables(*(tensors[n] for n in RowTables._fields)) if shape.format.by_neuron else None
         )
-        input_scale = torch.from_numpy(tables["input_scale"])
-        self.layers[index] = PackedLayer(shape, input_scale, planes, *extras)
+        self.layers[index] = PackedLayer(
+            shape,
+            tensors["input_scale"],
+            planes,
+            tensors.get("biases"),
+            tensors.get("codebook"),
+            rows,
+        )
 
     @property
     def nbytes(self) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes, encode_biases
 from vllm_hybrid_moe.formats.expert import Biases
 from vllm_hybrid_moe.pack import container
@@ -159,13 +160,22 @@ class PackWriter:
             )
         self._checksums[layer][expert] = container.checksum(arrays)
 
-    def finish_layer(self, layer: int, input_scale: Tensor, codebook: Tensor | None = None) -> None:
+    def finish_layer(
+        self,
+        layer: int,
+        input_scale: Tensor,
+        codebook: Tensor | None = None,
+        row_tables: RowTables | None = None,
+    ) -> None:
         shape, checksums = self._shapes[layer], self._checksums[layer]
-        if (codebook is None) != (shape.format.codebook_shape is None):
-            raise ValueError(f"the codebook of layer {layer} does not match its format")
+        given = codebook is not None, row_tables is not None
+        if given != (shape.format.codebook_shape is not None, shape.format.by_neuron):
+            raise ValueError(f"the codebook or row tables of layer {layer} do not match its format")
         for name, table in container.shape_tables(shape).items():
             self._write(layer, name, table)
-        self._write(layer, "input_scale", input_scale.float().cpu().numpy())
+        floats = {"input_scale": input_scale} | (row_tables._asdict() if row_tables else {})
+        for name, values in floats.items():
+            self._write(layer, name, values.float().cpu().numpy())
         if codebook is not None:
             self._write(layer, "codebook", codebook.numpy())
         with self._explaining_errors():
@@ -182,7 +192,7 @@ def write_pack(path: Path, origin: Origin, layers: Mapping[int, PackedLayer]) ->
                 planes = tuple(layer.expert_bytes(plane, expert) for plane in Plane)
                 biases = None if layer.biases is None else layer.biases[expert]
                 writer.write_expert(index, expert, planes, biases)
-            writer.finish_layer(index, layer.input_scale, layer.codebook)
+            writer.finish_layer(index, layer.input_scale, layer.codebook, layer.row_tables)
 
 
 def relabel(path: Path, identity: str) -> None:

@@ -57,7 +57,7 @@ class Pool:
         rows, *pairs = map(torch.from_numpy, self.channel.inputs(len(x)))
         rows[:, : x.shape[1]].copy_(x)
         for buffer, values in zip(
-            pairs, (plan.experts, plan.gates, plan.blocks, work), strict=True
+            pairs, (plan.experts, plan.gates, plan.blocks, plan.prices, work), strict=True
         ):
             buffer.copy_(values)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag, Work
+
+# Keeps a price finite.
+LEAST_STRENGTH = 1e-12
 
 
 class Plan(NamedTuple):
@@ -19,6 +22,13 @@ class Plan(NamedTuple):
     gates: Tensor  # float32: the weight of the expert's output
     critical: Tensor  # bool: base plus residual, or the base alone
     blocks: Tensor  # int32: the prefix of neuron blocks to run; 0 for a pair that is skipped
+    # float32: what a critical pair asks of a row before it reads a plane (moe/selection.py).
+    # At 0 it reads them all, and only formats with a row for each neuron take any other.
+    prices: Tensor
+
+    @classmethod
+    def unpriced(cls, experts: Tensor, gates: Tensor, critical: Tensor, blocks: Tensor) -> Self:
+        return cls(experts, gates, critical, blocks, torch.zeros_like(gates, dtype=torch.float32))
 
     def pool_work(self) -> Tensor:
         """The uint8 Work of each pair when no base is on a device."""
@@ -43,6 +53,9 @@ class Rule:
     width_weights: tuple[float, ...] = ()
     # uint8 [is the weaker of its couple, expert, partner]: how many halves of its width are cut.
     tiers: bytes = field(default=b"", repr=False)
+    # Of a decoding token's critical pair whose weighted share is 1 / top_k. Others' go inversely
+    # with the square of theirs.
+    price: float = 0.0
 
     def require_fit(self, experts: int, blocks: int) -> None:
         """Kernels index these tables unchecked."""
@@ -114,4 +127,8 @@ def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks:
     if rule.tiers:
         halves = 2 - _halves_cut(rule.tiers, experts, order, rank).int() * ~first
         width = width.minimum((blocks * halves + 1) // 2)
-    return Plan(experts.int(), gates.float(), critical, width * (~padding & (experts >= 0)))
+    strength = _weighted(share, rule.precision_weights, experts) * experts.shape[1]
+    prices = rule.price / strength.square().clamp(min=LEAST_STRENGTH)
+    prices = prices.where(critical & decode & ~first, 0) if rule.price else torch.zeros_like(share)
+    width *= ~padding & (experts >= 0)
+    return Plan(experts.int(), gates.float(), critical, width, prices)

@@ -62,7 +62,7 @@ def measure_pool(pool: Pool, index: int, layout: SlotLayout, link_byte: float) -
         # In turn, so that the CPU's cache holds none of them.
         experts = np.fromiter(turns, int, top_k) % shape.experts
         fields = experts, np.ones(top_k), np.ones(top_k, bool), np.full(top_k, blocks)
-        plan = Plan(*(torch.from_numpy(field).expand(tokens, -1) for field in fields))
+        plan = Plan.unpriced(*(torch.from_numpy(field).expand(tokens, -1) for field in fields))
         pool.run(index, x[:tokens], plan)
         return experts
 

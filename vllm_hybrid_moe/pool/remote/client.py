@@ -23,13 +23,15 @@ class Client:
     def close(self) -> None:
         self._connection.socket.close()
 
-    def ask(self, message: Message, *arrays: np.ndarray, answer: np.ndarray | None = None) -> None:
+    def ask(self, message: Message, *arrays: np.ndarray, answer: np.ndarray | None = None) -> int:
+        """Returns the first number of the reply."""
         self._serial = (self._serial + 1) % 2**32
         self._connection.send(wire.encode(message._replace(serial=self._serial), *arrays))
         try:
             while (reply := self._reply()).kind == Kind.WORKING:
                 self._on_progress()
             wire.fill([] if answer is None else [answer], reply.body)
+            return reply.place
         except MalformedError as error:
             raise HybridMoEError(
                 f"The unit at {self._connection.endpoint} could not go on: {error}"

@@ -52,8 +52,10 @@ class Relay:
 
     def _pass_on(self, request: int) -> None:
         if not request:
-            return self._client.ask(Message(Kind.PING))
+            self._client.ask(Message(Kind.PING))
+            return
         (layer, tokens), channel = divmod(request, 1 << TOKEN_BITS), self._channel
         message, y = Message(Kind.ROUND, 0, layer, tokens), channel.y[self._mailbox, :tokens]
-        self._client.ask(message, *wire.round_body(channel, tokens), answer=y)
+        unread = self._client.ask(message, *wire.round_body(channel, tokens), answer=y)
+        channel.report_unread(self._mailbox, unread)
         channel.answer(self._mailbox)

@@ -141,9 +141,12 @@ class UnitServer:
             except MalformedError as error:
                 self._refuse(peer, message.serial, error)
                 continue
-            self._asker = peer, message.serial
+            self._asker, before = (peer, message.serial), channel.unread_bytes()
             channel.post(message.place, message.tokens)
-            self._reply(peer, Message(Kind.DONE, message.serial), channel.collect(message.tokens))
+            y = channel.collect(message.tokens)
+            self._reply(
+                peer, Message(Kind.DONE, message.serial, channel.unread_bytes() - before), y
+            )
 
     def _beat(self) -> None:
         """Tells a long round from a hung one. The other thread is off the socket meanwhile."""

@@ -19,7 +19,7 @@ class Kind(IntEnum):
     WEIGHTS = 1  # the bytes sent before, 0; the next piece of the unit's shard
     ROUND = 2  # layer, tokens; x and the plan
     PING = 3
-    DONE = 4  # 0, 0; y if it answers a round
+    DONE = 4  # if it answers a round: its unread bytes, 0; y
     WORKING = 5
     REFUSED = 6  # 0, 0; the reason
 
@@ -50,7 +50,7 @@ def decode(frame: memoryview) -> Message:
 
 
 def largest_message(shape: ChannelShape) -> int:
-    token_bytes = 4 * shape.groups * GROUP + 13 * shape.top_k
+    token_bytes = 4 * shape.groups * GROUP + 17 * shape.top_k
     return HEADER.size + max(PIECE_BYTES, shape.max_num_tokens * token_bytes)
 
 
@@ -76,7 +76,7 @@ def load_round(channel: Channel, message: Message, sizes: Mapping[int, tuple[int
         raise MalformedError(f"this unit cannot run {tokens} tokens of layer {layer}")
     arrays = channel.inputs(tokens)
     fill(arrays, message.body)
-    _, experts, _, blocks, work = arrays
+    _, experts, _, blocks, _, work = arrays
     expert_count, block_count = sizes[layer]
     is_outside = (experts.view(np.uint32) >= expert_count) | (blocks.view(np.uint32) > block_count)
     if work.max() > Work.FULL or work[is_outside].any():

@@ -1,0 +1,224 @@
+// The weighted sum of down rows. Included inside a target stretch, after vector_rows.h.
+//
+// The bytes of four rows are interleaved, so that one dot adds four neurons to each of its columns.
+
+using Doubles = double __attribute__((vector_size(2 * kVectorBytes)));
+
+HM_INLINE Ints wide_dot(Ints sums, Words w, Words x) {
+  return kHasNarrowSums ? sums + widen(dot(Ints{}, w, x)) : dot(sums, w, x);
+}
+
+// A row may end in the middle of the widest vectors.
+HM_INLINE Words load_columns(const uint8_t* address, bool is_half) {
+  if (kVectorBytes <= kGroupBytes || !is_half) return load<Words>(address);
+  const uint8_t* pieces[] = {address, address + 16, address, address + 16};
+  return load_pieces(pieces, 0);
+}
+
+// One vector of each of four rows.
+template <class Code>
+struct Quad {
+  const Code& code;
+  Words words[4][Code::kDepth];
+
+  HM_INLINE Quad(const Code& code, const RowReading& reading, const uint8_t* rows, int row_bytes,
+                 int at)
+      : code(code) {
+    HM_UNROLL for (int i = 0; i < 4; ++i) {
+      HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) words[i][d] =
+          load_columns(reading.planes[d] + rows[i] * row_bytes + at, at + kVectorBytes > row_bytes);
+    }
+  }
+
+  // Level i is of stream 2 * i + parity.
+  HM_INLINE void open(int parity, Words (&levels)[8]) const {
+    HM_UNROLL for (int table = 0; table < Code::kTables; ++table) {
+      Words n[4];
+      HM_UNROLL for (int i = 0; i < 4; ++i) n[i] = Code::nibbles(words[i], table, parity);
+      add<0>(n, table, levels), add<1>(n, table, levels + 4);
+    }
+  }
+
+ private:
+  template <int kHalf>
+  HM_INLINE void add(const Words (&n)[4], int table, Words* levels) const {
+    const Words a = shuffle<uint8_t, Zip<1, kHalf>>(n[0], n[1]);
+    const Words b = shuffle<uint8_t, Zip<1, kHalf>>(n[2], n[3]);
+    code.add_levels(shuffle<uint16_t, Zip<2, 0>>(a, b), table, levels[0], levels[1]);
+    code.add_levels(shuffle<uint16_t, Zip<2, 1>>(a, b), table, levels[2], levels[3]);
+  }
+};
+
+// `total` plus what a span's sums stand for, at this place among them.
+template <bool kScaled>
+HM_INLINE Floats add_span(Floats total, Ints sums, const RowSum& p, const RowSum::Token& token,
+                          int span, int place) {
+  const Floats values = __builtin_convertvector(sums, Floats);
+  const float scale = token.scales[span], offset = token.offsets[span];
+  if (!kScaled) return (values - offset) * scale;
+  place += span * kStreams * stream_length(p.groups);
+  const Floats centre = p.middles ? load<Floats>(p.middles + place) * offset : Floats{} + offset;
+  return total + (values - centre) * (load<Floats>(p.scales + place) * scale);
+}
+
+HM_INLINE void add_exactly(double* sums, Floats values) {
+  store(sums, load<Doubles>(sums) + __builtin_convertvector(values, Doubles));
+}
+
+// One token: rows are read from end to end, and its sums stay in L1.
+template <class Code>
+struct AddLoneRun {
+  static void run(const RowSum& p, const RowSum::Run& run) {
+    const RowReading reading = run.reading;
+    const Code code(reading);
+    const int row_bytes = p.groups * kGroupBytes;
+    Prefetcher soon = *p.soon;
+    for (int first = run.first; first < run.end; first += 4) {
+      const Words x = Words{} + load<uint32_t>(p.tokens[0].codes + first);
+      const auto rows = load<std::array<uint8_t, 4>>(p.rows + first);
+      Ints* sums = static_cast<Ints*>(p.scratch);
+      for (int at = 0; at < row_bytes; at += kVectorBytes, sums += kStreams) {
+        const Quad<Code> quad(code, reading, rows.data(), row_bytes, at);
+        HM_UNROLL for (int parity = 0; parity < 2; ++parity) {
+          HM_UNROLL for (int n = 0; n < (kPieces + parity) / 2 * Code::kDepth; ++n) soon.line();
+          Words levels[8];
+          quad.open(parity, levels);
+          HM_UNROLL for (int i = 0; i < 8; ++i) sums[2 * i + parity] =
+              wide_dot(sums[2 * i + parity], levels[i], x);
+        }
+      }
+    }
+    *p.soon = soon;
+  }
+};
+
+template <bool kScaled>
+HM_INLINE void add_lone(const RowSum& p) {
+  const int length = stream_length(p.groups), columns = p.groups * kGroup / kStreams;
+  Ints* const sums = static_cast<Ints*>(p.scratch);
+  Floats* const totals = static_cast<Floats*>(p.scratch) + length * kStreams / kLanes;
+  std::memset(sums, 0, length * kStreams * sizeof(int32_t));
+  int span = 0;
+  for (const RowSum::Run& run : p.runs) {
+    with_code<AddLoneRun>(kScaled, run.reading.depth, p, run);
+    if (!run.ends_span) continue;
+    const bool is_last = &run == &p.runs.back();
+    for (int column = 0, i = 0; column < columns; column += kLanes)
+      for (int place = column; place < kStreams * length; place += length, ++i) {
+        const Floats total =
+            add_span<kScaled>(span ? totals[i] : Floats{}, sums[i], p, p.tokens[0], span, place);
+        if (is_last)
+          add_exactly(p.tokens[0].sums + place, total);
+        else
+          totals[i] = total, sums[i] = Ints{};
+      }
+    ++span;
+  }
+}
+
+// Several tokens: a vector of every row is unpacked, and then multiplied for all of them.
+struct OpenColumns {
+  Words levels[kStreams][kMaxDownRows / 4 + 1];  // one more, or the streams would share cache sets
+  int span_ends[kChunks], spans;
+  int column;
+};
+
+// The next line of every row. After their last, it goes on to what comes next.
+struct ColumnPrefetcher {
+  const uint8_t *const *first, *const *row, *const *end;
+  int at;
+  Prefetcher after;
+
+  HM_INLINE void line() {
+    if (at >= after.row_bytes) return after.line();
+    __builtin_prefetch(*row + at, 0, 2);
+    if (++row == end) row = first, at += kLine;
+  }
+};
+
+template <class Code>
+struct OpenRun {
+  static void run(const RowSum& p, const RowSum::Run& run, OpenColumns& open,
+                  Paced<ColumnPrefetcher>& paced) {
+    const RowReading reading = run.reading;
+    const Code code(reading);
+    const int row_bytes = p.groups * kGroupBytes, at = open.column * 4;
+    Paced<ColumnPrefetcher> soon = paced;
+    for (int first = run.first; first < run.end; first += 4) {
+      const Quad<Code> quad(code, reading, p.rows + first, row_bytes, at);
+      HM_UNROLL for (int parity = 0; parity < 2; ++parity) {
+        Words levels[8];
+        quad.open(parity, levels);
+        HM_UNROLL for (int i = 0; i < 8; ++i) open.levels[2 * i + parity][first / 4] = levels[i];
+        soon.step();
+      }
+    }
+    paced = soon;
+  }
+};
+
+// Quads of rows between two steps of the prefetcher.
+constexpr int kQuadsAStep = 4;
+
+template <int kTokens, bool kScaled>
+__attribute__((noinline)) void add_open_rows(const OpenColumns& open, const RowSum& p, size_t first,
+                                             int stream, Paced<ColumnPrefetcher>& paced) {
+  const int length = stream_length(p.groups), place = stream * length + open.column;
+  Paced<ColumnPrefetcher> soon = paced;
+  for (; first + kTokens <= p.tokens.size(); first += kTokens) {
+    const RowSum::Token* tokens = &p.tokens[first];
+    Floats totals[kTokens][kSumVectors] = {};
+    for (int span = 0, quad = 0; span < (kScaled ? open.spans : 1); ++span) {
+      Ints sums[kTokens][kSumVectors] = {};
+      _Pragma("GCC unroll 1") for (const int end = open.span_ends[span]; quad < end; ++quad) {
+        if (quad % kQuadsAStep == 0) soon.step();
+        HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+          const Words x = Words{} + load<uint32_t>(tokens[t].codes + 4 * quad);
+          HM_UNROLL for (int v = 0; v < kSumVectors; ++v) sums[t][v] =
+              wide_dot(sums[t][v], open.levels[stream + v][quad], x);
+        }
+      }
+      HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+        HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] =
+            add_span<kScaled>(totals[t][v], sums[t][v], p, tokens[t], span, place + v * length);
+      }
+    }
+    HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+      HM_UNROLL for (int v = 0; v < kSumVectors; ++v)
+          add_exactly(tokens[t].sums + place + v * length, totals[t][v]);
+    }
+  }
+  paced = soon;
+  if constexpr (kTokens > 1)
+    if (first < p.tokens.size()) add_open_rows<kTokens - 1, kScaled>(open, p, first, stream, paced);
+}
+
+template <bool kScaled>
+HM_INLINE void add_shared(const RowSum& p) {
+  const int row_bytes = p.groups * kGroupBytes, quads = p.runs.back().end / 4;
+  const uint8_t* starts[kMaxDownRows];
+  OpenColumns open;
+  int count = open.spans = 0;
+  for (const RowSum::Run& run : p.runs) {
+    for (int d = 0; d < run.reading.depth; ++d)
+      for (int i = run.first; i < run.end; ++i)
+        __builtin_prefetch(starts[count++] = run.reading.planes[d] + p.rows[i] * row_bytes, 0, 2);
+    if (run.ends_span) open.span_ends[open.spans++] = run.end / 4;
+  }
+  const int blocks = (p.tokens.size() + kSumTokens - 1) / kSumTokens * (kStreams / kSumVectors);
+  const int steps = 2 * quads + blocks * ((quads + kQuadsAStep - 1) / kQuadsAStep);
+  Paced<ColumnPrefetcher> soon{
+      {starts, starts, starts + count, kLine, *p.soon}, count, steps * kLine / kVectorBytes};
+  for (open.column = 0; open.column * 4 < row_bytes; open.column += kLanes) {
+    for (const RowSum::Run& run : p.runs)
+      with_code<OpenRun>(kScaled, run.reading.depth, p, run, open, soon);
+    for (int stream = 0; stream < kStreams; stream += kSumVectors)
+      add_open_rows<kSumTokens, kScaled>(open, p, 0, stream, soon);
+  }
+  *p.soon = soon.lines.after;
+}
+
+void add_rows(const RowSum& p) {
+  if (p.tokens.size() == 1) return p.scales ? add_lone<true>(p) : add_lone<false>(p);
+  return p.scales ? add_shared<true>(p) : add_shared<false>(p);
+}

@@ -1,0 +1,394 @@
+#include "rows/block.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "rows/math.h"
+#include "rows/selection.h"
+
+namespace hm {
+namespace {
+
+// Rows are asked for this far ahead of the tile that is being read.
+constexpr int kBytesAhead = 4096;
+
+constexpr auto kInOrder = [] {
+  std::array<uint8_t, kGroup> rows;
+  std::iota(rows.begin(), rows.end(), 0);
+  return rows;
+}();
+
+// The trellis's levels as the kernels take them: from 0 up. The base's are all multiples of
+// kBaseStep, and a product of it alone takes them over that, so that narrow sums hold more.
+constexpr int kBaseStep = 3;
+constexpr int middle_of(int plane) { return -std::ranges::min(kTrellisLevels[plane]); }
+constexpr Levels from_zero(int plane, int step = 1) {
+  Levels levels = kTrellisLevels[plane];
+  for (int8_t& level : levels) level = (level + middle_of(plane)) / step;
+  return levels;
+}
+constexpr Levels kPlaneLevels[] = {from_zero(0), from_zero(1), from_zero(2)};
+constexpr Levels kBaseSteps = from_zero(0, kBaseStep);
+
+// A 4-bit base is looked up by its digit alone, whatever the next is.
+constexpr Levels by_digit(const RowLevels& code) {
+  Levels levels;
+  for (int i = 0; i < 16; ++i) levels[i] = code.base[i % 4];
+  return levels;
+}
+constexpr Levels kInt4Base = by_digit(kInt4RowLevels), kMxfp4Base = by_digit(kMxfp4RowLevels);
+
+// Those of the rows from `first` to `end` that `is_wanted` takes, and then the last of them again
+// up to a multiple of `step`. Returns how many were wanted.
+HM_INLINE int gather(uint8_t* rows, int first, int end, int step, auto is_wanted) {
+  int count = 0;
+  for (int row = first; row < end; ++row) rows[count] = row, count += is_wanted(row);
+  for (int i = count; i % step; ++i) rows[i] = rows[count - 1];
+  return count;
+}
+
+HM_INLINE void fill_depths(const uint8_t* covered, uint8_t* __restrict depths) {
+  const uint8_t second = covered[1], third = covered[2];
+  for (int i = 0; i < kGroup; ++i) depths[i] = 1 + (kInOrder[i] < second) + (kInOrder[i] < third);
+}
+
+int span_floats(int groups) { return kStreams * stream_length(groups); }
+
+}  // namespace
+
+BlockRunner::BlockRunner(const Kernels& kernels, int groups)
+    : kernels_(kernels),
+      groups_(groups),
+      row_bytes_(groups * kGroupBytes),
+      lines_(std::make_unique_for_overwrite<Line[]>((4 * 2 * kGroup / kChunk + 2 * kChunks + 2) *
+                                                    span_floats(groups) / 16)) {
+  float* floats = lines_[0].values;
+  for (float** place : {scales_, middles_}) {
+    place[kGateUp] = floats, floats += 2 * kGroup * groups * kChunks;
+    place[kDown] = floats, floats += kChunks * span_floats(groups);
+  }
+  scratch_ = floats;
+}
+
+BlockRunner::Matrix BlockRunner::locate(const BlockJob& job, int matrix) const {
+  const Layer& layer = *layer_;
+  const ExpertPlanes& whole = layer.experts[job.expert];
+  const auto& [base, residual, scales] =
+      layer.places ? layer.places[job.expert * layer.blocks + job.block].planes : whole.planes;
+  const bool is_down = matrix == kDownMatrix;
+  // The matrices of each projection that lie before this one.
+  const ptrdiff_t downs = layer.places ? 0 : job.block;
+  const ptrdiff_t inputs = downs * input_matrices_ + (is_down ? input_matrices_ : matrix);
+  const auto later = [&](int projection) {
+    return whole.bits[projection][0] + whole.bits[projection][1];
+  };
+  const uint8_t* second = residual + (inputs * later(kGateUp) + downs * later(kDown)) * row_bytes_;
+  const auto [seconds, thirds] = whole.bits[is_down];
+  const int scale_bytes = is_scaled_ ? groups_ * layer.format.scale_bytes() / kTileRows : 2;
+  Matrix found{
+      {base + (inputs + downs) * kGroup * row_bytes_, second, second + seconds * row_bytes_},
+      scales + (inputs + downs) * kGroup * scale_bytes,
+      {kGroup}};
+  if (job.work != Work::kBase) found.covered[1] = seconds, found.covered[2] = thirds;
+  return found;
+}
+
+// What the planes from `first` to `end` add. A 4-bit code's do not add up, so it starts afresh.
+RowReading BlockRunner::reading(const Matrix& matrix, int first, int end) const {
+  if (is_scaled_) {
+    const bool is_int4 = layer_->format.kind == FormatKind::kInt4Rows;
+    const RowLevels& code = is_int4 ? kInt4RowLevels : kMxfp4RowLevels;
+    const Levels* base = is_int4 ? &kInt4Base : &kMxfp4Base;
+    return {{matrix.planes[0], matrix.planes[1]}, end == 1 ? base : &code.whole, end, code.middle};
+  }
+  RowReading reading{{}, kPlaneLevels + first, end - first, 0};
+  for (int plane = first; plane < end; ++plane)
+    reading.planes[plane - first] = matrix.planes[plane], reading.middle += middle_of(plane);
+  return reading;
+}
+
+// What a job reads of gate or up whatever its tokens: a pick for the rows of each depth.
+int BlockRunner::first_picks(const BlockJob& job, const Matrix& matrix, int number,
+                             Pick* picks) const {
+  const int first = job.work == Work::kFinish;
+  int count = 0;
+  for (int depth = job.is_priced ? 1 : kMaxDepth, row = 0; depth > first; --depth)
+    if (const int end = matrix.covered[depth - 1]; row < end) {
+      picks[count++] = {number, first, reading(matrix, first, depth), &kInOrder[row], end - row};
+      row = end;
+    }
+  return count;
+}
+
+HM_CLONED void BlockRunner::read_block_scales() {
+  const Format& format = layer_->format;
+  const int inputs = input_matrices_ * kGroup, hidden = groups_ * kGroup;
+  if (!is_scaled_) {
+    read_scales(matrices_[0].scales, ScaleType::kBfloat16, inputs, 1, row_scales_);
+    std::fill(row_scales_ + inputs, row_scales_ + 2 * kGroup, 0.f);
+    read_scales(matrices_[kDownMatrix].scales, ScaleType::kBfloat16, kGroup, 1,
+                row_scales_ + 2 * kGroup);
+    for (int i = 0; i < 3 * kGroup; ++i) {
+      const float spread = (row_scales_[i] *= 2) * kTrellisSpread;
+      spreads_[i] = spread * spread;
+    }
+    return;
+  }
+  const auto read = [&](Projection projection, int first, int count, int repeats, int to) {
+    const uint8_t* scales = matrices_[projection * kDownMatrix].scales;
+    const int stored = (projection == kDown ? kGroup : inputs) * hidden / format.span;
+    read_scales(scales + first * format.scale_size(), format.scale_type, count, repeats,
+                scales_[projection] + to);
+    if (format.zero_points)
+      read_middles(scales + stored * format.scale_size() + first, count, repeats,
+                   middles_[projection] + to);
+  };
+  read(kGateUp, 0, inputs * hidden / format.span, format.span / kChunk, 0);
+  // With an odd number of groups, the streams of the sums are longer than those in the pack.
+  const int columns = hidden / kStreams, length = stream_length(groups_);
+  const int together = columns == length ? kStreams * format.spans() : 1;
+  for (int stream = 0; stream < kStreams * format.spans(); stream += together) {
+    read(kDown, stream * columns, together * columns, 1, stream * length);
+    for (float* floats : {scales_[kDown], middles_[kDown]})
+      std::fill_n(floats + stream * length + columns, length - columns, 0.f);
+  }
+  if (!job_.is_priced) return;
+  constexpr float kSquare = 4 * kFourBitSpread * kFourBitSpread;
+  const int chunks = groups_ * kChunks, floats = span_floats(groups_);
+  for (int row = 0; row < 2 * kGroup; ++row)
+    spreads_[row] =
+        row < inputs ? sum_of_squares(scales_[kGateUp] + row * chunks, chunks) * (kSquare / chunks)
+                     : 0;
+  for (int span = 0; span < format.spans(); ++span)
+    std::fill_n(spreads_ + 2 * kGroup + span * format.span, format.span,
+                sum_of_squares(scales_[kDown] + span * floats, floats) * (kSquare / hidden));
+}
+
+void BlockRunner::begin_list() { soon_ = {listed_, listed_, row_bytes_}; }
+
+void BlockRunner::list(const RowReading& reading, const uint8_t* rows, int count) {
+  const uint8_t** end = listed_ + (soon_.end - listed_);
+  for (int i = 0; i < count; ++i)
+    for (int d = 0; d < reading.depth; ++d) *end++ = reading.planes[d] + rows[i] * row_bytes_;
+  soon_.end = end;
+}
+
+void BlockRunner::list_next() {
+  if (!next_) return;
+  const Matrix first = locate(*next_, 0);
+  Pick picks[kMaxDepth];
+  if (first_picks(*next_, first, 0, picks))
+    list(picks[0].reading, picks[0].rows, std::min(picks[0].count, 2 * kRowTile));
+  for (int at = 0; at < 2 * 3 * kGroup; at += kLine) __builtin_prefetch(first.scales + at, 0, 2);
+}
+
+void BlockRunner::lead(int rows) {
+  for (int bytes = 0; bytes < rows * row_bytes_ + kBytesAhead; bytes += kLine) soon_.line();
+}
+
+// Into `products_`, by place in the pick. A trellis's still lack their rows' scales.
+HM_CLONED void BlockRunner::multiply(const Pick& pick) {
+  RowReading reading = pick.reading;
+  const int step = reading.levels == kPlaneLevels && reading.depth == 1 ? kBaseStep : 1;
+  if (step > 1) reading.levels = &kBaseSteps;
+  const ActivationChunks* x[kMaxRowTokens];
+  for (size_t t = 0; t < pairs_.size(); ++t) x[t] = pairs_[t].x->groups;
+  const int first_scale = pick.matrix * kGroup * groups_ * kChunks;
+  kernels_.multiply_rows({reading, pick.rows, pick.count, groups_, int(pairs_.size()), x, products_,
+                          is_scaled_ ? scales_[kGateUp] + first_scale : nullptr,
+                          layer_->format.zero_points ? middles_[kGateUp] + first_scale : nullptr,
+                          &soon_});
+  for (size_t t = 0; !is_scaled_ && t < pairs_.size(); ++t) {
+    const float offset = reading.middle / step * pairs_[t].x->code_sum;
+    const float scale = pairs_[t].x->step * step;
+    for (int i = 0; i < (pick.count + kRowTile - 1) / kRowTile * kRowTile; ++i)
+      products_[t][i] = (products_[t][i] - offset) * scale;
+  }
+}
+
+HM_CLONED void BlockRunner::start_inputs() {
+  Pick picks[2 * kMaxDepth];
+  int count = 0;
+  for (int m = 0; m < input_matrices_; ++m)
+    count += first_picks(job_, matrices_[m], m, picks + count);
+  begin_list();
+  for (const Pick& pick : std::span(picks, count)) list(pick.reading, pick.rows, pick.count);
+  if (count) lead(kRowTile * picks[0].reading.depth);
+  for (size_t t = 0; t < pairs_.size(); ++t) {
+    std::ranges::fill(inputs_[t], 0.f);
+    for (int i = 0; pairs_[t].partial && i < input_matrices_ * kGroup; ++i)
+      inputs_[t][i] = pairs_[t].partial[i] / layer_->base_gain;
+    for (int m = 0; m < 2; ++m) fill_depths(matrices_[0].covered, depths_[t] + m * kGroup);
+  }
+  for (const Pick& pick : std::span(picks, count)) {
+    multiply(pick);
+    const int first = pick.matrix * kGroup + pick.rows[0];
+    for (size_t t = 0; t < pairs_.size(); ++t)
+      if (float* __restrict inputs = inputs_[t] + first; is_scaled_)
+        std::copy_n(products_[t], pick.count, inputs);
+      else
+        for (int i = 0; i < pick.count; ++i) inputs[i] += products_[t][i] * row_scales_[first + i];
+  }
+}
+
+HM_CLONED void BlockRunner::choose_inputs() {
+  const ActivationSpec spec = layer_->activation_spec;
+  const Selection selection(is_scaled_ ? kFourBitErrors.data() : kTrellisErrors.data(), spreads_);
+  const float* biases =
+      LayerView(kernels_, *layer_, groups_).gate_up_biases(job_.expert, job_.block);
+  for (size_t t = 0; t < pairs_.size(); ++t) {
+    const BlockPair& pair = pairs_[t];
+    float base[2 * kGroup];
+    for (int i = 0; i < 2 * kGroup; ++i) base[i] = inputs_[t][i] * layer_->base_gain;
+    complete_inputs(spec, pair.gate, biases, base);
+    const float square = pair.x->square * (spec.gate_on_input ? pair.gate * pair.gate : 1);
+    bars_[t] = selection.choose_inputs(kernels_, *layer_, base, square, pair.price,
+                                       matrices_[0].covered + 1, depths_[t]);
+    unread_rows_ += input_matrices_ * matrices_[0].rows() -
+                    std::accumulate(depths_[t], depths_[t] + input_matrices_ * kGroup, 0);
+  }
+}
+
+// A row that any token wants is multiplied for all of them, and the others discard the result.
+HM_CLONED void BlockRunner::refine_inputs() {
+  uint8_t deepest[2 * kGroup] = {}, rows[4][kGroup + 1];
+  for (size_t t = 0; t < pairs_.size(); ++t)
+    for (int i = 0; i < 2 * kGroup; ++i) deepest[i] = std::max(deepest[i], depths_[t][i]);
+  Pick picks[4];
+  int count = 0;
+  begin_list();
+  for (int m = 0; m < input_matrices_; ++m)
+    for (int plane = 1; plane < kMaxDepth; ++plane) {
+      const int size = gather(rows[count], 0, matrices_[m].covered[plane], kRowTile,
+                              [&](int row) { return deepest[m * kGroup + row] > plane; });
+      picks[count] = {m, plane, reading(matrices_[m], plane, plane + 1), rows[count], size};
+      list(picks[count].reading, rows[count], size);
+      count += size > 0;
+    }
+  lead(kRowTile / (pairs_.size() == 1 ? 2 : 1));
+  for (const Pick& pick : std::span(picks, count)) {
+    multiply(pick);
+    for (size_t t = 0; t < pairs_.size(); ++t)
+      for (int i = 0; i < pick.count; ++i) {
+        const int row = pick.matrix * kGroup + pick.rows[i];
+        const float before = inputs_[t][row], product = products_[t][i];
+        const float values[] = {before, is_scaled_ ? product : before + product * row_scales_[row]};
+        inputs_[t][row] = values[depths_[t][row] > pick.plane];
+      }
+  }
+}
+
+// Leaves each token's codes and their scales, and the depths of down in place of those of gate.
+HM_CLONED void BlockRunner::make_neurons() {
+  const ActivationSpec spec = layer_->activation_spec;
+  const Selection selection(is_scaled_ ? kFourBitErrors.data() : kTrellisErrors.data(), spreads_);
+  const float* biases =
+      LayerView(kernels_, *layer_, groups_).gate_up_biases(job_.expert, job_.block);
+  const Matrix& down = matrices_[kDownMatrix];
+  const float gain = layer_->base_gain;
+  const int span = is_scaled_ ? layer_->format.span : kGroup;
+  for (size_t t = 0; t < pairs_.size(); ++t) {
+    float values[2 * kGroup];
+    uint8_t* depths = depths_[t];
+    for (int i = 0; i < 2 * kGroup; ++i)
+      values[i] = inputs_[t][i] * (1 + (depths[i] == 1) * (gain - 1));
+    activate_block(kernels_, spec, pairs_[t].gate, biases, values);
+    for (int i = 0; i < kGroup; ++i) values[i] *= values[kGroup + i];
+    if (job_.is_priced) {
+      selection.choose_down(values, bars_[t], down.covered + 1, depths);
+      unread_rows_ += down.rows() - std::accumulate(depths, depths + kGroup, 0);
+    } else {
+      fill_depths(down.covered, depths);
+    }
+    // By a product, so that a NaN survives being left out.
+    for (int i = 0; i < kGroup; ++i) values[i] *= depths[i] > 0;
+    for (int i = 0; !is_scaled_ && i < kGroup; ++i) values[i] *= row_scales_[2 * kGroup + i];
+    for (int first = 0; first < kGroup; first += span)
+      down_tokens_[t].scales[first / span] =
+          round_to_bytes(values + first, span, codes_[t] + first) *
+          (spec.gate_on_input ? 1 : pairs_[t].gate);
+  }
+}
+
+HM_CLONED void BlockRunner::add_down(int first, int count) {
+  const std::span tokens(down_tokens_ + first, count);
+  const int span = is_scaled_ ? layer_->format.span : kGroup;
+  const bool has_middles = layer_->format.zero_points;
+  const Matrix& down = matrices_[kDownMatrix];
+  // A run has the rows of one depth, or if it reads one plane that adds, the deeper rows too.
+  const bool adds = job_.is_priced && !is_scaled_;
+  const auto runs_of = [&](uint8_t depth) -> uint8_t {
+    return adds ? (depth > 0) + 2 * (depth > 1) + 4 * (depth > 2) : depth + (depth > 2);
+  };
+  uint8_t wanted[kGroup] = {}, rows[kMaxDownRows + 1];
+  for (int t = first; t < first + count; ++t) {
+    for (int i = 0; i < kGroup; ++i) wanted[i] |= runs_of(depths_[t][i]);
+    down_tokens_[t].sums = pairs_[t].sums;
+    std::ranges::fill(down_tokens_[t].offsets, 0.f);
+  }
+  RowSum::Run runs[kMaxRuns];
+  int run_count = 0, end = 0;
+  begin_list();
+  for (int start = 0; start < kGroup; start += span)
+    for (int depth = down.covered[2] ? 3 : down.covered[1] ? 2 : 1; depth > 0; --depth) {
+      const RowReading own = reading(down, adds ? depth - 1 : 0, depth);
+      const int bit = 1 << (depth - 1), at = end;
+      const int size = gather(rows + at, start, start + span, 4,
+                              [&](int row) { return (wanted[row] & bit) != 0; });
+      end += (size + 3) & -4;
+      runs[run_count++] = {own, at, end, depth == 1};
+      if (count == 1) list(own, rows + at, size);
+      for (int t = first; size && t < first + count; ++t) {
+        int8_t* __restrict codes = down_tokens_[t].codes + at;
+        if (job_.is_priced) {
+          int8_t masked[kGroup];
+          for (int i = 0; i < kGroup; ++i)
+            masked[i] = runs_of(depths_[t][i]) & bit ? codes_[t][i] : 0;
+          for (int i = 0; i < size; ++i) codes[i] = masked[rows[at + i]];
+          std::fill(codes + size, codes + (end - at), 0);
+        } else {
+          std::copy_n(codes_[t] + rows[at], size, codes);
+        }
+        down_tokens_[t].offsets[start / span] +=
+            std::accumulate(codes, codes + size, 0) * (has_middles ? 1 : own.middle);
+      }
+    }
+  if (size_t(first + count) == pairs_.size()) list_next();
+  if (count == 1) lead(4 * runs[0].reading.depth);
+  kernels_.add_rows({{runs, size_t(run_count)},
+                     rows,
+                     tokens,
+                     groups_,
+                     is_scaled_ ? scales_[kDown] : nullptr,
+                     has_middles ? middles_[kDown] : nullptr,
+                     &soon_,
+                     scratch_});
+}
+
+void BlockRunner::open(const Layer& layer, const BlockJob& job, std::span<const BlockPair> pairs) {
+  layer_ = &layer, job_ = job, pairs_ = pairs, unread_rows_ = 0;
+  is_scaled_ = layer.format.kind != FormatKind::kTrellis;
+  input_matrices_ = layer.activation_spec.input_matrices();
+  for (int m = 0; m < 3; ++m) matrices_[m] = locate(job, m);
+  read_block_scales();
+}
+
+int64_t BlockRunner::run(const Layer& layer, const BlockJob& job, std::span<const BlockPair> pairs,
+                         const BlockJob* next) {
+  open(layer, job, pairs), next_ = next;
+  start_inputs();
+  if (job.is_priced) choose_inputs(), refine_inputs();
+  make_neurons();
+  const int together = pairs.size() < kSharedDownTokens ? 1 : pairs.size();
+  for (size_t first = 0; first < pairs.size(); first += together) add_down(first, together);
+  return unread_rows_ * row_bytes_;
+}
+
+void BlockRunner::write_partial(const Layer& layer, const BlockJob& job, const BlockPair& pair,
+                                float* out) {
+  open(layer, job, {&pair, 1});
+  start_inputs();
+  for (int i = 0; i < 2 * kGroup; ++i) out[i] = inputs_[0][i] * layer.base_gain;
+}
+
+}  // namespace hm

@@ -1,0 +1,94 @@
+// What an instruction set is asked to do for the formats with a row for each neuron.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "formats.h"
+
+namespace hm {
+
+constexpr int kGroupBytes = kGroup * kPlaneBits / 8;  // of one row of one plane
+constexpr int kLine = 64;
+// Lists of rows are padded: those of gate/up to this many, and each run of down to four.
+constexpr int kRowTile = 16;
+constexpr int kMaxDownRows = kMaxDepth * kGroup;
+constexpr int kMaxRowTokens = 64;
+constexpr int kMaxRuns = 2 * kChunks;
+// For fewer tokens than this, the rows of down are read for each token apart.
+constexpr int kSharedDownTokens = 4;
+
+// Planes that are read together. A trellis has 16 unsigned levels for each, which add up. A 4-bit
+// code has 16 in all: by its base's digit and the next weight's, or else by its two digits.
+struct RowReading {
+  const uint8_t* planes[kMaxDepth];  // where row 0 starts
+  const Levels* levels;
+  int depth;
+  int middle;  // the sum of levels that stands for 0, unless zero points are stored
+};
+
+// Asks for a list of rows, a cache line at a time. Asked for all at once, they would fill the CPU's
+// queue of misses and stall the arithmetic. They go to L2, which can wait for more lines than L1.
+struct Prefetcher {
+  const uint8_t *const *row, *const *end;
+  int row_bytes, at = 0;
+
+  __attribute__((always_inline)) void line() {
+    if (row == end) return;
+    __builtin_prefetch(*row + at, 0, 2);
+    if ((at += kLine) >= row_bytes) at = 0, ++row;
+  }
+};
+
+// Where column c of a group lies among its activations, so that they meet their digits.
+constexpr int input_place(int c, bool is_scaled) {
+  return is_scaled ? (c >> 4 & 1) * 64 + c % 4 * 16 + c / kChunk * 4 + c / 4 % 4
+                   : c / 64 * 64 + c % 4 * 16 + c / 4 % 16;
+}
+
+// The sums of down rows lie in 16 streams, each with four columns of every 64.
+constexpr int kStreams = 16;
+constexpr int stream_length(int groups) { return (groups + groups % 2) * kGroup / kStreams; }
+constexpr int sum_place(int c, int groups) {
+  return (c / 16 % 4 * 4 + c % 4) * stream_length(groups) + c / 64 * 4 + c / 4 % 4;
+}
+
+// Rows of gate or of up, times tokens. A trellis gives the sum of its unsigned levels times the
+// codes, and a 4-bit code the true product.
+struct RowProduct {
+  RowReading reading;
+  const uint8_t* rows;
+  int count, groups, tokens;
+  const ActivationChunks* const* x;
+  float (*out)[kGroup];  // [token][place in rows]
+  // [row][chunk], or null for a trellis. The second is null too if no zero points are stored.
+  const float *scales, *middles;
+  Prefetcher* soon;  // a tile ahead
+};
+
+// Rows of down, each times a token's neuron, added to that token's sums.
+struct RowSum {
+  struct Run {
+    RowReading reading;
+    int first, end;  // in `rows`
+    bool ends_span;
+  };
+  // Over each span of neurons, it adds scale * (levels * codes - offset). With `middles`, the
+  // offset is a factor on those.
+  struct Token {
+    int8_t codes[kMaxDownRows];  // by place in `rows`
+    float scales[kChunks], offsets[kChunks];
+    double* sums;
+  };
+  std::span<const Run> runs;
+  const uint8_t* rows;
+  std::span<const Token> tokens;
+  int groups;
+  // [span][sum_place], and null as in RowProduct.
+  const float *scales, *middles;
+  // For one token it is a little ahead in these rows. For several it has what comes after them.
+  Prefetcher* soon;
+  void* scratch;  // aligned, with room for two floats at each sum_place
+};
+
+}  // namespace hm

@@ -1,0 +1,127 @@
+#include "rows/math.h"
+
+#include <cmath>
+#include <cstring>
+#include <numbers>
+
+#include "cloned.h"
+
+namespace hm {
+namespace {
+
+// Seven of these are the Hadamard transform.
+HM_INLINE void butterflies(const float* __restrict in, float* __restrict out) {
+  for (int i = 0; i < kGroup / 2; ++i)
+    out[i] = in[2 * i] + in[2 * i + 1], out[i + kGroup / 2] = in[2 * i] - in[2 * i + 1];
+}
+
+HM_CLONED void rotate(const float* values, const float* factors, const float* across, int groups,
+                      float* spare, float* out) {
+  for (int start = 0; start < groups * kGroup; start += kGroup) {
+    float a[kGroup], b[kGroup];
+    for (int i = 0; i < kGroup; ++i) a[i] = values[start + i] * (factors ? factors[start + i] : 1);
+    for (int i = 0; i < 3; ++i) butterflies(a, b), butterflies(b, a);
+    butterflies(a, spare + start);
+  }
+  constexpr int kStrip = kGroup / 2;  // its sums stay in registers
+  for (int first = 0; first < kGroup; first += kStrip)
+    for (int to = 0; to < groups; ++to) {
+      float sums[kStrip] = {};
+      for (int from = 0; from < groups; ++from)
+        for (int i = 0; i < kStrip; ++i)
+          sums[i] += across[to * groups + from] * spare[from * kGroup + first + i];
+      std::copy_n(sums, kStrip, out + to * kGroup + first);
+    }
+}
+
+template <int kRepeats, class Stored>
+HM_INLINE void read_each(const uint8_t* __restrict stored, int count, float* __restrict out,
+                         auto value) {
+  for (int i = 0; i < count; ++i) {
+    Stored bits;
+    std::memcpy(&bits, stored + i * sizeof bits, sizeof bits);
+    for (int n = 0; n < kRepeats; ++n) out[i * kRepeats + n] = value(uint32_t(bits));
+  }
+}
+
+template <class Stored>
+HM_INLINE void read_all(const uint8_t* stored, int count, int repeats, float* out, auto value) {
+  if (repeats == 1) return read_each<1, Stored>(stored, count, out, value);
+  if (repeats == 2) return read_each<2, Stored>(stored, count, out, value);
+  read_each<4, Stored>(stored, count, out, value);
+}
+
+template <int kShift>
+constexpr auto kHalfOfFloat =
+    [](uint32_t bits) { return std::bit_cast<float>(bits << kShift) / 2; };
+constexpr auto kHalfOfFloat16 = [](uint32_t bits) {
+  return std::bit_cast<float>((int32_t(bits << 16) >> 3) & 0x8fffffff) * 0x1p111f;
+};
+
+}  // namespace
+
+RowRotation::RowRotation(int groups) : groups_(groups) {
+  for (int to = 0; to < groups; ++to)
+    for (int from = 0; from < groups; ++from) {
+      const double angle = 2 * std::numbers::pi * to * from / groups;
+      across_.push_back((std::cos(angle) + std::sin(angle)) / std::sqrt(groups * kGroup));
+    }
+}
+
+void RowRotation::operator()(const float* values, const float* factors, float* spare,
+                             float* out) const {
+  rotate(values, factors, across_.data(), groups_, spare, out);
+}
+
+HM_CLONED float round_to_bytes(const float* values, int count, int8_t* __restrict codes) {
+  // Compared as integers, a NaN is the largest.
+  int32_t bits = 0;
+  for (int i = 0; i < count; ++i)
+    bits = std::max(bits, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
+  const float largest = std::bit_cast<float>(bits), inverse = largest > 1e-30f ? 127 / largest : 0;
+  // Adding 1.5 * 2^23 leaves the nearest integer in the mantissa.
+  for (int i = 0; i < count; ++i)
+    codes[i] = std::bit_cast<int32_t>(values[i] * inverse + 0x1.8p23f);
+  return largest * (1 / 127.f);
+}
+
+HM_CLONED float sum_of_squares(const float* values, int count) {
+  float sums[16] = {};
+  int first = 0;
+  for (; first + 16 <= count; first += 16)
+#pragma GCC unroll 1
+    for (int i = 0; i < 16; ++i) sums[i] += values[first + i] * values[first + i];
+  float fours[4];
+  for (int i = 0; i < 4; ++i) fours[i] = sums[i] + sums[i + 4] + (sums[i + 8] + sums[i + 12]);
+  for (; first < count; first += 4)
+    for (int i = 0; i < 4; ++i) fours[i] += values[first + i] * values[first + i];
+  return fours[0] + fours[1] + (fours[2] + fours[3]);
+}
+
+HM_CLONED void read_scales(const uint8_t* stored, ScaleType type, int count, int repeats,
+                           float* out) {
+  using enum ScaleType;
+  if (type == kE8M0) return read_all<uint8_t>(stored, count, repeats, out, kHalfOfFloat<23>);
+  if (type == kFloat16) return read_all<uint16_t>(stored, count, repeats, out, kHalfOfFloat16);
+  if (type == kBfloat16) return read_all<uint16_t>(stored, count, repeats, out, kHalfOfFloat<16>);
+  read_all<uint32_t>(stored, count, repeats, out, kHalfOfFloat<0>);
+}
+
+HM_CLONED void read_middles(const uint8_t* stored, int count, int repeats, float* out) {
+  read_all<uint8_t>(stored, count, repeats, out, [](int32_t zero) { return 2.f * zero; });
+}
+
+HM_CLONED void move_sums(double* __restrict from, double* __restrict to, int count) {
+  for (int i = 0; i < count; ++i) to[i] += from[i], from[i] = 0;
+}
+
+HM_CLONED void order_sums(const double* sums, int groups, float* out) {
+  const int length = stream_length(groups);
+  for (int first = 0; first < groups * kGroup; first += 16) {
+    const double* own = sums + sum_place(first, groups);
+    for (int i = 0; i < 4; ++i)
+      for (int s = 0; s < 4; ++s) out[first + 4 * i + s] = own[s * length + i];
+  }
+}
+
+}  // namespace hm
