@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS
+from vllm_hybrid_moe.layout import BASE_BITS, MAX_DEPTH, PLANE_BITS, RESIDUAL_BITS
 from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.paths import expanded
 
@@ -21,6 +21,25 @@ class Recipe(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.base}+{self.residual}"
+
+
+class RowRecipe(NamedTuple):
+    """The trellis, at so many bits a weight on average, scales aside."""
+
+    bits: float
+
+    def __str__(self) -> str:
+        return f"{self.bits:g}bit"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not PLANE_BITS <= (bits := parse_size(text, {"bit": 1})) <= PLANE_BITS * MAX_DEPTH:
+            raise ValueError(text)
+        return cls(bits)
+
+
+# Each keeps a 4-bit source's own weights: in rows, and in tiles.
+EXACT, SOURCE = "exact", "source"
 
 
 @dataclass(frozen=True)
@@ -40,11 +59,13 @@ def _count(text: str, least: int = 1) -> int:
     return int(text)
 
 
-def _recipe(text: str) -> Recipe | str:
+def _recipe(text: str) -> Recipe | RowRecipe | str:
     from vllm_hybrid_moe.formats import named_recipes  # which needs torch
 
     if text in named_recipes():
         return text
+    if text.endswith("bit"):
+        return RowRecipe.parse(text)
     base, residual = map(int, text.split("+"))
     if base not in BASE_BITS or residual not in RESIDUAL_BITS:
         raise ValueError(text)
@@ -105,8 +126,12 @@ _Whole = Annotated[int, _Form(lambda text: _count(text, 0), "a whole number from
 _Count = Annotated[int, _Form(_count, "a whole number from 1")]
 _Tokens = Annotated[int, _Form(_count, "a number of tokens")]
 _Recipe = Annotated[
-    Recipe | str,
-    _Form(_recipe, '"paper" or base bits (2 to 4) plus residual bits (0 to 3), such as "3+2"'),
+    Recipe | RowRecipe | str,
+    _Form(
+        _recipe,
+        '"paper" or a size from "2bit" to "6bit", or base bits (2 to 4) plus residual bits '
+        '(0 to 3), such as "3+2"',
+    ),
 ]
 _Size = Annotated[Budget, _Form(_budget, 'a size with its unit, such as "12GiB" or "25%", or 0')]
 _File = Annotated[Path, _Form(_file, "the path of a file in a folder that exists")]
@@ -118,7 +143,7 @@ class Settings:
 
     critical: Literal["auto", "all"] | _Whole = "auto"
     width: Literal["auto", "full", "tiers"] = "auto"
-    recipe: Literal["auto", "source"] | _Recipe = "auto"
+    recipe: Literal["auto", "exact", "source"] | _Recipe = "auto"
     device_budget: Literal["auto"] | _Size = "auto"
     host_budget: Literal["auto"] | _Size = "auto"
     stream_from: Literal["auto", "never"] | _Tokens = "auto"

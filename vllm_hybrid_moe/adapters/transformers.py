@@ -23,9 +23,11 @@ def split_layers(
     def run(layer: int, x: Tensor, chosen: Tensor, gates: Tensor, flags: Tensor) -> Tensor:
         shape = experts.pack.layers[layer].shape
         plan = make_plan(chosen.cpu(), gates.cpu(), flags, rules[layer], shape.blocks)
+        before = experts.pool.channel.unread_bytes()
+        y = experts.pool.run(layer, x, plan)
         if usage:
-            usage.add(layer, shape, plan)
-        return experts.pool.run(layer, x, plan)
+            usage.add(layer, shape, plan, experts.pool.channel.unread_bytes() - before)
+        return y
 
     return run
 

@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from vllm_hybrid_moe.bench.limits import Limits
 from vllm_hybrid_moe.bench.peer import Q4_K_BITS, Peer, PeerLayer
@@ -19,16 +20,20 @@ from vllm_hybrid_moe.bench.synthetic import (
     plan_for,
     random_routing,
     synthetic_layer,
+    synthetic_trellis_layer,
 )
 from vllm_hybrid_moe.layout import Work
-from vllm_hybrid_moe.pack.layer import GATE_UP, Plane
+from vllm_hybrid_moe.pack.layer import GATE_UP, Plane, bits_for_each_weight
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.pool.local import LocalPool
+from vllm_hybrid_moe.routing.usage import Usage
 
 # Far beyond any CPU's cache.
 COLD_BYTES = 2**29
-# Bits read for each routed weight. "matched" is where Granite is as accurate as with Q4_K.
-PROFILES = {"matched": 4.28, "fast": 2.63}
+# Bits read for each routed weight. At the first of each, Granite is as accurate as with Q4_K.
+ROW_PROFILES, PROFILES = {"neurons": 2.8}, {"matched": 4.28, "fast": 2.63}
+# A longer batch is a prefill, which reads every plane of a row.
+MAX_DECODING_TOKENS = 64
 # The pool's share when a device holds every base, and a quarter of the pairs are critical.
 RESIDUAL_ONLY = "residual only"
 _RESIDUAL_ONLY_SHARE = 1 / 4
@@ -85,31 +90,53 @@ def _input(model: Model, tokens: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((tokens, model.hidden), np.float32)
 
 
+def _price_for(pool: Pool, model: Model, x: np.ndarray, read_bits: float) -> float:
+    """By bisection, on the very input that will be timed."""
+    shape, low, high = pool.layers[0].shape, 1e-6, 10.0
+    plan = plan_for(shape, random_routing(model, len(x), np.random.default_rng(1)), share=1)
+    for _ in range(12):
+        price, before, usage = (low * high) ** 0.5, pool.channel.unread_bytes(), Usage()
+        pool.run(0, torch.from_numpy(x), plan._replace(prices=plan.prices + price))
+        usage.add(0, shape, plan, pool.channel.unread_bytes() - before)
+        low, high = (price, high) if usage.read_bits > read_bits else (low, price)
+    return low
+
+
 def on_pool(pool: Pool, model: Model, tokens: int, read_bits: float | None) -> Contender:
     """With no `read_bits`, the pool only finishes the critical pairs."""
     x, shape, channel = _input(model, tokens), pool.layers[0].shape, pool.channel
     share = critical_share(shape, read_bits) if read_bits else _RESIDUAL_ONLY_SHARE
+    price, chosen = 0.0, 1.0
+    if read_bits and shape.format.by_neuron:
+        share = 1
+        if tokens <= MAX_DECODING_TOKENS:
+            price = _price_for(pool, model, x, read_bits)
+            # Too few where tokens share an expert, but not their rows.
+            chosen = read_bits / bits_for_each_weight([shape], *Plane)
 
     def prepare(step: int, routing: np.ndarray) -> tuple[list[np.ndarray], int]:
         plan = plan_for(shape, routing, share, step)
         # So that each of the recipes is critical as often as another.
         plan = plan._replace(critical=plan.critical.roll(step // 3, 1))
-        work, size = plan.pool_work(), bytes_read(shape, plan)
+        work, size = plan.pool_work(), round(chosen * bytes_read(shape, plan))
         if not read_bits:
             work = plan.critical * Work.FINISH.value
             parts = shape.part_bytes[:, plan.experts[plan.critical].numpy()] * shape.blocks
             size = parts.sum() - parts[Plane.BASE, :, GATE_UP].sum()
-        return [x, routing, plan.gates.numpy(), plan.blocks.numpy(), work.numpy()], size
+        return [
+            x,
+            routing,
+            *map(np.asarray, (plan.gates, plan.blocks, plan.prices + price, work)),
+        ], size
 
     steps = list(starmap(prepare, enumerate(_routings(model, tokens))))
-    buffers = channel.x, channel.experts, channel.gates, channel.blocks, channel.work
 
     def run(step: int) -> Sample:
         (fields, size), start = steps[step % len(steps)], time.perf_counter()
         for first in range(0, tokens, channel.shape.max_num_tokens):
             rows = min(tokens - first, channel.shape.max_num_tokens)
-            for buffer, values in zip(buffers, fields, strict=True):
-                buffer[:rows] = values[first : first + rows]
+            for buffer, values in zip(channel.inputs(rows), fields, strict=True):
+                buffer[:] = values[first : first + rows]
             channel.post(step % len(pool.layers), rows)
             channel.collect(rows)
         return Sample(time.perf_counter() - start, size)
@@ -141,15 +168,18 @@ class LayerBench(NamedTuple):
         model, limits = MODELS[model_name], Limits(self.threads, COLD_BYTES)
         copies = copies_of(model)
         layers = {copy: synthetic_layer(model, seed=copy) for copy in range(copies)}
+        trellises = {copy: synthetic_trellis_layer(model, seed=copy) for copy in range(copies)}
         peer_layers = {
             label: layer
             for peer in self.peers
             for label, layer in peer.layers(model, copies, self.threads, self.repacking).items()
         }
-        with LocalPool(layers, model.top_k, self.threads) as pool:
+        pool, rows = (LocalPool(each, model.top_k, self.threads) for each in (layers, trellises))
+        with pool, rows:
             for tokens in batches:
                 profiles = {**PROFILES, **({RESIDUAL_ONLY: None} if tokens == 1 else {})}
                 contenders = {
+                    **{name: on_pool(rows, model, tokens, n) for name, n in ROW_PROFILES.items()},
                     **{name: on_pool(pool, model, tokens, bits) for name, bits in profiles.items()},
                     **{name: _on_peer(peer, model, tokens) for name, peer in peer_layers.items()},
                 }

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_hybrid_moe.formats import MXFP4
+from vllm_hybrid_moe.formats import MXFP4, TRELLIS
 from vllm_hybrid_moe.formats.rotation import random_signs
-from vllm_hybrid_moe.layout import ActivationSpec
+from vllm_hybrid_moe.formats.trellis import even_cover
+from vllm_hybrid_moe.layout import TRELLIS_SPREAD, ActivationSpec
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 from vllm_hybrid_moe.routing.plan import Plan
@@ -66,6 +67,16 @@ def synthetic_layer(
     shape = LayerShape(model.hidden, model.intermediate, np.stack([bits, bits], 1))
     planes = _random_planes(shape, _TYPICAL_SCALE_BYTES, seed)
     return PackedLayer(shape, random_signs(model.hidden), planes)
+
+
+def synthetic_trellis_layer(model: Model, bits: float = 5, seed: int = 0) -> PackedLayer:
+    """Random codes, with scales that make a unit input's products of unit size."""
+    shape = LayerShape.uniform(model.experts, model.hidden, model.intermediate, TRELLIS)
+    shape.bits[:] = even_cover(model.experts, bits)
+    planes = _random_planes(shape, (0, 1), seed)
+    planes[Plane.SCALES].view(torch.bfloat16).fill_(model.hidden**-0.5 / TRELLIS_SPREAD)
+    tables = TRELLIS.row_tables(model.hidden)
+    return PackedLayer(shape, TRELLIS.input_scale(model.hidden), planes, row_tables=tables)
 
 
 def synthetic_mxfp4_layer(model: Model) -> PackedLayer:

@@ -8,7 +8,14 @@ from torch import Tensor
 
 from vllm_hybrid_moe.calibrate.rounding import BASE_WEIGHT
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS
+from vllm_hybrid_moe.layout import (
+    BASE_BITS,
+    COVER_STEP,
+    GROUP,
+    PLANE_BITS,
+    RESIDUAL_BITS,
+    TRELLIS_ERRORS,
+)
 
 # Roughly an expert's relative squared error after error-compensated rounding, on Granite: by base
 # bits, then by residual bits. One scale serves both readings, so 2+3 is worse than 3+2.
@@ -22,6 +29,8 @@ ERRORS = {
 MAX_TRUST, HALF_TRUST_TOKENS = 0.8, 100
 _PROJECTION_SIZES = np.array([2, 1]) / 3
 _BISECTIONS = 24
+# Other text uses the experts differently, so each counts as used this share of the mean more.
+PRIOR_USE = 0.5
 
 
 class MeanRecipe(NamedTuple):
@@ -42,7 +51,7 @@ class MeanRecipe(NamedTuple):
         if not (BASE_BITS[0] <= base <= BASE_BITS[-1] and 0 <= residual <= RESIDUAL_BITS[-1]):
             raise HybridMoEError(
                 f"The recipe cannot be {text!r}. Give mean base bits (2 to 4) plus mean residual "
-                'bits (0 to 3), such as "2.4+2.1".'
+                'bits (0 to 3), such as "2.4+2.1", or a size from "2bit" to "6bit".'
             )
         return cls(base, residual)
 
@@ -98,3 +107,28 @@ def allocate(sensitivity: np.ndarray, recipe: MeanRecipe) -> np.ndarray:
         return choose(base_price, price)
 
     return spend(_least_price(lambda price: within(spend(price)[..., 0], recipe.base))).astype("u1")
+
+
+def step_shares(worth: Tensor, uses: np.ndarray) -> np.ndarray:
+    """[expert, step]: of a layer's output, about what each COVER_STEP rows of every block carry.
+
+    `worth` is [expert, neuron], in falling order.
+    """
+    steps = np.array_split(worth.double().numpy() + 1e-30, GROUP // COVER_STEP, 1)
+    sums = np.stack([step.sum(1) for step in steps], 1)
+    return sums / sums.sum(1, keepdims=True) * (uses / uses.mean() + PRIOR_USE)[:, None]
+
+
+def allocate_rows(stakes: np.ndarray, bits: float, input_matrices: int) -> np.ndarray:
+    """uint8 [..., projection, second or third plane], for `stakes` [..., projection, step].
+
+    Planes are dealt to steps of rows by the KL that they save for each byte.
+    """
+    sizes = np.array([input_matrices, 1])[:, None, None]
+    savings = -np.diff(TRELLIS_ERRORS[1:])[:, None]
+    gains = np.minimum.accumulate(stakes, -1)[..., None, :] * savings / sizes
+    order, costs = np.argsort(-gains, None, "stable"), np.broadcast_to(sizes, gains.shape).ravel()
+    budget = (bits / PLANE_BITS - 1) * costs.sum() / len(savings)
+    is_kept = np.zeros(gains.size, bool)
+    is_kept[order] = costs[order].cumsum() <= budget
+    return (is_kept.reshape(gains.shape).sum(-1) * COVER_STEP).astype(np.uint8)

@@ -15,6 +15,7 @@ from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.paths import cache_folder
@@ -56,6 +57,10 @@ class Judge:
             for n, layer in experts.pack.layers.items()
             if n < checkpoint.family.depth
         }
+
+    @property
+    def by_neuron(self) -> bool:
+        return all(shape.format.by_neuron for shape in self.shapes.values())
 
     def source(self) -> Checkpoint:
         if not self._source and not (self.checkpoint.folder / PACK_FILE).exists():
@@ -114,10 +119,12 @@ class Judge:
             parts.append((divergence(exact, split), exact.argmax(1) == split.argmax(1), *surprises))
         return [torch.cat(part).cpu() for part in zip(*parts, strict=True)]
 
-    def evaluate(self, windows: Tensor) -> dict[str, Any]:
-        """Every token counts as prefill."""
+    def evaluate(self, windows: Tensor, phase: str | None = None) -> dict[str, Any]:
+        """Every token but the first counts as of this phase; by default, the one that selects."""
+        phase = phase or ("decode" if self.by_neuron else "prefill")
+        flags = TokenFlag.DECODE.value * (phase == "decode")
         usage, reference = Usage(), self.reference(windows)
-        result = self.compare(windows, reference, self.experts.rules, usage=usage)
+        result = self.compare(windows, reference, self.experts.rules, flags, usage)
         shapes = [layer.shape for layer in self.experts.pack.layers.values()]
         return {
             "kl": float(result.kl.mean()),
@@ -127,5 +134,6 @@ class Judge:
             "mean_critical": usage.mean_critical,
             "stored_bits": bits_for_each_weight(shapes, *Plane),
             "read_bits": usage.read_bits,
+            "phase": phase,
             "window_kl": result.kl.mean(1).tolist(),
         }

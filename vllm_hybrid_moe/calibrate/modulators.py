@@ -17,6 +17,8 @@ from vllm_hybrid_moe.routing.plan import Rule
 ALL_BASE, ALL_CRITICAL = Rule(), Rule(prefill_threshold=0.0, decode_threshold=0.0)
 # Keeps β finite where a layer has no residual, or none that matters.
 _LEAST = 1e-6
+# Below 1, since a few hundred tokens give a layer's KL only roughly.
+ROW_BETA_POWER = 0.8
 
 
 def layer_divergences(judge: Judge, windows: Tensor, work: WorkFolder) -> dict[int, float]:
@@ -48,6 +50,11 @@ def _residual_bits(routing: Routing, layer: int) -> float:
 
 def paper_beta(divergences: dict[int, float]) -> dict[int, float]:
     return scaled_to_one({layer: 1 / kl for layer, kl in divergences.items()})
+
+
+def row_beta(divergences: dict[int, float]) -> dict[int, float]:
+    """Prices are in a layer's own energy, so with 1 / KL a byte would save the same KL in each."""
+    return scaled_to_one({layer: kl**-ROW_BETA_POWER for layer, kl in divergences.items()})
 
 
 def priced_beta(divergences: dict[int, float], routing: Routing) -> dict[int, float]:

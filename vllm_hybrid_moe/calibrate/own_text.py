@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from vllm_hybrid_moe.calibrate.generation import generate
 from vllm_hybrid_moe.calibrate.model import StagedModel
+from vllm_hybrid_moe.calibrate.sample import HELD_OUT
 from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 
 NEW_TOKENS = 256
@@ -48,8 +49,9 @@ def write_windows(model: StagedModel, count: int, length: int) -> Tensor:
         return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
     chats = list(tool_prompts(tokenizer))
-    # Any four windows in a row have one with tools, so the held-out ones do.
-    kinds = ["tools" if chats and n % 4 == 2 else "prose" for n in range(count)]
+    # None is held out: the KL on a list of tools, which is never sampled, would drown the rest.
+    has_tools = [bool(chats) and n % 3 == 0 and n < count - HELD_OUT for n in range(count)]
+    kinds = ["tools" if has else "prose" for has in has_tools]
     supplies = {"prose": cycle(map(prompt, REQUESTS)), "tools": cycle(chats)}
     sizes = {kind: kinds.count(kind) * length for kind in supplies}
     texts: dict[str, list[int]] = {kind: [] for kind in supplies}

@@ -17,16 +17,20 @@ from tqdm import tqdm
 from vllm_hybrid_moe.calibrate.allocation import (
     MeanRecipe,
     allocate,
+    allocate_rows,
     depth_factors,
     expert_sensitivities,
+    step_shares,
 )
 from vllm_hybrid_moe.calibrate.quantiser import LayerJob
 from vllm_hybrid_moe.calibrate.record import recorded_layers
+from vllm_hybrid_moe.calibrate.row_quantiser import RowJob
 from vllm_hybrid_moe.calibrate.source import neurons
-from vllm_hybrid_moe.calibrate.statistics import LayerRecord
+from vllm_hybrid_moe.calibrate.statistics import LayerRecord, typical_energy
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Recipe
+from vllm_hybrid_moe.config import Recipe, RowRecipe
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.expert import Expert, Importance
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import convert, uniform_shape
@@ -52,33 +56,46 @@ class Packer:
             return map(function, tasks)
         return map_tasks(function, tasks, self.workers)
 
-    def _open(self, layer: int) -> tuple[LayerRecord, LayerJob]:
+    def _open(self, layer: int, recipe: MeanRecipe | RowRecipe) -> tuple[LayerRecord, LayerJob]:
         record = LayerRecord(self.work, layer, self.tokens)
-        return record, LayerJob.of(self.source, layer, record, feedback=not self.quick)
+        kind = RowJob if isinstance(recipe, RowRecipe) else LayerJob
+        return record, kind.of(self.source, layer, record, feedback=not self.quick)
 
-    def sensitivity(self, layer: int) -> np.ndarray:
-        if not self.work.has(step := f"sensitivity-{layer}"):
-            record, job = self._open(layer)
-            tasks = ((n, record.routed_to(n).traced()) for n in range(self.source.family.experts))
-            values = expert_sensitivities(list(self._map(job.survey, tasks))) * job.error_left()
-            self.work.save(step, values=torch.from_numpy(values))
-        return self.work.load(step)["values"].numpy()
+    def survey(self, layer: int, recipe: MeanRecipe | RowRecipe) -> dict[str, Tensor]:
+        if not self.work.has(step := f"survey-{layer}"):
+            (record, job), experts = self._open(layer, recipe), self.source.family.experts
+            tasks = ((n, record.routed_to(n).traced()) for n in range(experts))
+            divergences, worth = zip(*self._map(job.survey, tasks), strict=True)
+            values = expert_sensitivities(divergences) * job.error_left()
+            uses = record.experts.flatten().long().bincount(minlength=experts).numpy()
+            shares = step_shares(torch.stack(worth), uses)
+            self.work.save(step, values=torch.from_numpy(values), shares=torch.from_numpy(shares))
+        return self.work.load(step)
 
-    def shapes(self, recipe: MeanRecipe) -> dict[int, LayerShape]:
+    def shapes(self, recipe: MeanRecipe | RowRecipe) -> dict[int, LayerShape]:
         source = self.source
-        base, residual = recipe
-        uniform = uniform_shape(source, Recipe(math.ceil(base), int(residual)))
+        if isinstance(recipe, RowRecipe):
+            uniform = uniform_shape(source, recipe)
+        else:
+            uniform = uniform_shape(source, Recipe(math.ceil(recipe.base), int(recipe.residual)))
         shapes, recorded = dict.fromkeys(source.layers, uniform), recorded_layers(source)
         if self.quick:
             return shapes
-        layers = tqdm(recorded, "Surveying", unit="layer")
-        sensitivity = np.stack([self.sensitivity(layer) for layer in layers])
-        bits = allocate(sensitivity * depth_factors(len(sensitivity)), recipe)
+        surveys = [self.survey(n, recipe) for n in tqdm(recorded, "Surveying", unit="layer")]
+        values, shares = (
+            np.stack([each[name] for each in surveys]) for name in ("values", "shares")
+        )
+        sensitivity = values * depth_factors(len(values))
+        if isinstance(recipe, RowRecipe):
+            stakes = sensitivity[..., None] * shares[:, :, None]
+            bits = allocate_rows(stakes, recipe.bits, uniform.activation_spec.input_matrices)
+        else:
+            bits = allocate(sensitivity, recipe)
         for layer, layer_bits in zip(recorded, bits, strict=True):
             shapes[layer] = replace(uniform, bits=layer_bits)
         return shapes
 
-    def write(self, path: Path, recipe: MeanRecipe) -> None:
+    def write(self, path: Path, recipe: MeanRecipe | RowRecipe) -> None:
         shapes, experts = self.shapes(recipe), self.source.family.experts
         origin = Origin(self.source.name, self.source.identity, str(recipe))
         with PackWriter(path, origin, shapes) as writer:
@@ -90,7 +107,7 @@ class Packer:
                         self._round_plainly(writer, layer, shapes[layer])
                         bar.update(experts)
                         continue
-                    record, job = self._open(layer)
+                    record, job = self._open(layer, recipe)
                     tasks = (
                         (n, record.routed_to(n), shapes[layer].bits[n]) for n in range(experts)
                     )
@@ -100,15 +117,15 @@ class Packer:
                         energy += result.block_energy
                         bar.update()
                     self.work.save(f"blocks-{layer}", energy=energy)
-                    writer.finish_layer(layer, job.input_scale)
+                    writer.finish_layer(layer, job.input_scale, row_tables=job.row_tables)
 
     def _round_plainly(self, writer: PackWriter, layer: int, shape: LayerShape) -> None:
         signs = shape.format.input_scale(shape.hidden)
         for index, bits in enumerate(shape.bits):
-            expert = self.source.expert(layer, index)
+            expert = shape.format.arrange(self.source.expert(layer, index), bits)
             planes = shape.format.encode(expert, bits, signs, importance=None)
             writer.write_expert(layer, index, planes, expert.biases)
-        writer.finish_layer(layer, signs)
+        writer.finish_layer(layer, signs, row_tables=shape.format.row_tables(shape.hidden))
 
     def write_named(self, path: Path, recipe: str) -> None:
         """A format that rounds for itself, given the importance matrix as llama.cpp defines it."""
@@ -128,7 +145,13 @@ class Packer:
             activations = neurons(expert, x, activation_spec)
             return Importance(x.square().mean(0), activations.square().mean(0))
 
-        convert(self.source, path, recipe, importance)
+        def with_energy(layer: int, plain: RowTables) -> RowTables:
+            if layer not in recorded_layers(self.source):
+                return plain
+            energy = typical_energy(self.source, layer, record_of(layer), plain.output_scale)
+            return plain._replace(energy=energy)
+
+        convert(self.source, path, recipe, importance, with_energy)
 
     def block_energy(self) -> Tensor:
         layers = recorded_layers(self.source)

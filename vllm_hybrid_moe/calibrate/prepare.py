@@ -14,32 +14,34 @@ from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
 from vllm_hybrid_moe.calibrate.own_text import write_windows
 from vllm_hybrid_moe.calibrate.packing import Packer
 from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs, recorded_layers
+from vllm_hybrid_moe.calibrate.row_tuning import tuner_for
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
-from vllm_hybrid_moe.calibrate.tuning import Target, Tuner, open_judge
+from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.config import Recipe
+from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
-from vllm_hybrid_moe.pack.convert import convert, uniform_shape
+from vllm_hybrid_moe.pack.convert import convert, recipe_of_size, uniform_shape
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import relabel
 from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 
-FULL_RECIPE, QUICK_RECIPE = MeanRecipe(2.4, 2.1), MeanRecipe(3, 2)
+FULL_RECIPE, QUICK_RECIPE = RowRecipe(5), RowRecipe(6)
 FULL_WINDOWS, QUICK_WINDOWS, MIN_WINDOWS = 40, 8, 2 * HELD_OUT
 TRACED_WINDOWS = 8
 WORK_FOLDER, FETCHED_FOLDER = ".work", ".fetched"
 
-Chosen = MeanRecipe | str
-Asked = Chosen | None
+Chosen = MeanRecipe | RowRecipe | str
+# A number is the most bits that the pack may store for a weight.
+Asked = Chosen | float | None
 
 
 def _default_workers(source: Checkpoint) -> int:
@@ -70,8 +72,10 @@ def _check_source(source: Checkpoint) -> None:
     source.check_convertible()
 
 
-def _choose_recipe(source: Checkpoint, asked: Asked, usual: MeanRecipe) -> Chosen:
-    recipe = asked or ("source" if source.four_bit else usual)
+def _choose_recipe(source: Checkpoint, asked: Asked, usual: RowRecipe) -> Chosen:
+    if isinstance(asked, float | int):
+        return recipe_of_size(source, asked)
+    recipe = asked or (EXACT if source.four_bit else usual)
     if isinstance(recipe, str):
         # Both refuse what cannot be done, which is better known before calibration than after.
         uniform_shape(source, recipe).format.require_encoder()
@@ -114,7 +118,9 @@ def prepare_without_calibration(
         source = source or FetchedCheckpoint(model, folder / FETCHED_FOLDER, config)
         _check_source(source)
         chosen = _choose_recipe(source, recipe, QUICK_RECIPE)
-        plain = chosen if isinstance(chosen, str) else _whole_bits(chosen, "--no-calibration")
+        plain = (
+            _whole_bits(chosen, "--no-calibration") if isinstance(chosen, MeanRecipe) else chosen
+        )
         work = _start(folder, source, {"recipe": str(plain)})
         dense, path = DenseExport(source, folder), work.path / PACK_FILE
         if isinstance(source, FetchedCheckpoint):
@@ -155,7 +161,7 @@ def prepare(
     source = Checkpoint(_locate(model), config=config)
     _check_source(source)
     chosen = _choose_recipe(source, recipe, QUICK_RECIPE if quick else FULL_RECIPE)
-    count = windows or (QUICK_WINDOWS if quick or chosen == "source" else FULL_WINDOWS)
+    count = windows or (QUICK_WINDOWS if quick or chosen in (EXACT, SOURCE) else FULL_WINDOWS)
     tokenizer, given = load_tokenizer(source), None
     if calibration:
         given = calibration_windows(calibration, tokenizer, WINDOW, count, MIN_WINDOWS)
@@ -174,7 +180,7 @@ def prepare(
             del staged
         if (work.path / PACK_FILE).exists():
             (work.path / PACK_FILE).replace(folder / PACK_FILE)
-        figures = Tuner(open_judge(folder), Sample.load(folder)).tune(Target(), counts={})
+        figures = tuner_for(open_judge(folder), Sample.load(folder)).tune(Target(), counts={})
         shutil.rmtree(work.path)
     return figures
 

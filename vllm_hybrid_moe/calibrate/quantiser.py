@@ -1,7 +1,7 @@
 """The work done for each expert, wherever Ray puts it: surveying it, and quantising it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from vllm_hybrid_moe.calibrate.statistics import (
     LayerRecord,
     Routed,
     arrange,
+    fisher_matrix,
     input_scale,
     normalised,
     rotated_moment,
@@ -25,14 +26,19 @@ from vllm_hybrid_moe.calibrate.statistics import (
 )
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes
 from vllm_hybrid_moe.formats.expert import Biases, activate
 from vllm_hybrid_moe.formats.nested import NESTED, lay_out_expert, rotate_expert
 from vllm_hybrid_moe.layout import GROUP
 
 LAYER_SAMPLE_TOKENS = 256
-# A few thousand gradients pin down the Fisher matrix's diagonal, and the rest only roughly.
-FISHER_TRUST = 0.4
+
+
+class Survey(NamedTuple):
+    # [traced tokens, projection]: the KL that noise as large as the weights would cost.
+    divergences: Tensor
+    worth: Tensor  # as in Arranged
 
 
 class Quantised(NamedTuple):
@@ -47,6 +53,12 @@ def _by_block(values: Tensor) -> Tensor:
     return pad(values, (0, -values.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP)).sum(-1)
 
 
+def in_shares(worth: Tensor, gates: Tensor) -> Tensor:
+    """Quantised.block_energy, from the neurons in their last order."""
+    energy = _by_block(worth)
+    return (energy / energy.sum().clamp(min=1e-30) * gates.square().sum()).cpu()
+
+
 @dataclass(frozen=True)
 class LayerJob:
     """What the experts of one layer share."""
@@ -58,19 +70,31 @@ class LayerJob:
     # With no error feedback these are None.
     pooled_inputs: Tensor | None
     outputs: Feedback | None
+    row_tables: RowTables | None
 
     @classmethod
-    def of(cls, source: Checkpoint, layer: int, record: LayerRecord, feedback: bool) -> "LayerJob":
-        sample = record.x[1 :: max(1, len(record.x) // LAYER_SAMPLE_TOKENS) | 1].float()
-        pooled = outputs = None
+    def of(cls, source: Checkpoint, layer: int, record: LayerRecord, feedback: bool) -> Self:
+        outputs = None
         if feedback:
-            device = best_device()
-            pooled = second_moment(tempered(record.x[:POOLED_TOKENS].to(device).float())).cpu()
-            gradients = pad(record.gradients, (0, -source.family.hidden % GROUP)).to(device).float()
-            fisher = second_moment(tempered(gradients))
-            fisher = torch.lerp(fisher.diagonal().diag(), fisher, FISHER_TRUST)
-            outputs = Feedback(*(part.cpu() for part in factor(fisher, BAND)))
-        return cls(source, layer, input_scale(source, layer, record), sample, pooled, outputs)
+            gradients = pad(record.gradients, (0, -source.family.hidden % GROUP))
+            outputs = factor(fisher_matrix(gradients), BAND)
+        return cls._with(source, layer, record, outputs, row_tables=None)
+
+    @classmethod
+    def _with(
+        cls,
+        source: Checkpoint,
+        layer: int,
+        record: LayerRecord,
+        outputs: Feedback | None,
+        row_tables: RowTables | None,
+    ) -> Self:
+        sample = record.x[1 :: max(1, len(record.x) // LAYER_SAMPLE_TOKENS) | 1].float()
+        scale, pooled = input_scale(source, layer, record), None
+        if outputs:
+            x = record.x[:POOLED_TOKENS].to(best_device()).float()
+            pooled, outputs = second_moment(tempered(x)).cpu(), Feedback(*map(Tensor.cpu, outputs))
+        return cls(source, layer, scale, sample, pooled, outputs, row_tables)
 
     def error_left(self) -> np.ndarray:
         """[projection]: about what share of plain rounding's error is left after feedback."""
@@ -93,11 +117,9 @@ class LayerJob:
             routed = Routed(x * gates[:, None], torch.ones_like(gates), gradients)
         return arrange(expert, routed, self.layer_sample.to(device), activation_spec), routed
 
-    def survey(self, task: tuple[int, Routed]) -> Tensor:
-        """[traced tokens, projection]: the KL that noise as large as the weights would cost."""
-        index, routed = task
-        (expert, *_), (x, gates, gradients) = self._arrange(index, routed)
-        scale = self.input_scale.to(x.device)
+    def survey(self, task: tuple[int, Routed]) -> Survey:
+        arranged, (x, gates, gradients) = self._arrange(*task)
+        expert, scale = arranged.expert, self.input_scale.to(x.device)
         gate, up = (values.requires_grad_() for values in expert.project(x))
         activations = activate(gate, up, self.source.family.activation_spec)
         gradients = gradients * gates[:, None]
@@ -110,24 +132,30 @@ class LayerJob:
             slope.square() @ (weight / scale).square().mean(1)
             for slope, weight in zip(slopes, (expert.gate, expert.up), strict=True)
         ) * (x * scale).square().sum(1)
-        down_noise = gradients.square() @ _by_block(expert.down.square()) / GROUP
-        down = (down_noise * _by_block(activations.detach().square())).sum(1)
-        return torch.stack([gate_up, down], 1).cpu() / 2
+        down = self._down_noise(expert.down, activations.detach(), gradients)
+        return Survey(torch.stack([gate_up, down], 1).cpu() / 2, arranged.worth.cpu())
+
+    def _down_noise(self, down: Tensor, activations: Tensor, gradients: Tensor) -> Tensor:
+        by_block = gradients.square() @ _by_block(down.square()) / GROUP
+        return (by_block * _by_block(activations.square())).sum(1)
+
+    def _inputs(self, routed: Routed) -> Tensor:
+        """Their second moment."""
+        assert self.pooled_inputs is not None
+        own = second_moment(tempered(routed.x, routed.gates))
+        return with_prior(own, self.pooled_inputs.to(own.device), len(routed.x))
 
     def quantise(self, task: tuple[int, Routed, np.ndarray]) -> Quantised:
         index, routed, bits = task
         arranged, routed = self._arrange(index, routed)
         scale = self.input_scale.to(routed.x.device)
-        energy = _by_block(arranged.energy * arranged.expert.down.square().sum(0))
-        block_energy = (energy / energy.sum().clamp(min=1e-30) * routed.gates.square().sum()).cpu()
+        block_energy = in_shares(arranged.worth, routed.gates)
         biases = arranged.expert.biases and Biases(*map(Tensor.cpu, arranged.expert.biases))
-        if self.pooled_inputs is None or self.outputs is None:
+        if self.outputs is None:
             planes = NESTED.encode(arranged.expert, bits, scale, importance=None)
             return Quantised(planes, biases, block_energy)
 
-        tokens = len(routed.x)
-        inputs = second_moment(tempered(routed.x, routed.gates))
-        inputs = with_prior(inputs, self.pooled_inputs.to(scale.device), tokens)
+        tokens, inputs = len(routed.x), self._inputs(routed)
         activations = second_moment(arranged.activations)
         activations = with_prior(activations, normalised(arranged.energy.diag()), tokens)
         outputs = Feedback(*(part.to(scale.device) for part in self.outputs))

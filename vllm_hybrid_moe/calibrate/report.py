@@ -39,6 +39,7 @@ class Point(NamedTuple):
             "theta": self.profile.theta,
             "alpha": self.profile.alpha,
             "omega": self.profile.omega,
+            "price": self.profile.price,
         }
 
 
@@ -86,5 +87,5 @@ def write_report(
         yscale="log",
     )
     layers.bar(list(beta), list(beta.values()))
-    layers.set(title="β by layer", xlabel="Layer", ylabel="β (higher: fewer critical experts)")
+    layers.set(title="β by layer", xlabel="Layer", ylabel="β (higher: less is read)")
     figure.savefig(folder / PLOTS_FILE, dpi=110)

@@ -12,10 +12,11 @@ from torch import Tensor
 from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.model import load_tokenizer
 from vllm_hybrid_moe.calibrate.record import record_inputs
+from vllm_hybrid_moe.calibrate.row_tuning import tuner_for
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows
-from vllm_hybrid_moe.calibrate.tuning import Target, Tuner, open_judge
+from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -92,7 +93,7 @@ def retune(
         if calibration:
             sample = _record(judge, windows)
             kept.unlink(missing_ok=True)
-        tuner = Tuner(judge, sample)
+        tuner = tuner_for(judge, sample)
         figures = tuner.refresh(current, counts) if current else tuner.tune(target, counts)
         if routing:
             with writing_in(folder):

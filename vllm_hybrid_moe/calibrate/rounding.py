@@ -31,12 +31,14 @@ class Feedback(NamedTuple):
     costs: Tensor  # [2, size]
 
 
-def factor(moment: Tensor, band: int = 1) -> Feedback:
+def factor(
+    moment: Tensor, band: int = 1, dampings: tuple[float, float] = (BASE_DAMPING, PRECISE_DAMPING)
+) -> Feedback:
     """moment = Lᵀ D L with L unit lower triangular, in blocks of `band`."""
     size = len(moment)
     moment = (moment / moment.diagonal().mean().clamp(min=1e-30)).flip(0, 1)
     damped = moment.repeat(2, 1, 1)
-    damped.diagonal(dim1=1, dim2=2).add_(moment.new_tensor([[BASE_DAMPING], [PRECISE_DAMPING]]))
+    damped.diagonal(dim1=1, dim2=2).add_(moment.new_tensor(dampings)[:, None])
     lower = torch.linalg.cholesky(damped).mT.flip(1, 2)
     costs = lower.diagonal(dim1=1, dim2=2).square()
     bands = lower.unflatten(1, (size // band, band))

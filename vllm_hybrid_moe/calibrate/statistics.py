@@ -4,6 +4,7 @@ Calibration text is a small sample of what a model will meet. So every moment he
 no token outweighs the rest, and no direction is taken to be worthless for not having been seen.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.calibrate.source import neurons
+from vllm_hybrid_moe.calibrate.source import best_device, neurons
 from vllm_hybrid_moe.calibrate.work import WorkFolder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.formats.expert import Expert
@@ -28,6 +29,9 @@ PRIOR_TOKENS = 512
 MIN_PRIOR = 0.2
 POOLED_TOKENS = 8192
 SAMPLED_EXPERTS = 8
+# A few thousand gradients pin down the Fisher matrix's diagonal, and the rest only roughly.
+FISHER_TRUST = 0.4
+ENERGY_TOKENS, ENERGY_QUANTILE = 1024, 0.99
 TINY = 1e-20
 
 
@@ -75,9 +79,11 @@ def second_moment(rows: Tensor) -> Tensor:
     return normalised(moment)
 
 
-def rotated_moment(moment: Tensor, scale: Tensor) -> Tensor:
-    """The moment of rotate(x * scale), from that of x."""
-    return rotate(rotate(moment * scale * scale[:, None]).T)
+def rotated_moment(
+    moment: Tensor, scale: Tensor, rotation: Callable[[Tensor], Tensor] = rotate
+) -> Tensor:
+    """The moment of rotation(x * scale), from that of x."""
+    return rotation(rotation(moment * scale * scale[:, None]).T)
 
 
 def tempered(rows: Tensor, gates: Tensor | None = None) -> Tensor:
@@ -105,12 +111,43 @@ def column_scale(activation_energy: Tensor, weight_energy: Tensor) -> Tensor:
     return scale * random_signs(len(scale)).to(scale.device)
 
 
-def input_scale(source: Checkpoint, layer: int, record: LayerRecord) -> Tensor:
+def _sampled_experts(source: Checkpoint, layer: int) -> Iterator[Expert]:
     count = source.family.experts
-    sampled = range(0, count, max(1, count // SAMPLED_EXPERTS))
-    experts = (source.expert(layer, index) for index in sampled)
+    return (source.expert(layer, n) for n in range(0, count, max(1, count // SAMPLED_EXPERTS)))
+
+
+def input_scale(source: Checkpoint, layer: int, record: LayerRecord) -> Tensor:
+    experts = _sampled_experts(source, layer)
     weights = torch.stack([torch.cat((e.gate, e.up)).square().mean(0) for e in experts])
     return column_scale(record.x[:POOLED_TOKENS].float().square().mean(0), weights.mean(0))
+
+
+def output_scale(source: Checkpoint, layer: int, record: LayerRecord) -> Tensor:
+    """The same for the rows of down, which gradients meet as inputs meet the rows of gate."""
+    weights = torch.stack([e.down.square().mean(1) for e in _sampled_experts(source, layer)]).mean(
+        0
+    )
+    gradients = tempered(record.gradients.float()) if len(record.gradients) else weights[None] ** 0
+    return column_scale(gradients.square().mean(0), weights)
+
+
+def fisher_matrix(gradients: Tensor) -> Tensor:
+    fisher = second_moment(tempered(gradients.to(best_device()).float()))
+    return torch.lerp(fisher.diagonal().diag(), fisher, FISHER_TRUST)
+
+
+def typical_energy(source: Checkpoint, layer: int, record: LayerRecord, scale: Tensor) -> Tensor:
+    """RowTables.energy, for that `output_scale`: a neuron's mean, weighted as prices are."""
+    rows = slice(1, None, max(1, len(record.x) // ENERGY_TOKENS) | 1)
+    x, experts, gates = record.x[rows].float(), record.experts[rows], record.gates[rows].float()
+    spec, energy = source.family.activation_spec, torch.zeros_like(gates)
+    for index in experts.unique().tolist():
+        expert, pairs = source.expert(layer, index), (experts == index).nonzero(as_tuple=True)
+        inputs = x[pairs[0]] * (gates[pairs][:, None] if spec.gate_on_input else 1)
+        down = (expert.down / scale[:, None]).square().mean(0)
+        energy[pairs] = (neurons(expert, inputs, spec).square() * down).mean(1)
+    tokens = (energy * (gates / gates.mean(1, keepdim=True)).square()).mean(1)
+    return tokens.clamp(max=tokens.quantile(ENERGY_QUANTILE)).mean()[None]
 
 
 class Arranged(NamedTuple):
@@ -120,6 +157,11 @@ class Arranged(NamedTuple):
     # The tempered activations [tokens, neurons], and the energy each neuron is taken to have.
     activations: Tensor
     energy: Tensor
+
+    @property
+    def worth(self) -> Tensor:
+        """What each neuron adds to the squared output, in falling order."""
+        return self.energy * self.expert.down.square().sum(0)
 
 
 def _is_linear_in_up(activation_spec: ActivationSpec) -> bool:

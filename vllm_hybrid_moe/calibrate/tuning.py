@@ -38,7 +38,9 @@ from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.moe.rules import with_tiers
 from vllm_hybrid_moe.routing.latency import Estimator
+from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
+from vllm_hybrid_moe.routing.usage import Usage
 
 # With no target, KL may be this many times that with every expert critical.
 DEFAULT_KL_RATIO = 1.5
@@ -81,6 +83,8 @@ def open_judge(folder: Path, source: str | None = None) -> Judge:
 class Tuner:
     """Every measurement is kept in the folder, so a second search repeats none."""
 
+    omegas: tuple[float, ...] = OMEGAS
+
     def __init__(self, judge: Judge, sample: Sample) -> None:
         self.judge, self.sample = judge, sample
         pack, shapes = judge.experts.pack, judge.shapes
@@ -110,18 +114,24 @@ class Tuner:
         profile = for_workload(profile, counts, self.ablations, self.routing)
         with writing_in(folder):
             profile.save(folder / PROFILE_FILE)
-        tiered = self.routing.usage(with_tiers(profile.rules(), profile), decode=True)
+        tiered = self.usage(with_tiers(profile.rules(), profile), decode=True)
         return {"tiers_read_bits": tiered.read_bits, "drift_limit": profile.drift_limit}
 
+    def usage(self, rules: dict[int, Rule], decode: bool) -> Usage:
+        return self.routing.usage(rules, decode)
+
+    def divergences_of(self, profile: Profile) -> torch.Tensor:
+        """Of prefill and of decoding: the second half of each window is decoded, teacher-forced."""
+        phases = (torch.arange(WINDOW) >= WINDOW // 2) * TokenFlag.DECODE.value
+        windows, reference = self.sample.windows, self.sample.reference
+        result = self.judge.compare(windows, reference, profile.rules(), phases)
+        return result.kl.unflatten(1, (2, -1)).mean((0, 2))
+
     def measure(self, profile: Profile) -> Point:
-        """The second half of each window is decoded, teacher-forced."""
-        rules = profile.rules()
-        step = "point-" + hashlib.sha256(repr(rules).encode()).hexdigest()[:16]
+        step = "point-" + hashlib.sha256(repr(profile.rules()).encode()).hexdigest()[:16]
         if not self.kept.has(step):
-            phases = (torch.arange(WINDOW) >= WINDOW // 2) * TokenFlag.DECODE.value
-            result = self.judge.compare(self.sample.windows, self.sample.reference, rules, phases)
-            self.kept.save(step, kl=result.kl.unflatten(1, (2, -1)).mean((0, 2)))
-        prefill, decode = (self.routing.usage(rules, decode) for decode in (False, True))
+            self.kept.save(step, kl=self.divergences_of(profile))
+        prefill, decode = (self.usage(profile.rules(), decode) for decode in (False, True))
         prefill_kl, decode_kl = self.kept.load(step)["kl"].tolist()
         self.points.append(Point(profile, prefill_kl, decode_kl, prefill, decode))
         return self.points[-1]
@@ -145,8 +155,8 @@ class Tuner:
                 "This pack cannot be read at so few bits a weight: the least is "
                 f"{math.ceil(least / READ_MARGIN * 100) / 100}. Raise --read-bits."
             )
-        start = OMEGAS.index(FIRST_OMEGA)
-        for omegas in (OMEGAS[start + 1 :], reversed(OMEGAS[:start])):
+        start = self.omegas.index(FIRST_OMEGA)
+        for omegas in (self.omegas[start + 1 :], reversed(self.omegas[:start])):
             for omega in omegas:
                 if not (point := self.at_bits(bits, omega)) or point.kl >= best.kl:
                     break
@@ -176,7 +186,7 @@ class Tuner:
         def cheapest() -> Point:
             return min((p for p in self.points if p.kl <= limit), key=lambda p: p.read_bits)
 
-        omega = self.for_read_bits(cheapest().prefill.read_bits).profile.omega
+        omega = self.for_read_bits(cheapest().read_bits).profile.omega
         for _ in range(MAX_REFINEMENTS):
             good = cheapest()
             if not (below := [p for p in self.points if p.read_bits < good.read_bits - CLOSE_BITS]):
@@ -189,13 +199,18 @@ class Tuner:
             self.at_bits(bad.read_bits + part * (good.read_bits - bad.read_bits), omega)
         return cheapest()
 
+    def estimator(self, latency: Latency) -> tuple[Estimator, dict[str, Any]]:
+        """And its figures."""
+        if latency.estimator:
+            return latency.estimator, dict(vars(latency.estimator))
+        top_k = self.judge.checkpoint.family.top_k
+        times = (layer_times(self.judge.experts, top_k, *phase) for phase in (PREFILL, DECODE))
+        estimator, miss = Estimator.fit(*times)
+        return estimator, {"estimator_miss": miss, **vars(estimator)}
+
     def for_latency(self, latency: Latency) -> tuple[Point, dict[str, Any]]:
         """Widths stay full, since the estimator knows only r."""
-        top_k, estimator = self.judge.checkpoint.family.top_k, latency.estimator
-        facts: dict[str, Any] = {}
-        if not estimator:
-            times = (layer_times(self.judge.experts, top_k, *phase) for phase in (PREFILL, DECODE))
-            estimator, facts["estimator_miss"] = Estimator.fit(*times)
+        top_k, (estimator, facts) = self.judge.checkpoint.family.top_k, self.estimator(latency)
 
         def latencies(profile: Profile) -> list[float]:
             return [
@@ -214,7 +229,7 @@ class Tuner:
             )
         point = self.best(candidates)
         facts["prefill_latency"], facts["decode_latency"] = latencies(point.profile)
-        return point, facts | vars(estimator)
+        return point, facts
 
     def refresh(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, Any]:
         """Writes `profile` with new tiers and frequencies, and returns its figures."""

@@ -7,12 +7,12 @@ from pathlib import Path
 from vllm_hybrid_moe.capacity.footprint import Footprint
 from vllm_hybrid_moe.capacity.forecast import Forecast
 from vllm_hybrid_moe.capacity.sizes import GIB, as_sold, shown
-from vllm_hybrid_moe.config import Recipe
+from vllm_hybrid_moe.config import RowRecipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
-from vllm_hybrid_moe.pack.store import AUTO_RECIPES
+from vllm_hybrid_moe.pack.store import AUTO_RECIPES, STREAMED_RECIPE
 
 # Best quality first.
-SMALLER_RECIPES = (*AUTO_RECIPES, Recipe(2, 1), Recipe(2, 0))
+SMALLER_RECIPES = (*AUTO_RECIPES, RowRecipe(3), RowRecipe(2))
 RAM_STEP = 16 * GIB
 
 
@@ -48,8 +48,8 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
         others = [] if forecast.pack else [_with_recipe(forecast, n) for n in SMALLER_RECIPES]
         if held := next((other for other in others if not other.host.streams), None):
             yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
-        elif recipe == best and others:
-            smaller = others[1]
+        elif recipe in (best, STREAMED_RECIPE) and others:
+            smaller = _with_recipe(forecast, AUTO_RECIPES[-1])
             yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
     elif forecast.settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
         ram = _ram_to_hold(_with_recipe(forecast, best))

@@ -14,7 +14,7 @@ from vllm_hybrid_moe.capacity.attention import Attention
 from vllm_hybrid_moe.checkpoint.config import Quantisation, text_config, without_quantisation
 from vllm_hybrid_moe.checkpoint.families import Family, Shapes
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import MXFP4, Int4, QuantFormat
+from vllm_hybrid_moe.formats import MXFP4, FourBit, Int4
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 
 # vLLM serves a checkpoint in float32 at half precision too.
@@ -70,7 +70,7 @@ class Model:
         return cls.of(name, config, *_as_transformers_builds(name, config))
 
     @property
-    def four_bit(self) -> QuantFormat | None:
+    def four_bit(self) -> FourBit | None:
         quantisation = self.quantisation
         if quantisation.four_bit == "int4":
             has_zeros = quantisation.method != "compressed-tensors" and not quantisation.symmetric

@@ -24,7 +24,7 @@ from vllm_hybrid_moe.checkpoint.gguf_paths import NAME_THE_ORIGINAL
 from vllm_hybrid_moe.checkpoint.stored import FLOATS, Entry, Stored, unreadable
 from vllm_hybrid_moe.checkpoint.weights import Weight, as_floats
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import MXFP4, Int4, QuantFormat
+from vllm_hybrid_moe.formats import MXFP4, FourBit, Int4
 from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 # Worked out from the configuration, by vLLM as by llama.cpp's converter.
@@ -60,7 +60,7 @@ class Ggml(Weight):
     def decode(self, index: int | None = None) -> Tensor:
         return dequantise(self.stored.at(index)).view(self.shape[index is not None :])
 
-    def format(self) -> QuantFormat:
+    def format(self) -> FourBit:
         if self.stored.type == "Q4_0":
             return Int4.of(_NIBBLES, torch.float16, zero_points=False)
         return MXFP4 if self.stored.type == "MXFP4" else super().format()

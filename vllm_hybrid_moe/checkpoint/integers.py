@@ -7,7 +7,7 @@ from vllm_hybrid_moe.checkpoint.config import Quantisation
 from vllm_hybrid_moe.checkpoint.stored import DTYPES, FLOATS, Stored
 from vllm_hybrid_moe.checkpoint.weights import Inexact, Weight, block_of, unpack_fields
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import Int4, QuantFormat
+from vllm_hybrid_moe.formats import FourBit, Int4
 from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 # Codes [out, in], then scales and zero points [out, groups].
@@ -72,7 +72,7 @@ class Integers(Weight):
             raise self._groups.unsupported("naming groups that have no scale")
         return groups
 
-    def format(self) -> QuantFormat:
+    def format(self) -> FourBit:
         if self.bits != 4:
             raise Inexact(f"experts of {self.bits} bits")
         if self.reordered:

@@ -23,7 +23,7 @@ from vllm_hybrid_moe.checkpoint.gguf_paths import config_folder, is_gguf, on_hub
 from vllm_hybrid_moe.checkpoint.safetensors_model import SafetensorsModel
 from vllm_hybrid_moe.checkpoint.weights import Inexact
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import QuantFormat
+from vllm_hybrid_moe.formats import FourBit
 from vllm_hybrid_moe.formats.expert import Biases, CodedMatrix, Expert
 from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 
@@ -129,7 +129,7 @@ class Checkpoint:
         return Expert(gate, up, down, self._biases(places))
 
     @cached_property
-    def _exactness(self) -> tuple[QuantFormat | None, str]:
+    def _exactness(self) -> tuple[FourBit | None, str]:
         formats = set()
         experts = (places for layer in self._places.values() for places in layer)
         matrices = (place for places in experts for p, place in places.items() if "bias" not in p)
@@ -150,7 +150,7 @@ class Checkpoint:
         return next(iter(formats), None), ""
 
     @property
-    def four_bit(self) -> QuantFormat | None:
+    def four_bit(self) -> FourBit | None:
         """The format in which a pack can hold these very weights, from the headers alone."""
         return self._exactness[0]
 

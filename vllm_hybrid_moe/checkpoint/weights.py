@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.stored import FLOATS, Stored
-from vllm_hybrid_moe.formats import MXFP4, QuantFormat
+from vllm_hybrid_moe.formats import MXFP4, FourBit
 from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 Block = tuple[int, int]
@@ -42,7 +42,7 @@ class Weight:
         """In float32, and finite."""
         return self.stored.require_finite(self.stored.at(index).read().float())
 
-    def format(self) -> QuantFormat:
+    def format(self) -> FourBit:
         """The pack's format that holds this weight exactly. Raises Inexact if there is none."""
         raise Inexact(f"experts of type {self.stored.type}")
 
@@ -91,7 +91,7 @@ class Mxfp4(Weight):
         matrix = rows, groups * MXFP4.span
         self.shape = (*stacked, *(matrix[::-1] if transposed else matrix))
 
-    def format(self) -> QuantFormat:
+    def format(self) -> FourBit:
         return MXFP4
 
     def coded(self, index: int | None = None) -> CodedMatrix:

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gsm8k", type=expanded, help="JSON Lines of questions and answers")
     parser.add_argument("--windows", type=count, default=4, help="how many to take (default: 4)")
     parser.add_argument("--window", type=count, default=512, help="tokens in each (default: 512)")
+    parser.add_argument(
+        "--phase",
+        choices=("decode", "prefill"),
+        help="whose precision the text gets (default: decode, or prefill for a tiled pack)",
+    )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     add_settings(parser)
 
@@ -35,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     problems = args.gsm8k and read_problems(args.gsm8k)
 
     judge = Judge(checkpoint, settings, args.reference)
-    figures = judge.evaluate(windows) if args.text else {}
+    figures = judge.evaluate(windows, args.phase) if args.text else {}
     if problems:
         figures |= evaluate_problems(judge, problems)
     print_figures(figures, args.json)

@@ -1,6 +1,7 @@
 """hybrid-moe prepare: a calibrated pack and its profile, in a folder that `vllm serve` takes."""
 
 import argparse
+from contextlib import suppress
 
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.prepare import (
@@ -13,7 +14,8 @@ from vllm_hybrid_moe.calibrate.prepare import (
     prepare_without_calibration,
 )
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
-from vllm_hybrid_moe.cli.options import count, print_figures
+from vllm_hybrid_moe.cli.options import count, positive, print_figures
+from vllm_hybrid_moe.config import EXACT, SOURCE, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import named_recipes
 from vllm_hybrid_moe.paths import expanded
@@ -40,8 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe",
         default="auto",
-        help=f'mean base+residual bits, "source" or "paper" (default: "source" for a 4-bit model; '
-        f"else {FULL_RECIPE}, or {QUICK_RECIPE} with --quick or --no-calibration)",
+        help=f'a size such as "4.5bit", mean base+residual bits, "exact", "source" or "paper" '
+        f'(default: "exact" for a 4-bit model; else {FULL_RECIPE}, or {QUICK_RECIPE} with --quick '
+        "or --no-calibration)",
+    )
+    parser.add_argument(
+        "--stored-bits",
+        type=positive,
+        help="in place of --recipe: the best pack of at most so many bits a weight",
     )
     parser.add_argument(
         "--quick", action="store_true", help="only scales, neuron order, β and thresholds"
@@ -54,9 +62,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=count, help="Ray workers (default: one for each core)")
 
 
+def _recipe(text: str, stored_bits: float | None) -> Asked:
+    if text == "auto":
+        return stored_bits
+    if stored_bits:
+        raise HybridMoEError("--stored-bits chooses the recipe. Leave it or --recipe out.")
+    if text in (EXACT, SOURCE, *named_recipes()):
+        return text
+    with suppress(ValueError):
+        return RowRecipe.parse(text)
+    return MeanRecipe.parse(text)
+
+
 def run(args: argparse.Namespace) -> None:
-    named: dict[str, Asked] = {"auto": None} | {n: n for n in ("source", *named_recipes())}
-    recipe = named[args.recipe] if args.recipe in named else MeanRecipe.parse(args.recipe)
+    recipe = _recipe(args.recipe, args.stored_bits)
     if args.config and not is_gguf(args.model):
         raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
     options = {name: getattr(args, name) for name in ("calibration", "quick", "windows", "workers")}

@@ -1,6 +1,7 @@
 """The weight formats of a pack, one class each. Nothing else asks which format it has."""
 
 from vllm_hybrid_moe.formats.base import FORMATS, QuantFormat, named_recipes
+from vllm_hybrid_moe.formats.four_bit import FourBit
 from vllm_hybrid_moe.formats.four_bit_rows import in_rows
 from vllm_hybrid_moe.formats.int4 import Int4
 from vllm_hybrid_moe.formats.mxfp4 import MXFP4
@@ -14,6 +15,7 @@ __all__ = [
     "NESTED",
     "PAPER",
     "TRELLIS",
+    "FourBit",
     "Int4",
     "QuantFormat",
     "in_rows",

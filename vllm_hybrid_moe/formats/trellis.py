@@ -20,6 +20,7 @@ from vllm_hybrid_moe.layout import (
     CHUNK,
     COVER_STEP,
     GROUP,
+    PLANE_BITS,
     TRELLIS_ERRORS,
     TRELLIS_LEVELS,
     TRELLIS_SPREAD,
@@ -86,6 +87,13 @@ TRELLIS = Trellis()
 
 def _scales(matrix: StoredMatrix) -> Tensor:
     return matrix.scales.view(torch.bfloat16).float()
+
+
+def even_cover(experts: int, bits: float) -> np.ndarray:
+    """`LayerShape.bits` for a mean of at most `bits`, where no expert is known to matter more."""
+    steps = (bits / PLANE_BITS - 1) * (GROUP // COVER_STEP)
+    rows = np.diff(np.floor(np.arange(experts + 1) * steps)) * COVER_STEP
+    return (rows[:, None, None] - [0, GROUP]).clip(0, GROUP).astype(np.uint8)
 
 
 def in_places(worth: Tensor, steps: np.ndarray) -> Tensor:

@@ -7,13 +7,16 @@ from dataclasses import replace
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import QuantFormat
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
 from vllm_hybrid_moe.routing.tiers import cut_table
 
-# Of a token's experts, with no profile to say better.
+# When decoding, with no profile to say better: the share of a token's experts that is critical,
 SAFE_CRITICAL_SHARE = 5 / 8
+# or with a row for each neuron, Rule.price.
+SAFE_PRICE = 0.008
 
 
 def follows_profile(settings: Settings) -> bool:
@@ -50,10 +53,12 @@ def _with_count(rule: Rule, count: int) -> Rule:
     return Rule(count, width_thresholds=rule.width_thresholds, width_weights=rule.width_weights)
 
 
-def fixed_rule(top_k: int, settings: Settings) -> Rule:
+def fixed_rule(top_k: int, settings: Settings, format: QuantFormat) -> Rule:
     """Every layer's rule when there is no profile."""
     if settings.critical == "auto":
-        return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE))
+        if format.by_neuron:
+            return Rule(top_k, price=SAFE_PRICE)
+        return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE), prefill_threshold=0.0)
     count = top_k if settings.critical == "all" else settings.critical
     if count > top_k:
         raise HybridMoEError(
@@ -74,15 +79,16 @@ def with_averaging(rules: dict[int, Rule], top_k: int, settings: Settings) -> di
     if not any(0 < rule.prefill_threshold < math.inf for rule in rules.values()):
         raise HybridMoEError(
             "`token_averaged` would change nothing, since no threshold decides which experts are "
-            "critical. It needs a folder that `hybrid-moe prepare` calibrated, with `critical` at "
-            '"auto" and a `theta` above 0 in its profile.'
+            "critical. It needs a folder that `hybrid-moe prepare --recipe 2.4+2.1` calibrated, "
+            'with `critical` at "auto" and a `theta` above 0 in its profile.'
         )
     return {index: replace(rule, token_averaged=True) for index, rule in rules.items()}
 
 
 def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
     critical, width = settings.critical, settings.width
-    rules = dict.fromkeys(pack.layers, fixed_rule(checkpoint.family.top_k, settings))
+    top_k = checkpoint.family.top_k
+    rules = {n: fixed_rule(top_k, settings, layer.shape.format) for n, layer in pack.layers.items()}
     # Calibration cannot run prediction layers, so they keep the fixed rule.
     needed = range(checkpoint.family.depth)
     profile = profile_for(pack, needed) if follows_profile(settings) else None
@@ -90,7 +96,7 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
         rules |= profile.rules()
         if critical != "auto":
             rules = {index: _with_count(rule, critical) for index, rule in rules.items()}
-    rules = with_averaging(rules, checkpoint.family.top_k, settings)
+    rules = with_averaging(rules, top_k, settings)
 
     if width == "tiers":
         if not profile or not profile.tiers:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from vllm_hybrid_moe.errors import HybridMoEError
 
 _STAMP = "[0-9a-f]{16}"
-_PACK = re.compile(rf"(?P<pack>.+-{_STAMP}-[\w+]+\.gguf)(?P<unfinished>\.partial)?")
+_PACK = re.compile(rf"(?P<pack>.+-{_STAMP}-[\w+.]+\.gguf)(?P<unfinished>\.partial)?")
 FREE, IN_USE, BEING_WRITTEN = "free", "in use", "being written"
 
 

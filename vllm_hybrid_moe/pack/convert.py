@@ -1,5 +1,6 @@
 """From a stock checkpoint to a pack, an expert at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,19 +13,22 @@ from tqdm import tqdm
 
 from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Recipe
+from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import QuantFormat, named_recipes
+from vllm_hybrid_moe.formats import TRELLIS, FourBit, QuantFormat, in_rows, named_recipes
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.expert import Expert, Importance
+from vllm_hybrid_moe.formats.trellis import even_cover
+from vllm_hybrid_moe.layout import MAX_DEPTH, PLANE_BITS
 from vllm_hybrid_moe.machine import total_memory, usable_cores
 from vllm_hybrid_moe.pack.container import Origin
-from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.writer import PackWriter
 
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
 
-# Base and residual bits of the nested format, "source", or another format's name.
-AnyRecipe = Recipe | str
+# The nested format's bits, the trellis's, EXACT, SOURCE, or another format's name.
+AnyRecipe = Recipe | RowRecipe | str
 
 
 class Source(Protocol):
@@ -34,7 +38,7 @@ class Source(Protocol):
     def family(self) -> Family: ...
 
     @property
-    def four_bit(self) -> QuantFormat | None: ...
+    def four_bit(self) -> FourBit | None: ...
 
     @property
     def inexact(self) -> str: ...
@@ -42,24 +46,48 @@ class Source(Protocol):
 
 def resolve_recipe(source: Source, recipe: AnyRecipe) -> AnyRecipe:
     """A source that is 4-bit already is not rounded again, unless that is asked for."""
-    return "source" if recipe == "auto" and source.four_bit else recipe
+    return EXACT if recipe == "auto" and source.four_bit else recipe
 
 
 def uniform_shape(source: Source, recipe: AnyRecipe) -> LayerShape:
     family = source.family
-    stored: Recipe | QuantFormat | None
-    if isinstance(recipe, Recipe):
-        stored = recipe
+    stored: Recipe | QuantFormat
+    if isinstance(recipe, Recipe | RowRecipe):
+        stored = recipe if isinstance(recipe, Recipe) else TRELLIS
+    elif recipe not in (EXACT, SOURCE):
+        stored = named_recipes()[recipe]
+    elif source.four_bit:
+        stored = in_rows(source.four_bit) if recipe == EXACT else source.four_bit
     else:
-        stored = source.four_bit if recipe == "source" else named_recipes()[recipe]
-    if stored is None:
         raise HybridMoEError(
-            f'Recipe "source" keeps MXFP4 or int4 experts as they are, but {family.name} has '
+            f'Recipe "{recipe}" keeps MXFP4 or int4 experts as they are, but {family.name} has '
             f"{source.inexact or 'neither'}. Leave `recipe` out."
         )
-    return LayerShape.uniform(
+    shape = LayerShape.uniform(
         family.experts, family.hidden, family.intermediate, stored, family.activation_spec
     )
+    if isinstance(recipe, RowRecipe):
+        shape.bits[:] = even_cover(family.experts, recipe.bits)
+    return shape
+
+
+def recipe_of_size(source: Source, stored_bits: float) -> RowRecipe | str:
+    """The best whose pack takes at most so many bits a weight, scales and padding included."""
+
+    def size(recipe: AnyRecipe) -> float:
+        return bits_for_each_weight([uniform_shape(source, recipe)], *Plane)
+
+    if source.four_bit and size(EXACT) <= stored_bits:
+        return EXACT
+    fewest, most = PLANE_BITS, PLANE_BITS * MAX_DEPTH
+    least, largest = size(RowRecipe(fewest)), size(RowRecipe(most))
+    if stored_bits < least:
+        raise HybridMoEError(
+            f"The bases of {source.family.name} alone take {math.ceil(least * 100) / 100} bits a "
+            "weight. Raise --stored-bits."
+        )
+    bits = fewest + (most - fewest) * min((stored_bits - least) / (largest - least), 1)
+    return RowRecipe(math.floor(bits * 1000) / 1000)
 
 
 @contextmanager
@@ -80,12 +108,14 @@ def convert(
     path: Path,
     recipe: AnyRecipe,
     importance: Callable[[int, int, Expert], Importance | None] | None = None,
+    calibrated: Callable[[int, RowTables], RowTables] = lambda _, plain: plain,
 ) -> None:
-    """`importance` takes a layer's number, an expert's and its weights."""
+    """Both functions take a layer's number, and `importance` then an expert's and its weights."""
     shape = uniform_shape(checkpoint, recipe)
     format = shape.format
     format.require_encoder()  # before the disk is claimed
     input_scale, codebook = format.input_scale(shape.hidden), format.codebook()
+    plain_tables = format.row_tables(shape.hidden)
     origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
 
     def convert_expert(layer: int, expert: int) -> None:
@@ -119,6 +149,5 @@ def convert(
                     left[layer] -= 1
                     bar.update()
                 if not left[layer]:
-                    writer.finish_layer(
-                        layer, input_scale, codebook, format.row_tables(shape.hidden)
-                    )
+                    tables = plain_tables and calibrated(layer, plain_tables)
+                    writer.finish_layer(layer, input_scale, codebook, tables)

@@ -12,8 +12,9 @@ import torch
 from filelock import FileLock, Timeout
 
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.config import Recipe, Settings
+from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import PLANE_BITS
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
 from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, resolve_recipe, uniform_shape
 from vllm_hybrid_moe.pack.reader import Pack
@@ -22,7 +23,13 @@ from vllm_hybrid_moe.paths import cache_folder
 logger = logging.getLogger(__name__)
 
 # Best quality first.
-AUTO_RECIPES = (Recipe(3, 2), Recipe(2, 2))
+AUTO_RECIPES = tuple(map(RowRecipe, (6, 5.5, 5, 4.5, 4)))
+# Of each, over that of the first, when decoding Granite.
+KL_COSTS = (1, 1.2, 1.5, 2, 3)
+# A disk cannot serve scattered rows. Of the formats that read whole planes, this is the best.
+STREAMED_RECIPE = Recipe(3, 2)
+# "auto" serves these too if the cache has them, though they give precision to whole experts.
+TILED_RECIPES = (STREAMED_RECIPE, Recipe(2, 2))
 # For the engine itself and the rest of the machine.
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
@@ -38,20 +45,23 @@ class HostFit(NamedTuple):
 def fit_host(
     pack_bytes: Callable[[AnyRecipe], int], settings: Settings, memory: int, dense_bytes: int
 ) -> HostFit:
-    """The best recipe that fits the RAM; or if none does, the best of all, streamed."""
-    candidates = AUTO_RECIPES if settings.recipe == "auto" else (settings.recipe,)
-    best, budget = candidates[0], settings.host_budget
+    """The best recipe that fits the RAM; or if none does, one that suits streaming."""
+    is_auto, budget = settings.recipe == "auto", settings.host_budget
+    candidates = AUTO_RECIPES if is_auto else (settings.recipe,)
     units = numa_nodes() if settings.units == "auto" else settings.units
 
     def own_bytes(recipe: AnyRecipe) -> int:
         return pack_bytes(recipe) * units // (units + settings.remote_units)
 
     spare = memory - max(RESERVED_BYTES, round(memory * RESERVED_SHARE)) - dense_bytes
-    room = spare if budget == "auto" else budget.of(pack_bytes(best))
+    room = spare if budget == "auto" else budget.of(pack_bytes(candidates[0]))
     if fitting := [recipe for recipe in candidates if own_bytes(recipe) <= room]:
         return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
+    best = STREAMED_RECIPE if is_auto else settings.recipe
     if budget == "auto":
         room = max(room, round(memory * MIN_STREAMING_SHARE))
+    else:
+        room = budget.of(pack_bytes(best))
     return HostFit(best, min(room, own_bytes(best)), streams=room < own_bytes(best))
 
 
@@ -82,12 +92,40 @@ def _fit_afresh(checkpoint: Checkpoint, settings: Settings) -> HostFit:
 
 def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
     """Converting can take hours, or be impossible, so "auto" makes do with a finished pack."""
-    settings = replace(settings, recipe=resolve_recipe(checkpoint, settings.recipe))
-    fit = _fit_afresh(checkpoint, settings)
-    finished = [r for r in AUTO_RECIPES if settings.recipe == "auto" and _find(checkpoint, r)]
-    if finished and fit.recipe not in finished:
-        return _fit_afresh(checkpoint, replace(settings, recipe=finished[0]))
-    return fit
+    resolved = replace(settings, recipe=resolve_recipe(checkpoint, settings.recipe))
+    fit = _fit_afresh(checkpoint, resolved)
+    if settings.recipe != "auto" or _find(checkpoint, fit.recipe):
+        return fit
+    others: tuple[AnyRecipe, ...] = (SOURCE,) if fit.recipe == EXACT else (*AUTO_RECIPES, *TILED_RECIPES)
+    finished = (replace(settings, recipe=r) for r in others if _find(checkpoint, r))
+    fits = [_fit_afresh(checkpoint, other) for other in finished]
+    return min(fits, key=lambda other: other.streams, default=fit)
+
+
+def _explain_auto(checkpoint: Checkpoint, settings: Settings, recipe: AnyRecipe) -> None:
+    """Whenever "auto" is not the best that there is."""
+    resolved = replace(settings, recipe=resolve_recipe(checkpoint, "auto"))
+    afresh = _fit_afresh(checkpoint, resolved).recipe
+    if recipe != afresh and recipe in (SOURCE, *TILED_RECIPES):
+        logger.warning(
+            "Serving the cached pack of recipe %s. One of recipe %s decodes faster at the same "
+            'accuracy: to convert it, start once with recipe="%s".',
+            *(recipe, afresh, afresh),
+        )
+    elif recipe in AUTO_RECIPES[1:]:
+        best = AUTO_RECIPES[0]
+        logger.warning(
+            "%s. Using recipe %s, which is less accurate: it leaves out %.0f %% of the last plane, "
+            'for about %s times the KL. recipe="%s" takes %.2f GB, and streams from disk whatever '
+            "does not fit.",
+            "The cache has a smaller pack already" if afresh == best else "RAM is short",
+            *(
+                recipe,
+                100 * (best.bits - recipe[0]) / PLANE_BITS,
+                KL_COSTS[AUTO_RECIPES.index(recipe)],
+            ),
+            *(best, _converted_bytes(checkpoint, best) / 1e9),
+        )
 
 
 def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
@@ -110,15 +148,8 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     recipe, *_ = fit = _fit_conversion(checkpoint, settings)
     _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.family.experts)
     path = _find(checkpoint, recipe)
-    if settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
-        best, afresh = AUTO_RECIPES[0], _fit_afresh(checkpoint, settings)
-        is_short = afresh.streams or afresh.recipe != best
-        logger.warning(
-            '%s. Using recipe %s, which is less accurate. recipe="%s" takes %.2f GB, and streams '
-            "from disk whatever does not fit.",
-            "RAM is short" if is_short else "The cache has a smaller pack already",
-            *(recipe, best, _converted_bytes(checkpoint, best) / 1e9),
-        )
+    if settings.recipe == "auto":
+        _explain_auto(checkpoint, settings, recipe)
     if path:
         return path
     label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).absolute().name)[:64]

@@ -13,7 +13,7 @@ PREFIX = "vllm:hybrid_moe_"
 COUNTERS = {
     "tokens": ("Tokens routed.", "phase"),
     "critical_experts": ("Critical experts of those tokens, as a mean over layers.", "phase"),
-    "read_bytes": ("Bytes of weights that the tokens' plans asked for.",),
+    "read_bytes": ("Bytes of weights that the tokens read.",),
     "cache_lookups": ("Lookups in an expert cache.", "cache"),
     "cache_hits": ("Lookups that found their weights.", "cache"),
     "streamed_bytes": ("Bytes streamed from RAM to the device, or from disk to the host.", "to"),
@@ -40,6 +40,7 @@ def _terms(readings: Readings) -> Iterator[tuple[Series, float]]:
             yield ("critical_experts", phase), stage[f"{phase}_critical"] * weight
         yield ("read_bytes",), stage["bytes_read"]
     for worker, reading in enumerate(readings):
+        yield ("read_bytes",), -reading["unread_bytes"] if reading else 0
         for place, (lookups, hits, streamed) in reading["caches"].items() if reading else ():
             yield ("cache_lookups", place), lookups
             yield ("cache_hits", place), hits

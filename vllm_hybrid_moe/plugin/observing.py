@@ -13,6 +13,7 @@ class Observer:
         settings = settings_for(worker.vllm_config)
         self._experts, self._layer_count = served.experts, len(served.layers)
         self._streamed_at_start = self._streamed()
+        self._unread_at_start = served.experts.pool.channel.unread_bytes()
         # Tensor-parallel ranks all route the same tokens.
         leads = worker.rank % worker.parallel_config.tensor_parallel_size == 0
         self.monitor: RoutingMonitor | None = None
@@ -42,7 +43,8 @@ class Observer:
             "drift": self.monitor.drift,
         }
         units = [totals._asdict() for totals in experts.pool.channel.totals()]
-        return {"routing": routing, "caches": caches, "units": units}
+        unread = experts.pool.channel.unread_bytes() - self._unread_at_start
+        return {"routing": routing, "caches": caches, "units": units, "unread_bytes": unread}
 
     def close(self) -> None:
         if self.monitor:

@@ -9,7 +9,7 @@ from typing import Self
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.routing.plan import Rule
 
-PROFILE_FILE, FORMAT_VERSION = "profile.json", 1
+PROFILE_FILE, FORMAT_VERSION = "profile.json", 2
 
 ByLayer = dict[int, tuple[float, ...]]
 
@@ -34,6 +34,8 @@ class Profile:
     # For width="tiers": see routing/tiers.py.
     tiers: dict[int, tuple[str, ...]] = field(default_factory=dict)
     note: str = ""
+    # For a pack with a row for each neuron: times β, it is Rule.price. Format 1 lacks it.
+    price: float = 0.0
 
     def rules(self) -> dict[int, Rule]:
         def rule(layer: int, threshold: float) -> Rule:
@@ -42,7 +44,10 @@ class Profile:
                 prefill_threshold=threshold,
                 decode_threshold=threshold * self.alpha,
                 width_thresholds=tuple(self.omega * threshold * factor for factor in factors),
-                precision_weights=self.precision_weights.get(layer, ()) if threshold else (),
+                precision_weights=self.precision_weights.get(layer, ())
+                if threshold or self.price
+                else (),
+                price=self.price * self.beta[layer],
                 width_weights=self.width_weights.get(layer, ()) if factors else (),
             )
 
@@ -54,6 +59,8 @@ class Profile:
         """Why it cannot be for this pack, if so. It may leave out layers that are not `needed`."""
         if self.pack != fingerprint:
             return f"it is for the pack {self.pack}, and this is {fingerprint}"
+        if self.price and not all(shape.format.by_neuron for shape in shapes.values()):
+            return "it has a price, and this pack has no row for each neuron"
         layers = {*needed, *self.beta} & shapes.keys()
         tables = {name: table for name, table in vars(self).items() if isinstance(table, dict)}
         for name, table in tables.items():
@@ -66,8 +73,12 @@ class Profile:
         return None
 
     def save(self, path: Path) -> None:
+        fields = {"format": FORMAT_VERSION, **asdict(self)}
+        if not self.price:  # Then older releases can read it.
+            del fields["price"]
+            fields["format"] = 1
         unfinished = path.with_name(path.name + ".part")
-        unfinished.write_text(json.dumps({"format": FORMAT_VERSION, **asdict(self)}, indent=1))
+        unfinished.write_text(json.dumps(fields, indent=1))
         unfinished.replace(path)
 
     @classmethod

@@ -80,6 +80,7 @@ class _Fields(TypedDict, total=False):
     drift_limit: Annotated[_Number, _must("be from 0 to 1", lambda limit: limit <= 1)]
     tiers: _ByLayer[_Tiers]
     note: str
+    price: _Number
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -24,9 +24,10 @@ class Usage:
         self._critical: Counter[int] = Counter()
         self._tokens: Counter[int] = Counter()
 
-    def add(self, layer: int, shape: LayerShape, plan: Plan) -> None:
+    def add(self, layer: int, shape: LayerShape, plan: Plan, unread_bytes: int = 0) -> None:
+        """`unread_bytes` is what the plan's prices spared when it was run."""
         block = torch.from_numpy(shape.read_bytes)[plan.critical.long(), plan.experts]
-        self._bytes += int((block * plan.blocks).sum())
+        self._bytes += int((block * plan.blocks).sum()) - unread_bytes
         self._weights += plan.experts.numel() * shape.expert_weights
         self._critical[layer] += int((plan.critical & (plan.blocks > 0)).sum())
         self._tokens[layer] += len(plan.critical)
