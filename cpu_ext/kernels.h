@@ -53,12 +53,13 @@ struct Kernels {
 };
 
 // Each is null where the CPU lacks the instructions.
+const Kernels* avx512vbmi_kernels();
 const Kernels* avx512_kernels();
 const Kernels* avx2_kernels();
 const Kernels* neon_kernels();
 const Kernels* scalar_kernels();
 
-inline constexpr std::array kFastestFirst{avx512_kernels, avx2_kernels, neon_kernels,
-                                          scalar_kernels};
+inline constexpr std::array kFastestFirst{avx512vbmi_kernels, avx512_kernels, avx2_kernels,
+                                          neon_kernels, scalar_kernels};
 
 }  // namespace hm

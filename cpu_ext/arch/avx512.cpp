@@ -52,6 +52,32 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 }  // namespace hm
 HM_END_TARGET
 
+HM_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,avx512vbmi")
+namespace hm {
+namespace {
+namespace by_six_bits {
+
+constexpr int kLookUpBits = 6;
+HM_INLINE Words look_up_low_bits(Words table, Words bytes) {
+  return Words(_mm512_maskz_permutexvar_epi8(-1, __m512i(bytes), __m512i(table)));
+}
+#include "arch/vector_row_sums.h"
+
+}  // namespace by_six_bits
+}  // namespace
+}  // namespace hm
+HM_END_TARGET
+
+const hm::Kernels* hm::avx512vbmi_kernels() {
+  static constexpr Kernels kernels = []() consteval {
+    Kernels own = vector_kernels("avx512vbmi");
+    own.multiply_rows = by_six_bits::multiply_rows, own.add_rows = by_six_bits::add_rows;
+    return own;
+  }
+  ();
+  return avx512_kernels() && __builtin_cpu_supports("avx512vbmi") ? &kernels : nullptr;
+}
+
 const hm::Kernels* hm::avx512_kernels() {
   static constexpr Kernels kernels = vector_kernels("avx512");
   const bool present = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
@@ -59,5 +85,6 @@ const hm::Kernels* hm::avx512_kernels() {
   return present ? &kernels : nullptr;
 }
 #else
+const hm::Kernels* hm::avx512vbmi_kernels() { return nullptr; }
 const hm::Kernels* hm::avx512_kernels() { return nullptr; }
 #endif

@@ -154,13 +154,13 @@ void multiply_rows(const RowProduct& p) {
       const auto levels = row_levels(p.reading, p.scales, group);
       for (int t = 0; t < p.tokens; ++t)
         for (int chunk = 0; chunk < kChunks; ++chunk) {
-          const ActivationChunks& x = p.x[t][g];
+          const InputGroups& x = p.x[t][g / 2];
           const int at = group * kChunks + chunk;
           const int middle = p.middles ? p.middles[at] : p.scales ? p.reading.middle : 0;
           int sum = 0;
           for (int c = chunk * kChunk; c < (chunk + 1) * kChunk; ++c)
-            sum += (levels[c] - middle) * x.codes[input_place(c, p.scales)];
-          totals[t] += p.scales ? sum * x.scales[chunk] * p.scales[at] : sum;
+            sum += (levels[c] - middle) * x.codes[c % 4][input_place(g * kGroup + c, p.scales)];
+          totals[t] += p.scales ? sum * x.scales[g % 2 * kChunks + chunk] * p.scales[at] : sum;
         }
     }
     for (int t = 0; t < p.tokens; ++t) p.out[t][i] = totals[t];

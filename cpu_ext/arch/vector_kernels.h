@@ -1,12 +1,16 @@
 // The Kernels of any vector width. Included last in a target stretch.
 
 #include "arch/vector_product.h"
-// Each of these builds on those before.
+// After it, since it builds on it.
 #include "arch/vector_chunks.h"
-//
-#include "arch/vector_rows.h"
-//
+
+namespace by_nibble {
+constexpr int kLookUpBits = 4;
+HM_INLINE Words look_up_low_bits(Words table, Words bytes) {
+  return look_up(table, bytes & in_every_byte(15));
+}
 #include "arch/vector_row_sums.h"
+}  // namespace by_nibble
 
 using namespace engine;
 #include "engine/arch/vector_bytes.h"
@@ -25,7 +29,7 @@ consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = q
           .multiply_mxfp4 = multiply_mxfp4,
           .multiply_ggml = multiply_superblocks<multiply_open>,
           .quantise_chunks = quantise_chunks,
-          .multiply_rows = multiply_rows,
-          .add_rows = add_rows,
+          .multiply_rows = by_nibble::multiply_rows,
+          .add_rows = by_nibble::add_rows,
           .for_engine = &kEngineKernels};
 }

@@ -1,18 +1,13 @@
-// The weighted sum of down rows. Included inside a target stretch, after vector_rows.h.
+// The weighted sum of down rows. Included inside a target stretch, as vector_rows.h is.
 //
 // The bytes of four rows are interleaved, so that one dot adds four neurons to each of its columns.
+
+#include "arch/vector_rows.h"
 
 using Doubles = double __attribute__((vector_size(2 * kVectorBytes)));
 
 HM_INLINE Ints wide_dot(Ints sums, Words w, Words x) {
   return kHasNarrowSums ? sums + widen(dot(Ints{}, w, x)) : dot(sums, w, x);
-}
-
-// A row may end in the middle of the widest vectors.
-HM_INLINE Words load_columns(const uint8_t* address, bool is_half) {
-  if (kVectorBytes <= kGroupBytes || !is_half) return load<Words>(address);
-  const uint8_t* pieces[] = {address, address + 16, address, address + 16};
-  return load_pieces(pieces, 0);
 }
 
 // One vector of each of four rows.
@@ -21,20 +16,21 @@ struct Quad {
   const Code& code;
   Words words[4][Code::kDepth];
 
-  HM_INLINE Quad(const Code& code, const RowReading& reading, const uint8_t* rows, int row_bytes,
-                 int at)
+  HM_INLINE Quad(const Code& code, const RowReading& reading, const ptrdiff_t (&starts)[4],
+                 ptrdiff_t at, bool is_half)
       : code(code) {
     HM_UNROLL for (int i = 0; i < 4; ++i) {
       HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) words[i][d] =
-          load_columns(reading.planes[d] + rows[i] * row_bytes + at, at + kVectorBytes > row_bytes);
+          load_columns(reading.planes[d] + starts[i] + at, is_half);
     }
   }
 
-  // Level i is of stream 2 * i + parity.
-  HM_INLINE void open(int parity, Words (&levels)[8]) const {
+  static constexpr int stream(int window, int i) { return i / 2 * 4 + Code::step(window, i % 2); }
+
+  HM_INLINE void open(int window, Words (&levels)[8]) const {
     HM_UNROLL for (int table = 0; table < Code::kTables; ++table) {
       Words n[4];
-      HM_UNROLL for (int i = 0; i < 4; ++i) n[i] = Code::nibbles(words[i], table, parity);
+      HM_UNROLL for (int i = 0; i < 4; ++i) n[i] = Code::windows(words[i], table, window);
       add<0>(n, table, levels), add<1>(n, table, levels + 4);
     }
   }
@@ -68,27 +64,46 @@ HM_INLINE void add_exactly(double* sums, Floats values) {
 // One token: rows are read from end to end, and its sums stay in L1.
 template <class Code>
 struct AddLoneRun {
+  // Where registers allow, eight rows at a time halve the traffic of the sums.
+  static constexpr int kMostQuads = kLanes == 16 && Code::kTables == 1 ? 2 : 1;
+
   static void run(const RowSum& p, const RowSum::Run& run) {
-    const RowReading reading = run.reading;
-    const Code code(reading);
-    const int row_bytes = p.groups * kGroupBytes;
-    Prefetcher soon = *p.soon;
-    for (int first = run.first; first < run.end; first += 4) {
-      const Words x = Words{} + load<uint32_t>(p.tokens[0].codes + first);
-      const auto rows = load<std::array<uint8_t, 4>>(p.rows + first);
-      Ints* sums = static_cast<Ints*>(p.scratch);
-      for (int at = 0; at < row_bytes; at += kVectorBytes, sums += kStreams) {
-        const Quad<Code> quad(code, reading, rows.data(), row_bytes, at);
-        HM_UNROLL for (int parity = 0; parity < 2; ++parity) {
-          HM_UNROLL for (int n = 0; n < (kPieces + parity) / 2 * Code::kDepth; ++n) soon.line();
+    const Code code(run.reading);
+    int first = run.first;
+    for (; first + 4 * kMostQuads <= run.end; first += 4 * kMostQuads)
+      add<kMostQuads>(p, code, run.reading, first);
+    if (kMostQuads > 1 && first < run.end) add<1>(p, code, run.reading, first);
+  }
+
+  template <int kQuads>
+  HM_INLINE static void add(const RowSum& p, const Code& code, const RowReading reading,
+                            int first) {
+    const size_t row_bytes = p.groups * kGroupBytes;
+    Words x[kQuads];
+    ptrdiff_t starts[kQuads][4];
+    FourRowsAhead<Code::kDepth> ahead[kQuads];
+    HM_UNROLL for (int q = 0; q < kQuads; ++q) {
+      x[q] = Words{} + load<uint32_t>(p.tokens[0].codes + first + 4 * q);
+      HM_UNROLL for (int i = 0; i < 4; ++i) starts[q][i] = p.rows[first + 4 * q + i] * row_bytes;
+      ahead[q].take(*p.soon, reading.planes[0] + starts[q][0]);
+    }
+    Ints* stored = static_cast<Ints*>(p.scratch);
+    for (size_t at = 0; at < row_bytes; at += kVectorBytes, stored += kStreams) {
+      Ints sums[kStreams];
+      HM_UNROLL for (int q = 0; q < kQuads; ++q) {
+        const Quad<Code> quad(code, reading, starts[q], at, at + kVectorBytes > row_bytes);
+        HM_UNROLL for (int window = 0; window < 2; ++window) {
+          ahead[q].ask(2 * window, at), ahead[q].ask(2 * window + 1, at);
           Words levels[8];
-          quad.open(parity, levels);
-          HM_UNROLL for (int i = 0; i < 8; ++i) sums[2 * i + parity] =
-              wide_dot(sums[2 * i + parity], levels[i], x);
+          quad.open(window, levels);
+          HM_UNROLL for (int i = 0; i < 8; ++i) {
+            const int stream = quad.stream(window, i);
+            (q + 1 < kQuads ? sums : stored)[stream] =
+                wide_dot((q ? sums : stored)[stream], levels[i], x[q]);
+          }
         }
       }
     }
-    *p.soon = soon;
   }
 };
 
@@ -145,11 +160,14 @@ struct OpenRun {
     const int row_bytes = p.groups * kGroupBytes, at = open.column * 4;
     Paced<ColumnPrefetcher> soon = paced;
     for (int first = run.first; first < run.end; first += 4) {
-      const Quad<Code> quad(code, reading, p.rows + first, row_bytes, at);
-      HM_UNROLL for (int parity = 0; parity < 2; ++parity) {
+      ptrdiff_t starts[4];
+      HM_UNROLL for (int i = 0; i < 4; ++i) starts[i] = p.rows[first + i] * row_bytes;
+      const Quad<Code> quad(code, reading, starts, at, at + kVectorBytes > row_bytes);
+      HM_UNROLL for (int window = 0; window < 2; ++window) {
         Words levels[8];
-        quad.open(parity, levels);
-        HM_UNROLL for (int i = 0; i < 8; ++i) open.levels[2 * i + parity][first / 4] = levels[i];
+        quad.open(window, levels);
+        HM_UNROLL for (int i = 0; i < 8; ++i) open.levels[quad.stream(window, i)][first / 4] =
+            levels[i];
         soon.step();
       }
     }
@@ -167,6 +185,10 @@ __attribute__((noinline)) void add_open_rows(const OpenColumns& open, const RowS
   Paced<ColumnPrefetcher> soon = paced;
   for (; first + kTokens <= p.tokens.size(); first += kTokens) {
     const RowSum::Token* tokens = &p.tokens[first];
+    HM_UNROLL for (int i = 0; i < kTokens * kSumVectors; ++i) {
+      const double* sums = tokens[i / kSumVectors].sums + place + i % kSumVectors * length;
+      HM_UNROLL for (int at = 0; at < kLanes; at += kLine / 8) __builtin_prefetch(sums + at, 1);
+    }
     Floats totals[kTokens][kSumVectors] = {};
     for (int span = 0, quad = 0; span < (kScaled ? open.spans : 1); ++span) {
       Ints sums[kTokens][kSumVectors] = {};
@@ -207,9 +229,9 @@ HM_INLINE void add_shared(const RowSum& p) {
   }
   const int blocks = (p.tokens.size() + kSumTokens - 1) / kSumTokens * (kStreams / kSumVectors);
   const int steps = 2 * quads + blocks * ((quads + kQuadsAStep - 1) / kQuadsAStep);
-  Paced<ColumnPrefetcher> soon{
-      {starts, starts, starts + count, kLine, *p.soon}, count, steps * kLine / kVectorBytes};
+  Paced<ColumnPrefetcher> soon{{starts, starts, starts + count, kLine, *p.soon}};
   for (open.column = 0; open.column * 4 < row_bytes; open.column += kLanes) {
+    if (open.column * 4 % kLine == 0) soon.allow(count, 1 + steps * kLine / kVectorBytes);
     for (const RowSum::Run& run : p.runs)
       with_code<OpenRun>(kScaled, run.reading.depth, p, run, open, soon);
     for (int stream = 0; stream < kStreams; stream += kSumVectors)

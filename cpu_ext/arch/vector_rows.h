@@ -2,6 +2,7 @@
 // stretch, after vector_chunks.h and after the instruction set has also defined:
 //   kSumVectors, kSumTokens         the sums that fit in registers: vectors for each of so many
 //   tokens load_pieces(addresses, offset)  16 bytes from each of kPieces addresses
+//   kLookUpBits, look_up_low_bits(table, bytes)  each byte from the table, by its low 4 or 6 bits
 //   repeat_piece(address)           16 bytes, kPieces times
 
 constexpr int kVectorBytes = sizeof(Words), kPieces = kLanes / 4;
@@ -42,35 +43,82 @@ template <int kParity>
 struct Unzip {
   static constexpr int of(int i) { return i % 4 / 2 * kLanes + i / 4 * 4 + i % 2 * 2 + kParity; }
 };
+struct FourTimes {
+  static constexpr int of(int i) { return i / 4; }
+};
 struct ByWordThenPiece {
   static constexpr int of(int i) { return i % kPieces * 4 + i / kPieces; }
 };
 
+// A byte's four weights are its steps. Each plane gives two vectors of windows, and each of those
+// the levels of two steps.
 template <bool kIsScaled, int kPlanes>
 struct RowCode {
-  static constexpr bool kScaled = kIsScaled;
+  static constexpr bool kScaled = kIsScaled, kIsJoined = kScaled && kPlanes == 2;
   static constexpr int kDepth = kPlanes, kTables = kScaled ? 1 : kDepth;
-  Words tables[kTables];
+  // Six bits hold the windows of two neighbours, so a second table takes the place of a shift.
+  static constexpr bool kPairsNeighbours = kLookUpBits == 6 && !kIsJoined;
+  Words tables[kTables][2];
 
   HM_INLINE explicit RowCode(const RowReading& reading) {
-    HM_UNROLL for (int i = 0; i < kTables; ++i) tables[i] = repeat_piece(reading.levels + i);
+    HM_UNROLL for (int i = 0; i < kTables; ++i) {
+      tables[i][0] = tables[i][1] = repeat_piece(reading.levels + i);
+      if (kPairsNeighbours) tables[i][1] = shuffle<uint8_t, FourTimes>(tables[i][0], tables[i][0]);
+    }
   }
 
-  // What to look up for each byte's even or odd weights, one in each nibble.
-  HM_INLINE static Words nibbles(const Words (&planes)[kDepth], int table, int parity) {
-    if constexpr (kScaled && kDepth == 2) {
+  static constexpr int step(int window, int second) {
+    return kPairsNeighbours ? 2 * window + second : window + 2 * second;
+  }
+
+  HM_INLINE static Words windows(const Words (&planes)[kDepth], int table, int window) {
+    if constexpr (kIsJoined) {
       const Words swapped = (planes[0] ^ planes[1] >> 2) & in_every_byte(0x33);
-      return parity ? planes[0] ^ swapped : planes[1] ^ swapped << 2;
+      return window ? planes[0] ^ swapped : planes[1] ^ swapped << 2;
     }
+    constexpr int kShift = 2 * step(1, 0);
     const auto rings = VectorOf<uint64_t>::type(planes[table]);
-    return Words(!parity ? rings : kScaled ? rings >> 2 : rings >> 2 | rings << 62);
+    return Words(!window   ? rings
+                 : kScaled ? rings >> kShift
+                           : rings >> kShift | rings << (64 - kShift));
   }
 
   // Levels of several planes never carry from one byte into the next.
-  HM_INLINE void add_levels(Words nibbles, int table, Words& first, Words& second) const {
-    const Words low = look_up(tables[table], nibbles & in_every_byte(15));
-    const Words high = look_up(tables[table], nibbles >> 4 & in_every_byte(15));
+  HM_INLINE void add_levels(Words windows, int table, Words& first, Words& second) const {
+    const Words low = look_up_low_bits(tables[table][0], windows);
+    const Words high =
+        look_up_low_bits(tables[table][1], kPairsNeighbours ? windows : windows >> 4);
     first = table ? first + low : low, second = table ? second + high : high;
+  }
+
+  HM_INLINE void open(const Words (&planes)[kDepth], Words* steps) const {
+    HM_UNROLL for (int window = 0; window < 2; ++window) {
+      HM_UNROLL for (int table = 0; table < kTables; ++table) add_levels(
+          windows(planes, table, window), table, steps[step(window, 0)], steps[step(window, 1)]);
+    }
+  }
+};
+
+// A row may end in the middle of the widest vectors.
+HM_INLINE Words load_columns(const uint8_t* address, bool is_half) {
+  if (kVectorBytes <= kGroupBytes || __builtin_expect(!is_half, true)) return load<Words>(address);
+  const uint8_t* pieces[] = {address, address + 16, address, address + 16};
+  return load_pieces(pieces, 0);
+}
+
+// The lines of four rows that go with `at`, or with narrower vectors a share of them.
+template <int kDepth>
+struct FourRowsAhead {
+  // In memory, where a load is cheaper than the vector register that the compiler would take.
+  const uint8_t* volatile rows[4 * kDepth];
+
+  HM_INLINE void take(Prefetcher& soon, const uint8_t* own) {
+    HM_UNROLL for (auto& row : rows) row = soon.take(own);
+  }
+  HM_INLINE void ask(int row, ptrdiff_t at) const {
+    if (at % kLine != row * kVectorBytes % kLine) return;
+    HM_UNROLL for (int d = 0; d < kDepth; ++d)
+        __builtin_prefetch(rows[row * kDepth + d] + at, 0, 2);
   }
 };
 
@@ -85,14 +133,18 @@ HM_INLINE void with_code(bool is_scaled, int depth, Arguments&&... arguments) {
                     : Kernel<RowCode<false, 3>>::run(arguments...);
 }
 
-// Spreads so many lines evenly over so many steps of work.
+// Spreads so many lines over so many steps of work. The same number at each step, for as long as
+// they last, keeps its branches predictable.
 template <class Lines>
 struct Paced {
   Lines lines;
-  int count, steps, owed = 0;
+  int left = 0, each = 0;
 
+  HM_INLINE void allow(int count, int steps) { left = count, each = (count + steps - 1) / steps; }
   HM_INLINE void step() {
-    for (owed += count; owed >= steps; owed -= steps) lines.line();
+    if (left <= 0) return;
+    _Pragma("GCC unroll 1") for (int i = std::min(each, left); i > 0; --i) lines.line();
+    left -= each;
   }
 };
 
@@ -136,11 +188,7 @@ struct PackedRows {
       halves[1][d] = Code::kScaled ? shuffle<uint32_t, Unzip<1>>(a, b) : b;
     }
     OpenGroup open;
-    HM_UNROLL for (int i = 0; i < 4; ++i) {
-      Words* steps = open.steps + i / 2 * 4 + i % 2;
-      HM_UNROLL for (int table = 0; table < Code::kTables; ++table)
-          code.add_levels(Code::nibbles(halves[i / 2], table, i % 2), table, steps[0], steps[2]);
-    }
+    code.open(halves[0], open.steps), code.open(halves[1], open.steps + 4);
     if constexpr (Code::kScaled) {
       open.scales = Floats(load_pieces(scales[0] + vector * kPieces, group * 16));
       open.middles = has_middles ? Floats(load_pieces(scales[1] + vector * kPieces, group * 16))
@@ -150,13 +198,14 @@ struct PackedRows {
   }
 };
 
-// Adds a group's sum of dots to a row's total, which for a 4-bit code is a float.
+// Adds a group's sum of dots to a row's total, which for a 4-bit code is a float. `scales` are
+// the group's in InputGroups.
 template <bool kScaled>
-HM_INLINE Ints add_group(Ints total, Ints sum, const OpenGroup& open, const ActivationChunks& x) {
+HM_INLINE Ints add_group(Ints total, Ints sum, const OpenGroup& open, const float* scales) {
   if (!kScaled) return total + sum;
-  Floats centred = __builtin_convertvector(sum, Floats) * Floats(repeat_piece(x.scales));
+  Floats centred = __builtin_convertvector(sum, Floats) * Floats(repeat_piece(scales));
   asm("" : HM_VECTOR_REGISTER(centred));  // so that every caller fuses the same product
-  centred -= open.middles * Floats(repeat_piece(x.sums));
+  centred -= open.middles * Floats(repeat_piece(scales + 2 * kChunks));
   asm("" : HM_VECTOR_REGISTER(centred));
   return Ints(Floats(total) + centred * open.scales);
 }
@@ -167,11 +216,17 @@ HM_INLINE Words add_pairs(Words a, Words b) {
                Number(shuffle<uint32_t, Unzip<1>>(a, b)));
 }
 
+// Word i of each piece is the sum of that piece of vector i.
+template <class Number>
+HM_INLINE Words add_four(const Ints (&vectors)[4]) {
+  return add_pairs<Number>(add_pairs<Number>(Words(vectors[0]), Words(vectors[1])),
+                           add_pairs<Number>(Words(vectors[2]), Words(vectors[3])));
+}
+
 template <bool kScaled>
 HM_INLINE void store_tile(const Ints (&totals)[4], float* out) {
   using Number = std::conditional_t<kScaled, Floats, Ints>;
-  const Words sums = add_pairs<Number>(add_pairs<Number>(Words(totals[0]), Words(totals[1])),
-                                       add_pairs<Number>(Words(totals[2]), Words(totals[3])));
+  const Words sums = add_four<Number>(totals);
   store(out,
         __builtin_convertvector(Number(shuffle<uint32_t, ByWordThenPiece>(sums, sums)), Floats));
 }
@@ -182,40 +237,49 @@ constexpr int kDotsOf = !kHasNarrowSums      ? kWide
                         : Code::kTables == 1 ? 4
                                              : 1;
 
-// One token: levels go from registers straight into its sums.
-template <class Code>
-HM_INLINE void multiply_lone(const RowProduct& p) {
+// A few tokens and a trellis: four rows' levels go from registers straight into their sums.
+template <class Code, int kTokens = kSumTokens / 2>
+HM_INLINE void multiply_directly(const RowProduct& p) {
+  if constexpr (kTokens > 1)
+    if (p.tokens < kTokens) return multiply_directly<Code, kTokens - 1>(p);
   constexpr int kDots = kDotsOf<Code>;
-  constexpr bool kRuns = kDots == kWide && !Code::kScaled;  // a sum can run along the whole row
-  PackedRows<Code> rows(p);
-  Prefetcher soon = *p.soon;
-  for (int first = 0; first < p.count; first += kProductRows) {
-    rows.go_to(p, first);
-    Ints totals[4] = {};
-    for (int v = 0; v < 4 && first + v * kPieces < p.count; v += 2) {
-      Ints sums[2][2] = {};
-      _Pragma("GCC unroll 1") for (int group = 0; group < p.groups; ++group) {
-        const ActivationChunks& x = p.x[0][group];
-        HM_UNROLL for (int i = 0; i < 2; ++i) {
-          HM_UNROLL for (int n = 0; n < (kPieces + i) / 2 * Code::kDepth; ++n) soon.line();
-          const OpenGroup open = rows(v + i, group);
-          Ints wide{}, narrow[2] = {kRuns ? sums[i][0] : Ints{}, kRuns ? sums[i][1] : Ints{}};
-          HM_UNROLL for (int step = 0; step < 8; ++step) {
-            Ints& sum = narrow[step / 4];
-            sum = dot(sum, open.steps[step], repeat_piece(x.codes + 16 * step));
-            if (!kRuns && (step + 1) % std::min(kDots, 4) == 0) wide += widen(sum), sum = Ints{};
+  const Code code(p.reading);
+  const ptrdiff_t row_bytes = p.groups * kGroupBytes;
+  for (int first = 0; first < p.count; first += 4) {
+    FourRowsAhead<Code::kDepth> ahead;
+    ahead.take(*p.soon, p.reading.planes[0] + p.rows[first] * row_bytes);
+    const uint8_t* rows[4][Code::kDepth];
+    HM_UNROLL for (int i = 0; i < 4; ++i) {
+      HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) rows[i][d] =
+          p.reading.planes[d] + p.rows[first + i] * row_bytes;
+    }
+    Ints sums[kTokens][4] = {};
+    _Pragma("GCC unroll 1") for (size_t at = 0; at < size_t(row_bytes); at += kVectorBytes) {
+      const bool is_half = at + kVectorBytes > size_t(row_bytes);
+      HM_UNROLL for (int i = 0; i < 4; ++i) {
+        ahead.ask(i, at);
+        Words planes[Code::kDepth], steps[4];
+        HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d] =
+            load_columns(rows[i][d] + at, is_half);
+        code.open(planes, steps);
+        HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+          Ints narrow{};
+          Ints& sum = kHasNarrowSums ? narrow : sums[t][i];
+          HM_UNROLL for (int step = 0; step < 4; ++step) {
+            sum = dot(sum, steps[step], load<Words>(p.x[t][at / kLine].codes[step] + at % kLine));
+            if ((step + 1) % kDots == 0) sums[t][i] += widen(narrow), narrow = Ints{};
           }
-          if (kRuns)
-            sums[i][0] = narrow[0], sums[i][1] = narrow[1];
-          else
-            sums[i][0] = add_group<Code::kScaled>(sums[i][0], wide, open, x);
         }
       }
-      HM_UNROLL for (int i = 0; i < 2; ++i) totals[v + i] = sums[i][0] + sums[i][1];
     }
-    store_tile<Code::kScaled>(totals, p.out[0] + first);
+    HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+      Ints totals = Ints(add_four<Ints>(sums[t]));
+      if constexpr (kLanes > 4) totals += partners<4>(totals, kEveryLane);
+      if constexpr (kLanes > 8) totals += partners<8>(totals, kEveryLane);
+      const Floats values = __builtin_convertvector(totals, Floats);
+      __builtin_memcpy(p.out[t] + first, &values, 4 * sizeof(float));
+    }
   }
-  *p.soon = soon;
 }
 
 // So many groups of a tile are unpacked at a time, to stay in L1.
@@ -231,10 +295,10 @@ template <int kTokens, bool kScaled, int kDots>
 HM_INLINE void multiply_tokens(OpenRows& open, const RowProduct& p, int first, int vector,
                                Paced<Prefetcher>& soon) {
   constexpr bool kRuns = kDots == kWide && !kScaled;
-  const ActivationChunks* x[kTokens];
+  const InputGroups* x[kTokens];
   Ints totals[kTokens][kSumVectors];
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-    x[t] = p.x[first + t] + open.first_group;
+    x[t] = p.x[first + t] + open.first_group / 2;
     HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] =
         open.first_group ? open.totals[first + t][vector + v] : Ints{};
   }
@@ -244,7 +308,8 @@ HM_INLINE void multiply_tokens(OpenRows& open, const RowProduct& p, int first, i
     HM_UNROLL for (int step = 0; step < 8; ++step) {
       if (step % 4 == 0) soon.step();
       HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-        const Words codes = repeat_piece(x[t][group].codes + 16 * step);
+        const Words codes = repeat_piece(x[t][group >> 1].codes[step % 4] +
+                                         (group & 1) * kGroupBytes + step / 4 * 16);
         HM_UNROLL for (int v = 0; v < kSumVectors; ++v) {
           Ints& sum = kRuns ? totals[t][v] : narrow[t][v];
           sum = dot(sum, rows[v].steps[step], codes);
@@ -255,8 +320,8 @@ HM_INLINE void multiply_tokens(OpenRows& open, const RowProduct& p, int first, i
     }
     if (!kScaled) continue;
     HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-      HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] =
-          add_group<true>(totals[t][v], wide[t][v], rows[v], x[t][group]);
+      HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] = add_group<true>(
+          totals[t][v], wide[t][v], rows[v], x[t][group >> 1].scales + (group & 1) * kChunks);
     }
   }
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -281,17 +346,18 @@ __attribute__((noinline)) void multiply_open_rows(OpenRows& open, const RowProdu
 template <class Code>
 struct MultiplyRows {
   static void run(const RowProduct& p) {
-    if (p.tokens == 1) return multiply_lone<Code>(p);
+    if constexpr (!Code::kScaled)
+      if (p.tokens <= kSumTokens / 2) return multiply_directly<Code>(p);
     PackedRows<Code> rows(p);
     OpenRows open;
     // For each group of a tile: one step as each vector is unpacked, and two as it is multiplied.
     const int blocks = (p.tokens + kSumTokens - 1) / kSumTokens * (4 / kSumVectors);
-    Paced<Prefetcher> soon{*p.soon, kProductRows * Code::kDepth * kGroupBytes / kLine,
-                           4 + 2 * blocks};
+    Paced<Prefetcher> soon{*p.soon};
     for (int first = 0; first < p.count; first += kProductRows) {
       rows.go_to(p, first);
       for (open.first_group = 0; open.first_group < p.groups; open.first_group += kOpenGroups) {
         open.count = std::min(kOpenGroups, p.groups - open.first_group);
+        soon.allow(open.count * 2 * kPieces * Code::kDepth, open.count * (4 + 2 * blocks));
         _Pragma("GCC unroll 1") for (int v = 0; v < 4; ++v)
             _Pragma("GCC unroll 1") for (int group = 0; group < open.count; ++group) {
           const OpenGroup own = rows(v, open.first_group + group);

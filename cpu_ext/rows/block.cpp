@@ -38,20 +38,6 @@ constexpr Levels by_digit(const RowLevels& code) {
 }
 constexpr Levels kInt4Base = by_digit(kInt4RowLevels), kMxfp4Base = by_digit(kMxfp4RowLevels);
 
-// Those of the rows from `first` to `end` that `is_wanted` takes, and then the last of them again
-// up to a multiple of `step`. Returns how many were wanted.
-HM_INLINE int gather(uint8_t* rows, int first, int end, int step, auto is_wanted) {
-  int count = 0;
-  for (int row = first; row < end; ++row) rows[count] = row, count += is_wanted(row);
-  for (int i = count; i % step; ++i) rows[i] = rows[count - 1];
-  return count;
-}
-
-HM_INLINE void fill_depths(const uint8_t* covered, uint8_t* __restrict depths) {
-  const uint8_t second = covered[1], third = covered[2];
-  for (int i = 0; i < kGroup; ++i) depths[i] = 1 + (kInOrder[i] < second) + (kInOrder[i] < third);
-}
-
 int span_floats(int groups) { return kStreams * stream_length(groups); }
 
 }  // namespace
@@ -166,11 +152,15 @@ HM_CLONED void BlockRunner::read_block_scales() {
 
 void BlockRunner::begin_list() { soon_ = {listed_, listed_, row_bytes_}; }
 
-void BlockRunner::list(const RowReading& reading, const uint8_t* rows, int count) {
-  const uint8_t** end = listed_ + (soon_.end - listed_);
-  for (int i = 0; i < count; ++i)
-    for (int d = 0; d < reading.depth; ++d) *end++ = reading.planes[d] + rows[i] * row_bytes_;
-  soon_.end = end;
+HM_CLONED void BlockRunner::list(const RowReading& reading, const uint8_t* rows, int count) {
+  const uint8_t** __restrict end = listed_ + (soon_.end - listed_);
+  const int row_bytes = row_bytes_, depth = reading.depth;
+  if (const uint8_t* plane = reading.planes[0]; depth == 1)
+    for (int i = 0; i < count; ++i) end[i] = plane + rows[i] * row_bytes;
+  else
+    for (int i = 0; i < count; ++i)
+      for (int d = 0; d < depth; ++d) end[i * depth + d] = reading.planes[d] + rows[i] * row_bytes;
+  soon_.end += count * depth;
 }
 
 void BlockRunner::list_next() {
@@ -183,7 +173,9 @@ void BlockRunner::list_next() {
 }
 
 void BlockRunner::lead(int rows) {
-  for (int bytes = 0; bytes < rows * row_bytes_ + kBytesAhead; bytes += kLine) soon_.line();
+  for (int left = rows + kBytesAhead / row_bytes_; left > 0 && soon_.row != soon_.end;
+       --left, ++soon_.row)
+    for (int at = 0; at < row_bytes_; at += kLine) __builtin_prefetch(*soon_.row + at, 0, 2);
 }
 
 // Into `products_`, by place in the pick. A trellis's still lack their rows' scales.
@@ -191,7 +183,7 @@ HM_CLONED void BlockRunner::multiply(const Pick& pick) {
   RowReading reading = pick.reading;
   const int step = reading.levels == kPlaneLevels && reading.depth == 1 ? kBaseStep : 1;
   if (step > 1) reading.levels = &kBaseSteps;
-  const ActivationChunks* x[kMaxRowTokens];
+  const InputGroups* x[kMaxRowTokens];
   for (size_t t = 0; t < pairs_.size(); ++t) x[t] = pairs_[t].x->groups;
   const int first_scale = pick.matrix * kGroup * groups_ * kChunks;
   kernels_.multiply_rows({reading, pick.rows, pick.count, groups_, int(pairs_.size()), x, products_,
@@ -213,12 +205,13 @@ HM_CLONED void BlockRunner::start_inputs() {
     count += first_picks(job_, matrices_[m], m, picks + count);
   begin_list();
   for (const Pick& pick : std::span(picks, count)) list(pick.reading, pick.rows, pick.count);
-  if (count) lead(kRowTile * picks[0].reading.depth);
+  if (count) lead(tile_rows() * picks[0].reading.depth);
+  const Choice stored[] = {matrices_[0].stored(), matrices_[1].stored(), matrices_[2].stored()};
   for (size_t t = 0; t < pairs_.size(); ++t) {
     std::ranges::fill(inputs_[t], 0.f);
     for (int i = 0; pairs_[t].partial && i < input_matrices_ * kGroup; ++i)
       inputs_[t][i] = pairs_[t].partial[i] / layer_->base_gain;
-    for (int m = 0; m < 2; ++m) fill_depths(matrices_[0].covered, depths_[t] + m * kGroup);
+    for (int m = 0; m < 3; ++m) chosen_[t][m] = stored[m];
   }
   for (const Pick& pick : std::span(picks, count)) {
     multiply(pick);
@@ -231,133 +224,128 @@ HM_CLONED void BlockRunner::start_inputs() {
   }
 }
 
+// To the rows that have read only their base. Refining one takes it off again.
+HM_CLONED void BlockRunner::apply_gain() {
+  const int first = job_.is_priced ? 0 : matrices_[0].covered[1];
+  const float gain = layer_->base_gain;
+  for (size_t t = 0; t < pairs_.size(); ++t)
+    for (int m = 0; m < input_matrices_; ++m)
+      for (int i = first; i < kGroup; ++i) inputs_[t][m * kGroup + i] *= gain;
+}
+
 HM_CLONED void BlockRunner::choose_inputs() {
   const ActivationSpec spec = layer_->activation_spec;
-  const Selection selection(is_scaled_ ? kFourBitErrors.data() : kTrellisErrors.data(), spreads_);
-  const float* biases =
-      LayerView(kernels_, *layer_, groups_).gate_up_biases(job_.expert, job_.block);
   for (size_t t = 0; t < pairs_.size(); ++t) {
     const BlockPair& pair = pairs_[t];
-    float base[2 * kGroup];
-    for (int i = 0; i < 2 * kGroup; ++i) base[i] = inputs_[t][i] * layer_->base_gain;
-    complete_inputs(spec, pair.gate, biases, base);
+    alignas(64) float base[2 * kGroup];
+    std::ranges::copy(inputs_[t], base);
+    complete_inputs(spec, pair.gate, biases_, base);
     const float square = pair.x->square * (spec.gate_on_input ? pair.gate * pair.gate : 1);
-    bars_[t] = selection.choose_inputs(kernels_, *layer_, base, square, pair.price,
-                                       matrices_[0].covered + 1, depths_[t]);
-    unread_rows_ += input_matrices_ * matrices_[0].rows() -
-                    std::accumulate(depths_[t], depths_[t] + input_matrices_ * kGroup, 0);
+    bars_[t] = Selection(errors_, spreads_)
+                   .choose_inputs(kernels_, *layer_, base, square, pair.price, chosen_[t]);
   }
 }
 
 // A row that any token wants is multiplied for all of them, and the others discard the result.
 HM_CLONED void BlockRunner::refine_inputs() {
-  uint8_t deepest[2 * kGroup] = {}, rows[4][kGroup + 1];
-  for (size_t t = 0; t < pairs_.size(); ++t)
-    for (int i = 0; i < 2 * kGroup; ++i) deepest[i] = std::max(deepest[i], depths_[t][i]);
+  uint8_t rows[4][kGroup];
   Pick picks[4];
   int count = 0;
   begin_list();
-  for (int m = 0; m < input_matrices_; ++m)
-    for (int plane = 1; plane < kMaxDepth; ++plane) {
-      const int size = gather(rows[count], 0, matrices_[m].covered[plane], kRowTile,
-                              [&](int row) { return deepest[m * kGroup + row] > plane; });
+  for (int plane = 1; plane < kMaxDepth; ++plane)
+    for (int m = 0; m < input_matrices_; ++m) {
+      RowSet wanted{};
+      for (size_t t = 0; t < pairs_.size(); ++t) wanted = wanted | chosen_[t][m][plane];
+      const int size = wanted.list(rows[count], kRowTile);
+      if (!size) continue;
       picks[count] = {m, plane, reading(matrices_[m], plane, plane + 1), rows[count], size};
-      list(picks[count].reading, rows[count], size);
-      count += size > 0;
+      list(picks[count].reading, rows[count], (size + 3) & -4);
+      if (!count++) lead(tile_rows());
     }
-  lead(kRowTile / (pairs_.size() == 1 ? 2 : 1));
   for (const Pick& pick : std::span(picks, count)) {
     multiply(pick);
-    for (size_t t = 0; t < pairs_.size(); ++t)
+    const float* scales = row_scales_ + pick.matrix * kGroup;
+    const float kept = pick.plane == 1 ? 1 / layer_->base_gain : 1;
+    for (size_t t = 0; t < pairs_.size(); ++t) {
+      float* __restrict inputs = inputs_[t] + pick.matrix * kGroup;
+      const RowSet own = chosen_[t][pick.matrix][pick.plane];
+      const float* products = products_[t];
       for (int i = 0; i < pick.count; ++i) {
-        const int row = pick.matrix * kGroup + pick.rows[i];
-        const float before = inputs_[t][row], product = products_[t][i];
-        const float values[] = {before, is_scaled_ ? product : before + product * row_scales_[row]};
-        inputs_[t][row] = values[depths_[t][row] > pick.plane];
+        const int row = pick.rows[i];
+        // Chosen by index, since a branch would be a coin toss.
+        const float values[] = {
+            inputs[row], is_scaled_ ? products[i] : inputs[row] * kept + products[i] * scales[row]};
+        inputs[row] = values[own.has(row)];
       }
+    }
   }
 }
 
-// Leaves each token's codes and their scales, and the depths of down in place of those of gate.
+// Leaves each token's codes and their scales.
 HM_CLONED void BlockRunner::make_neurons() {
   const ActivationSpec spec = layer_->activation_spec;
-  const Selection selection(is_scaled_ ? kFourBitErrors.data() : kTrellisErrors.data(), spreads_);
-  const float* biases =
-      LayerView(kernels_, *layer_, groups_).gate_up_biases(job_.expert, job_.block);
-  const Matrix& down = matrices_[kDownMatrix];
-  const float gain = layer_->base_gain;
-  const int span = is_scaled_ ? layer_->format.span : kGroup;
   for (size_t t = 0; t < pairs_.size(); ++t) {
-    float values[2 * kGroup];
-    uint8_t* depths = depths_[t];
-    for (int i = 0; i < 2 * kGroup; ++i)
-      values[i] = inputs_[t][i] * (1 + (depths[i] == 1) * (gain - 1));
-    activate_block(kernels_, spec, pairs_[t].gate, biases, values);
+    float* __restrict values = inputs_[t];
+    activate_block(kernels_, spec, pairs_[t].gate, biases_, values);
     for (int i = 0; i < kGroup; ++i) values[i] *= values[kGroup + i];
-    if (job_.is_priced) {
-      selection.choose_down(values, bars_[t], down.covered + 1, depths);
-      unread_rows_ += down.rows() - std::accumulate(depths, depths + kGroup, 0);
-    } else {
-      fill_depths(down.covered, depths);
-    }
-    // By a product, so that a NaN survives being left out.
-    for (int i = 0; i < kGroup; ++i) values[i] *= depths[i] > 0;
-    for (int i = 0; !is_scaled_ && i < kGroup; ++i) values[i] *= row_scales_[2 * kGroup + i];
-    for (int first = 0; first < kGroup; first += span)
-      down_tokens_[t].scales[first / span] =
-          round_to_bytes(values + first, span, codes_[t] + first) *
+    if (job_.is_priced)
+      Selection(errors_, spreads_).choose_down(values, bars_[t], chosen_[t][kDownMatrix]);
+    if (!is_scaled_)
+      for (int i = 0; i < kGroup; ++i) values[i] *= row_scales_[2 * kGroup + i];
+    for (int first = 0; first < kGroup; first += span_)
+      down_tokens_[t].scales[first / span_] =
+          round_to_bytes(values + first, span_, codes_[t] + first) *
           (spec.gate_on_input ? 1 : pairs_[t].gate);
   }
 }
 
 HM_CLONED void BlockRunner::add_down(int first, int count) {
-  const std::span tokens(down_tokens_ + first, count);
-  const int span = is_scaled_ ? layer_->format.span : kGroup;
-  const bool has_middles = layer_->format.zero_points;
   const Matrix& down = matrices_[kDownMatrix];
+  const bool has_middles = layer_->format.zero_points;
   // A run has the rows of one depth, or if it reads one plane that adds, the deeper rows too.
   const bool adds = job_.is_priced && !is_scaled_;
-  const auto runs_of = [&](uint8_t depth) -> uint8_t {
-    return adds ? (depth > 0) + 2 * (depth > 1) + 4 * (depth > 2) : depth + (depth > 2);
+  const auto in_run = [&](int token, int plane) {
+    const Choice& chosen = chosen_[token][kDownMatrix];
+    return adds || plane + 1 == kMaxDepth ? chosen[plane] : chosen[plane] - chosen[plane + 1];
   };
-  uint8_t wanted[kGroup] = {}, rows[kMaxDownRows + 1];
-  for (int t = first; t < first + count; ++t) {
-    for (int i = 0; i < kGroup; ++i) wanted[i] |= runs_of(depths_[t][i]);
-    down_tokens_[t].sums = pairs_[t].sums;
-    std::ranges::fill(down_tokens_[t].offsets, 0.f);
-  }
+  uint8_t rows[kMaxDownRows];
   RowSum::Run runs[kMaxRuns];
   int run_count = 0, end = 0;
   begin_list();
-  for (int start = 0; start < kGroup; start += span)
-    for (int depth = down.covered[2] ? 3 : down.covered[1] ? 2 : 1; depth > 0; --depth) {
-      const RowReading own = reading(down, adds ? depth - 1 : 0, depth);
-      const int bit = 1 << (depth - 1), at = end;
-      const int size = gather(rows + at, start, start + span, 4,
-                              [&](int row) { return (wanted[row] & bit) != 0; });
+  for (int start = 0; start < kGroup; start += span_)
+    for (int plane = down.covered[2] ? 2 : down.covered[1] ? 1 : 0; plane >= 0; --plane) {
+      RowSet wanted{};
+      for (int t = first; t < first + count; ++t) wanted = wanted | in_run(t, plane);
+      const int at = end, size = (wanted & (RowSet::below(start + span_) - RowSet::below(start)))
+                                     .list(rows + at, 4);
       end += (size + 3) & -4;
-      runs[run_count++] = {own, at, end, depth == 1};
-      if (count == 1) list(own, rows + at, size);
-      for (int t = first; size && t < first + count; ++t) {
-        int8_t* __restrict codes = down_tokens_[t].codes + at;
-        if (job_.is_priced) {
-          int8_t masked[kGroup];
-          for (int i = 0; i < kGroup; ++i)
-            masked[i] = runs_of(depths_[t][i]) & bit ? codes_[t][i] : 0;
-          for (int i = 0; i < size; ++i) codes[i] = masked[rows[at + i]];
-          std::fill(codes + size, codes + (end - at), 0);
-        } else {
-          std::copy_n(codes_[t] + rows[at], size, codes);
-        }
-        down_tokens_[t].offsets[start / span] +=
-            std::accumulate(codes, codes + size, 0) * (has_middles ? 1 : own.middle);
-      }
+      runs[run_count++] = {reading(down, adds ? plane : 0, plane + 1), at, end, plane == 0};
+      if (count == 1) list(runs[run_count - 1].reading, rows + at, end - at);
     }
   if (size_t(first + count) == pairs_.size()) list_next();
-  if (count == 1) lead(4 * runs[0].reading.depth);
+  if (count == 1) lead(8);
+
+  for (int t = first; t < first + count; ++t) {
+    RowSum::Token& token = down_tokens_[t];
+    token.sums = pairs_[t].sums;
+    std::ranges::fill(token.offsets, 0.f);
+    float* offset = token.offsets;
+    for (const RowSum::Run& run : std::span(runs, run_count)) {
+      const int plane = adds ? run.reading.levels - kPlaneLevels : run.reading.depth - 1;
+      const int8_t* __restrict codes = codes_[t];
+      if (RowSet left = in_run(t, plane); !job_.is_priced)
+        std::copy(codes + run.first, codes + run.end, token.codes + run.first);
+      else
+        for (int i = run.first, last = -1; i < run.end; last = rows[i++])
+          token.codes[i] = codes[rows[i]] & -(left.has(rows[i]) & (rows[i] != last));
+      const int sum = std::accumulate(token.codes + run.first, token.codes + run.end, 0);
+      *offset += sum * (has_middles ? 1 : run.reading.middle);
+      offset += run.ends_span;
+    }
+  }
   kernels_.add_rows({{runs, size_t(run_count)},
                      rows,
-                     tokens,
+                     {down_tokens_ + first, size_t(count)},
                      groups_,
                      is_scaled_ ? scales_[kDown] : nullptr,
                      has_middles ? middles_[kDown] : nullptr,
@@ -365,10 +353,22 @@ HM_CLONED void BlockRunner::add_down(int first, int count) {
                      scratch_});
 }
 
+HM_CLONED int BlockRunner::count_unread_rows() const {
+  int count = 0;
+  for (size_t t = 0; t < pairs_.size(); ++t)
+    for (int m = 0; m < 3; ++m)
+      for (int plane = 0; plane < kMaxDepth; ++plane)
+        count += matrices_[m].covered[plane] - chosen_[t][m][plane].size();
+  return count;
+}
+
 void BlockRunner::open(const Layer& layer, const BlockJob& job, std::span<const BlockPair> pairs) {
-  layer_ = &layer, job_ = job, pairs_ = pairs, unread_rows_ = 0;
+  layer_ = &layer, job_ = job, pairs_ = pairs;
   is_scaled_ = layer.format.kind != FormatKind::kTrellis;
   input_matrices_ = layer.activation_spec.input_matrices();
+  span_ = is_scaled_ ? layer.format.span : kGroup;
+  errors_ = is_scaled_ ? kFourBitErrors.data() : kTrellisErrors.data();
+  biases_ = LayerView(kernels_, layer, groups_).gate_up_biases(job.expert, job.block);
   for (int m = 0; m < 3; ++m) matrices_[m] = locate(job, m);
   read_block_scales();
 }
@@ -376,19 +376,19 @@ void BlockRunner::open(const Layer& layer, const BlockJob& job, std::span<const 
 int64_t BlockRunner::run(const Layer& layer, const BlockJob& job, std::span<const BlockPair> pairs,
                          const BlockJob* next) {
   open(layer, job, pairs), next_ = next;
-  start_inputs();
+  start_inputs(), apply_gain();
   if (job.is_priced) choose_inputs(), refine_inputs();
   make_neurons();
   const int together = pairs.size() < kSharedDownTokens ? 1 : pairs.size();
   for (size_t first = 0; first < pairs.size(); first += together) add_down(first, together);
-  return unread_rows_ * row_bytes_;
+  return int64_t{count_unread_rows()} * row_bytes_;
 }
 
 void BlockRunner::write_partial(const Layer& layer, const BlockJob& job, const BlockPair& pair,
                                 float* out) {
   open(layer, job, {&pair, 1});
-  start_inputs();
-  for (int i = 0; i < 2 * kGroup; ++i) out[i] = inputs_[0][i] * layer.base_gain;
+  start_inputs(), apply_gain();
+  std::ranges::copy(inputs_[0], out);
 }
 
 }  // namespace hm

@@ -5,12 +5,13 @@
 
 #include "layer_view.h"
 #include "rows/kernels.h"
+#include "rows/row_set.h"
 
 namespace hm {
 
 // A token's x, rounded. The last two are of a trellis, whose whole row has one step.
 struct RowInput {
-  const ActivationChunks* groups;
+  const InputGroups* groups;
   float square;  // of x * input_scale
   float step, code_sum;
 };
@@ -41,7 +42,7 @@ class BlockRunner {
   void write_partial(const Layer& layer, const BlockJob& job, const BlockPair& pair, float* out);
 
  private:
-  enum { kDownMatrix = 2 };
+  static constexpr int kDownMatrix = 2;
 
   // Where the block's rows of one matrix lie.
   struct Matrix {
@@ -49,7 +50,9 @@ class BlockRunner {
     const uint8_t* scales;
     uint8_t covered[kMaxDepth + 1];  // the rows that the job may read of each plane, and then 0
 
-    int rows() const { return covered[0] + covered[1] + covered[2]; }
+    Choice stored() const {
+      return {RowSet::below(covered[0]), RowSet::below(covered[1]), RowSet::below(covered[2])};
+    }
   };
 
   // Rows of gate or up that are multiplied together.
@@ -70,13 +73,16 @@ class BlockRunner {
   void list(const RowReading& reading, const uint8_t* rows, int count);
   void list_next();
   void lead(int rows);
+  int tile_rows() const { return pairs_.size() < kSharedDownTokens && !is_scaled_ ? 4 : kRowTile; }
 
   void multiply(const Pick& pick);
   void start_inputs();
+  void apply_gain();
   void choose_inputs();
   void refine_inputs();
   void make_neurons();
   void add_down(int first, int count);
+  int count_unread_rows() const;
 
   const Kernels& kernels_;
   const int groups_, row_bytes_;
@@ -87,14 +93,15 @@ class BlockRunner {
   const BlockJob* next_;
   bool is_scaled_;
   int input_matrices_;  // 2 for gate and up, 1 for up alone
+  int span_;            // neurons that are rounded together
+  const float *errors_, *biases_;
   Matrix matrices_[3];
-  int64_t unread_rows_;
 
   // A trellis's scales, and the mean square of each row's weights: gate, up and down.
   alignas(64) float row_scales_[3 * kGroup], spreads_[3 * kGroup];
-  // By token. The gate/up products have no gain or bias yet.
+  // By token. The gate/up products have no bias yet.
   alignas(64) float inputs_[kMaxRowTokens][2 * kGroup], products_[kMaxRowTokens][kGroup];
-  alignas(64) uint8_t depths_[kMaxRowTokens][2 * kGroup];
+  Choice chosen_[kMaxRowTokens][3];
   alignas(64) int8_t codes_[kMaxRowTokens][kGroup];
   float bars_[kMaxRowTokens];
   RowSum::Token down_tokens_[kMaxRowTokens];

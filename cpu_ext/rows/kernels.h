@@ -27,8 +27,8 @@ struct RowReading {
   int middle;  // the sum of levels that stands for 0, unless zero points are stored
 };
 
-// Asks for a list of rows, a cache line at a time. Asked for all at once, they would fill the CPU's
-// queue of misses and stall the arithmetic. They go to L2, which can wait for more lines than L1.
+// Asks for a list of rows, a little at a time. Asked for all at once, their lines would fill the
+// CPU's queue of misses and stall the arithmetic. They go to L2, which can await more than L1.
 struct Prefetcher {
   const uint8_t *const *row, *const *end;
   int row_bytes, at = 0;
@@ -38,12 +38,23 @@ struct Prefetcher {
     __builtin_prefetch(*row + at, 0, 2);
     if ((at += kLine) >= row_bytes) at = 0, ++row;
   }
+  // For a loop that asks for a row's lines itself. With no row left, it gets the one that it has.
+  __attribute__((always_inline)) const uint8_t* take(const uint8_t* own) {
+    return row == end ? own : *row++;
+  }
 };
 
-// Where column c of a group lies among its activations, so that they meet their digits.
+// Two groups of a token's x, rounded. An odd last one has zeros beside it.
+struct alignas(kLine) InputGroups {
+  int8_t codes[4][2 * kGroupBytes];  // by the place of a weight's digit in its byte
+  // For a 4-bit code, of each chunk: as in ActivationChunks.
+  float scales[2 * kChunks], sums[2 * kChunks];
+};
+
+// Where column c lies among `codes[c % 4]`. For a 4-bit code, the chunks' first halves come first.
 constexpr int input_place(int c, bool is_scaled) {
-  return is_scaled ? (c >> 4 & 1) * 64 + c % 4 * 16 + c / kChunk * 4 + c / 4 % 4
-                   : c / 64 * 64 + c % 4 * 16 + c / 4 % 16;
+  const int within = is_scaled ? (c & 16) + c % kGroup / kChunk * 4 + c / 4 % 4 : c % kGroup / 4;
+  return c / kGroup % 2 * kGroupBytes + within;
 }
 
 // The sums of down rows lie in 16 streams, each with four columns of every 64.
@@ -59,7 +70,7 @@ struct RowProduct {
   RowReading reading;
   const uint8_t* rows;
   int count, groups, tokens;
-  const ActivationChunks* const* x;
+  const InputGroups* const* x;
   float (*out)[kGroup];  // [token][place in rows]
   // [row][chunk], or null for a trellis. The second is null too if no zero points are stored.
   const float *scales, *middles;

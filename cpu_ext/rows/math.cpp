@@ -9,6 +9,8 @@
 namespace hm {
 namespace {
 
+typedef float Line __attribute__((vector_size(kLine)));
+
 // Seven of these are the Hadamard transform.
 HM_INLINE void butterflies(const float* __restrict in, float* __restrict out) {
   for (int i = 0; i < kGroup / 2; ++i)
@@ -23,14 +25,15 @@ HM_CLONED void rotate(const float* values, const float* factors, const float* ac
     for (int i = 0; i < 3; ++i) butterflies(a, b), butterflies(b, a);
     butterflies(a, spare + start);
   }
-  constexpr int kStrip = kGroup / 2;  // its sums stay in registers
-  for (int first = 0; first < kGroup; first += kStrip)
+  for (int first = 0; first < kGroup; first += 64)
     for (int to = 0; to < groups; ++to) {
-      float sums[kStrip] = {};
+      Line sums[4] = {};
       for (int from = 0; from < groups; ++from)
-        for (int i = 0; i < kStrip; ++i)
-          sums[i] += across[to * groups + from] * spare[from * kGroup + first + i];
-      std::copy_n(sums, kStrip, out + to * kGroup + first);
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i)
+          sums[i] += across[to * groups + from] *
+                     *reinterpret_cast<const Line*>(spare + from * kGroup + first + 16 * i);
+      std::memcpy(out + to * kGroup + first, sums, sizeof sums);
     }
 }
 
@@ -85,6 +88,16 @@ HM_CLONED float round_to_bytes(const float* values, int count, int8_t* __restric
   return largest * (1 / 127.f);
 }
 
+HM_CLONED void order_codes(const int8_t* codes, bool is_scaled, int group, InputGroups* out) {
+  // A word has the four columns that meet one byte of a plane.
+  uint32_t words[kGroupBytes];
+  for (int c = 0; c < kGroup; c += 16)
+    std::memcpy(words + input_place(c, is_scaled), codes + c, 16);
+  for (int step = 0; step < 4; ++step)
+    for (int i = 0; i < kGroupBytes; ++i)
+      out[group / 2].codes[step][group % 2 * kGroupBytes + i] = words[i] >> 8 * step;
+}
+
 HM_CLONED float sum_of_squares(const float* values, int count) {
   float sums[16] = {};
   int first = 0;
@@ -117,11 +130,19 @@ HM_CLONED void move_sums(double* __restrict from, double* __restrict to, int cou
 
 HM_CLONED void order_sums(const double* sums, int groups, float* out) {
   const int length = stream_length(groups);
-  for (int first = 0; first < groups * kGroup; first += 16) {
-    const double* own = sums + sum_place(first, groups);
-    for (int i = 0; i < 4; ++i)
-      for (int s = 0; s < 4; ++s) out[first + 4 * i + s] = own[s * length + i];
-  }
+  for (int j = 0; j < 4; ++j)
+    for (int first = 0; first < groups * kGroup / kStreams; first += 4) {
+      typedef double Doubles __attribute__((vector_size(32), aligned(8)));
+      typedef float Floats __attribute__((vector_size(16)));
+      Floats steps[4];
+      for (int s = 0; s < 4; ++s)
+        steps[s] = __builtin_convertvector(
+            *reinterpret_cast<const Doubles*>(sums + (4 * j + s) * length + first), Floats);
+      for (int i = 0; i < 4; ++i) {
+        const Floats columns{steps[0][i], steps[1][i], steps[2][i], steps[3][i]};
+        std::memcpy(out + 16 * (first + j) + 4 * i, &columns, sizeof columns);
+      }
+    }
 }
 
 }  // namespace hm

@@ -11,7 +11,8 @@ namespace hm {
 class RowRotation {
  public:
   explicit RowRotation(int groups);
-  // out = rotate(values * factors), with null for no factors. It overwrites `spare`.
+  // out = rotate(values * factors), with null for no factors. It overwrites `spare`, which is
+  // aligned.
   void operator()(const float* values, const float* factors, float* spare, float* out) const;
 
  private:
@@ -22,11 +23,8 @@ class RowRotation {
 // To -127..127. `count` is a multiple of kChunk. Returns the step, which a NaN reaches.
 float round_to_bytes(const float* values, int count, int8_t* codes);
 
-template <bool kIsScaled>
-void order_codes(const int8_t* __restrict in, int8_t* __restrict out) {
-#pragma GCC unroll 128
-  for (int c = 0; c < kGroup; ++c) out[input_place(c, kIsScaled)] = in[c];
-}
+// Into the order of `input_place`, for one group.
+void order_codes(const int8_t* codes, bool is_scaled, int group, InputGroups* out);
 
 // `count` is a multiple of 4.
 float sum_of_squares(const float* values, int count);

@@ -68,7 +68,7 @@ class RowPass {
   const RowRotation rotation_;
   std::vector<std::unique_ptr<Worker>> workers_;
   const Buffer<Batch> batches_;
-  const Buffer<ActivationChunks> groups_;
+  const Buffer<InputGroups> groups_;
   const Buffer<RowInput> inputs_;
   const Buffer<double> totals_;  // [token][stride]
   struct alignas(64) Lock : std::mutex {};

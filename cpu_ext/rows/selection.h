@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activation.h"
-#include "cloned.h"
+#include "rows/row_set.h"
 
 namespace hm {
 
@@ -13,9 +13,9 @@ class Selection {
 
   // From the base products with their biases, and the squared size of the input that made them.
   // Returns the bar: the least squared error that a plane must save.
+  // `chosen` are gate's and up's, and come with all the rows that are stored.
   HM_INLINE float choose_inputs(const Kernels& kernels, const Layer& layer, const float* base,
-                                float input_square, float price, const uint8_t* covered,
-                                uint8_t* __restrict depths) const {
+                                float input_square, float price, Choice* chosen) const {
     const ActivationSpec spec = layer.activation_spec;
     const float noise = errors_[1] * input_square, *down = spreads_ + 2 * kGroup;
     float high[kGroup], low[kGroup], factors[kGroup], losses[2][kGroup], energy[kGroup];
@@ -34,15 +34,14 @@ class Selection {
     }
     const float bar = price * (layer.energy > 0 ? layer.energy : mean(energy));
     for (int matrix = 0; matrix < spec.input_matrices(); ++matrix)
-      choose(losses[matrix], 1, covered, bar, depths + matrix * kGroup);
+      choose(losses[matrix], 1, bar, chosen[matrix]);
     return bar;
   }
 
-  HM_INLINE void choose_down(const float* neurons, float bar, const uint8_t* covered,
-                             uint8_t* depths) const {
+  HM_INLINE void choose_down(const float* neurons, float bar, Choice& chosen) const {
     float losses[kGroup];
     for (int i = 0; i < kGroup; ++i) losses[i] = neurons[i] * neurons[i] * spreads_[2 * kGroup + i];
-    choose(losses, 0, covered, bar, depths);
+    choose(losses, 0, bar, chosen);
   }
 
  private:
@@ -54,16 +53,11 @@ class Selection {
   }
 
   // `losses` are with the rows at depth `least`. A plane saves less than the one before it.
-  HM_INLINE void choose(const float* losses, int least, const uint8_t* covered, float bar,
-                        uint8_t* __restrict depths) const {
-    float savings[kMaxDepth] = {};
-    for (int d = least; d < kMaxDepth; ++d)
-      savings[d] = (errors_[d] - errors_[d + 1]) / errors_[least];
-    const int second = covered[0], third = covered[1];
-    for (int i = 0; i < kGroup; ++i)
-      depths[i] = least + (losses[i] * savings[0] > bar) +
-                  ((losses[i] * savings[1] > bar) & (i < second)) +
-                  ((losses[i] * savings[2] > bar) & (i < third));
+  HM_INLINE void choose(const float* losses, int least, float bar, Choice& chosen) const {
+    for (int plane = least; plane < kMaxDepth; ++plane) {
+      const float saving = (errors_[plane] - errors_[plane + 1]) / errors_[least];
+      chosen[plane] = chosen[plane] & RowSet::above(losses, saving, bar);
+    }
   }
 
   const float *errors_, *spreads_;

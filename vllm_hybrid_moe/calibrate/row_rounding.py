@@ -15,9 +15,9 @@ from vllm_hybrid_moe.native.rounding import search_trellis
 
 # Of the mean diagonal, for the base and for later planes. Feedback moves a plane's error to where
 # it does least harm, but enlarges it, and the next plane has to code all of it.
-DAMPINGS = (0.5, 0.2)
+DAMPINGS = (1.5, 0.7)
 # Less than with plain rounding, to leave room for that.
-SPREAD = 17.0
+SPREAD = 18.25
 # Feedback undoes some of the base's shrinkage by itself.
 BASE_GAIN = 1.04
 # Errors are passed on to so many columns in one product.
