@@ -91,7 +91,8 @@ class Batch:
         chosen = select_experts(logits, layer.router)
         self.plan = make_plan(*chosen, flags, Rule(top_k), shape.blocks)
         base = torch.full_like(self.plan.pool_work(), Work.BASE.value)
-        self.routes = Routes(*(t.to(place) for t in (*chosen, self.plan.blocks, base, base)))
+        fields = (*chosen, self.plan.blocks, self.plan.prices, base, base)
+        self.routes = Routes(*(field.to(place) for field in fields))
         self.y = torch.empty_like(self.inputs[0])
 
         by_expert = self.plan.experts.flatten().argsort()

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, TILE_ROWS, groups_in
-from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 
-ROUTES_DTYPES = (torch.int32, torch.float32, torch.int32, torch.uint8, torch.uint8)
+ROUTES_DTYPES = (torch.int32, torch.float32, torch.int32, torch.float32, torch.uint8, torch.uint8)
 
 
 def require_buffer(name: str, buffer: Tensor, dtype: torch.dtype, rows: int, *row: int) -> None:
@@ -49,6 +50,7 @@ class Routes(NamedTuple):
     experts: Tensor  # int32
     gates: Tensor  # float32
     blocks: Tensor  # int32
+    prices: Tensor  # float32
     pool_work: Tensor  # uint8 Work
     # uint8 Work. The device runs a BASE or FULL pair whole, and the base gate/up of a FINISH pair.
     device_work: Tensor
@@ -126,9 +128,10 @@ class DeviceLayer:
     shard: tuple[int, int]
     input_scale: Tensor  # float32 [hidden]
     bits: Tensor  # int32 [expert, projection, base or residual]
-    # As in PackedLayer: every shard has all of both.
+    # As in PackedLayer: every shard has all of each.
     biases: Tensor | None
     codebook: Tensor | None
+    row_tables: RowTables | None
 
     @classmethod
     def of(
@@ -140,7 +143,8 @@ class DeviceLayer:
             None if table is None else table.to(device).contiguous()
             for table in (layer.biases, layer.codebook)
         )
-        return cls(layer.shape, shard, scale, bits, biases, codebook)
+        row_tables = layer.row_tables and RowTables(*(t.to(device) for t in layer.row_tables))
+        return cls(layer.shape, shard, scale, bits, biases, codebook, row_tables)
 
     @property
     def hidden(self) -> int:
@@ -191,7 +195,7 @@ class DeviceLayer:
             scale_bytes=format.scale_bytes,
             zero_points=format.zero_points,
             zeros_in_tile=TILE_ROWS * spans * format.scale_type.nbytes,
-            scales_in_slot=self.blocks * (matrices + 1) * GROUP * self.groups * format.scale_bytes,
+            scales_in_slot=self.blocks * int(self.shape.block_bytes[Plane.SCALES, 0]),
             matrices=matrices,
             bias_floats=0 if self.biases is None else self.biases.shape[1],
             activation=int(spec.activation),

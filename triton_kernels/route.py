@@ -1,4 +1,4 @@
-"""The fused router: scoring, top-k, UMIA, widths, tiers, counts and the cache look-up.
+"""The fused router: scoring, top-k, UMIA, prices, widths, tiers, counts and the cache look-up.
 
 It equals routing/router.py, plan.py and counts.py in turn. Tensors here are [token, rank].
 """
@@ -7,12 +7,14 @@ import triton
 import triton.language as tl
 
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.routing import plan
 from vllm_hybrid_moe.triton_kernels.planes import BASE, FINISH, FULL, SKIP, first_own_block
 
 FIRST, DECODE, PADDING = (tl.constexpr(flag.value) for flag in TokenFlag)
 # Below the key of any float.
 TAKEN = tl.constexpr(-(2**31))
 MINUS_INFINITY = tl.constexpr(float("-inf"))
+LEAST_STRENGTH = tl.constexpr(plan.LEAST_STRENGTH)
 
 
 @triton.jit
@@ -130,10 +132,11 @@ def add_counts(
 
 
 @triton.jit
-def store_plan(routes, pairs, kept, experts, gates, blocks, pool_work):
+def store_plan(routes, pairs, kept, experts, gates, blocks, prices, pool_work):
     tl.store(routes.experts + pairs, experts, kept)
     tl.store(routes.gates + pairs, gates, kept)
     tl.store(routes.blocks + pairs, blocks, kept)
+    tl.store(routes.prices + pairs, prices, kept)
     tl.store(routes.pool_work + pairs, pool_work, kept)
 
 
@@ -149,6 +152,7 @@ def route(
     count,
     prefill_threshold,
     decode_threshold,
+    price,
     mean_shares,
     precision_weights,
     width_thresholds,
@@ -200,6 +204,9 @@ def route(
     judged = weighted(judged, precision_weights, experts, known)
     threshold = tl.where(decode, decode_threshold, prefill_threshold)
     critical = first | (ranks < count) | (judged >= threshold)
+    strength = weighted(shares, precision_weights, experts, known) * TOP_K
+    prices = tl.div_rn(price, tl.maximum(strength * strength, LEAST_STRENGTH))
+    prices = tl.where(critical & real & decode & ~first, prices, 0.0)
 
     blocks = tl.full((TOKENS, RANKS), BLOCKS, tl.int32)
     if width_thresholds is not None:
@@ -225,10 +232,10 @@ def route(
     if chosen_experts is not None:
         # The chosen top-k may be `out` itself, and several threads hold each element.
         tl.debug_barrier()
-    store_plan(out, pairs, kept, experts, gates, own_blocks, pool_work)
+    store_plan(out, pairs, kept, experts, gates, own_blocks, prices, pool_work)
     tl.store(out.device_work + pairs, tl.where(own_blocks > 0, device_work, SKIP), kept)
     if sent is not None:
-        store_plan(sent, pairs, kept, experts, gates, blocks, pool_work)
+        store_plan(sent, pairs, kept, experts, gates, blocks, prices, pool_work)
     if uses is not None:
         tl.atomic_add(uses + experts, 1, kept & live, sem="relaxed")
     if counts is not None:

@@ -78,7 +78,7 @@ class DeviceRouter:
     ) -> None:
         """Plan from logits [tokens, experts], and add each expert's pairs to int32 `uses`.
 
-        `out` counts this shard's blocks. `sent` gets the pool's four fields, with whole widths.
+        `out` counts this shard's blocks. `sent` gets the pool's five fields, with whole widths.
         """
         if self.router is None:
             raise HybridMoEError("This layer's top-k is chosen elsewhere: call plan, not route.")
@@ -130,11 +130,11 @@ class DeviceRouter:
         if uses is not None:
             require_buffer("uses", uses, torch.int32, self.experts)
         rule = self.rule
-        thresholds = (rule.count, float(rule.prefill_threshold), float(rule.decode_threshold))
+        thresholds = map(float, (rule.prefill_threshold, rule.decode_threshold, rule.price))
         launch(
             route,
             (cdiv(tokens, PROGRAM_TOKENS),),
-            *(*source, flags, *thresholds, means, *self._tables, offsets, out, sent),
+            *(*source, flags, rule.count, *thresholds, means, *self._tables, offsets, out, sent),
             *(uses, None if uses is None else self._counts, tokens),
             **self._sizes,
             **self._blocks,

@@ -4,15 +4,28 @@ from dataclasses import replace
 
 import pytest
 
-from support.devices import FAST_DEVICES, RULE, expected, make_device, random_step, split_model
+from support.devices import (
+    FAST_DEVICES,
+    FREE_LINK,
+    RULE,
+    expected,
+    make_device,
+    plan_of,
+    random_step,
+    split_model,
+)
 from support.layers import (
-    ACTIVATION_ROUNDING,
     ACTIVATION_SPECS,
     WEIGHT_FORMATS,
+    exact_input,
     random_coded_layer,
     relative_error,
+    rounding_of,
 )
+from vllm_hybrid_moe.moe.gpu.self_test import require_sound
+from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.unit import Shard
+from vllm_hybrid_moe.routing.plan import Plan, Rule
 
 NARROWING = replace(RULE, width_thresholds=(0.0, 0.3, 0.45))
 CASES = [
@@ -22,6 +35,9 @@ CASES = [
     ("int4-64-fp32-zeros", "gate-on-input-biased"),
     ("int4-32-bf16", "ungated"),
     ("paper", "gelu-tanh"),
+    ("trellis", "gpt-oss"),
+    ("mxfp4-rows", "gate-on-input-biased"),
+    ("int4-64-fp32-zeros-rows", "ungated-biased"),
 ]
 
 
@@ -41,4 +57,21 @@ def test_place_and_shards_change_only_rounding(device, shards, stream_from, code
             step = random_step(layer, 20)
             total += layer(*step).cpu()
             assert layer.workspace.cache.resident(0).any()
-    assert relative_error(total, expected(layer, *step)) < ACTIVATION_ROUNDING
+    assert relative_error(total, expected(layer, *step)) < rounding_of(packed)
+
+
+@pytest.mark.parametrize("code", ["trellis", "mxfp4-rows", "int4-128-fp16-zeros-rows"])
+@pytest.mark.parametrize("stream_from", ["never", 1])
+@pytest.mark.parametrize("device", FAST_DEVICES)
+def test_a_priced_pair_selects_its_rows_wherever_its_base_is(device, stream_from, code):
+    packed = random_coded_layer(WEIGHT_FORMATS[code], 4, 256, 256)
+    rule = Rule(count=2, price=0.05)
+    with split_model(make_device(device), [packed], 0.5, stream_from, rule=rule) as (layer,):
+        layer.workspace.costs = FREE_LINK
+        x, logits, flags = random_step(layer, 10)
+        x.copy_(exact_input(packed, 10))
+        y, plan = layer(x, logits, flags), plan_of(layer, logits, flags)
+        assert relative_error(y, reference(x.cpu(), plan, packed)) < rounding_of(packed)
+        unpriced = reference(x.cpu(), Plan.unpriced(*plan[:4]), packed)
+        assert relative_error(y, unpriced) > 4 * rounding_of(packed)
+        require_sound(layer)

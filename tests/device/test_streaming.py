@@ -97,7 +97,7 @@ def test_experts_go_widest_first_and_only_as_far_as_any_pair_runs(device, shard,
         assert relative_error(y, work.pool.run(0, x.cpu(), plan)) < 2 * ACTIVATION_ROUNDING
 
     runs, widest = np.zeros(6, int), np.zeros((2, 6), int)
-    for expert, _, critical, blocks in zip(*(f.flatten().tolist() for f in plan), strict=True):
+    for expert, _, critical, blocks, _ in zip(*(f.flatten().tolist() for f in plan), strict=True):
         own = sum((expert + block) % shard.shards == shard.number for block in range(blocks))
         runs[expert] += own
         widest[:, expert] = np.maximum(widest[:, expert], [own, own * critical])

@@ -35,8 +35,8 @@ MODELS = {
 }
 RULES = {
     "count": Rule(count=2),
-    "thresholds": Rule(1, 0.13, 0.21, width_thresholds=(0.0, 0.0, 0.09, 0.12, 0.31)),
-    "averaged": Rule(0, 0.13, 0.21, token_averaged=True),
+    "thresholds": Rule(1, 0.13, 0.21, width_thresholds=(0.0, 0.0, 0.09, 0.12, 0.31), price=0.012),
+    "averaged": Rule(0, 0.13, 0.21, token_averaged=True, price=0.3),
     "skipping": Rule(0, 0.0, math.inf, width_thresholds=(0.11,) * BLOCKS),
 }
 
@@ -87,6 +87,7 @@ def assert_is_plan(routes, totals, plan, flags):
     uses, counts = totals
     assert torch.equal(routes.experts, plan.experts)
     torch.testing.assert_close(routes.gates, plan.gates, rtol=1e-5, atol=0)
+    torch.testing.assert_close(routes.prices, plan.prices, rtol=1e-5, atol=0)
     assert torch.equal(routes.blocks, plan.blocks)
     hit = residency(len(uses))[plan.experts] >= 0
     missed = plan.pool_work()

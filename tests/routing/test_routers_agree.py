@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.layers import generator, random_layer
+from support.layers import generator, random_trellis_layer
 from vllm_hybrid_moe.layout import GROUP, TokenFlag
 from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
 from vllm_hybrid_moe.pool.local import LocalPool
@@ -23,7 +23,7 @@ FLAGS = [0, *(flag.value for flag in TokenFlag), (TokenFlag.DECODE | TokenFlag.P
 
 @cache
 def layer_of(experts, blocks):
-    return random_layer(experts, GROUP, blocks * GROUP)
+    return random_trellis_layer(experts, GROUP, blocks * GROUP)
 
 
 @st.composite
@@ -63,6 +63,7 @@ def cases(draw):
         precision_weights=weights(),
         width_weights=weights(),
         tiers=maybe(bytes(tiers.tolist()), b""),
+        price=maybe(0.012, 0.0),
     )
     tokens = chance.choice([40, 12, 12, 1])
     kinds = torch.randint(len(FLAGS), (tokens,), generator=random)
@@ -77,7 +78,7 @@ def cases(draw):
 def in_torch(router, rule, blocks, logits, flags):
     plan = make_plan(*select_experts(logits, router), flags, rule, blocks)
     add_plan(counts := torch.zeros(counts_size(logits.shape[1]), dtype=torch.int64), plan, flags)
-    return plan.experts, plan.gates, plan.blocks, plan.pool_work(), counts
+    return plan.experts, plan.gates, plan.blocks, plan.prices, plan.pool_work(), counts
 
 
 def in_cpp(router, rule, blocks, logits, flags):
@@ -85,7 +86,7 @@ def in_cpp(router, rule, blocks, logits, flags):
     with LocalPool({0: layer_of(experts, blocks)}, router.top_k, 1) as pool:
         layer, channel = CpuMoELayer(pool, 0, rule, router), pool.channel
         layer(torch.zeros(tokens, GROUP), logits, flags)
-        fields = channel.experts, channel.gates, channel.blocks, channel.work
+        fields = channel.experts, channel.gates, channel.blocks, channel.prices, channel.work
         return *(torch.tensor(field[:tokens]) for field in fields), torch.tensor(layer.counts)
 
 
@@ -97,7 +98,7 @@ def in_triton(router, rule, blocks, logits, flags):
     uses = torch.zeros(experts, dtype=torch.int32, device=DEVICE)
     none_resident = torch.full((experts,), -1, device=DEVICE)
     kernel.route(logits.to(DEVICE), flags.to(DEVICE), none_resident, out, uses)
-    return out.experts, out.gates, out.blocks, out.pool_work, counts
+    return out.experts, out.gates, out.blocks, out.prices, out.pool_work, counts
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=50)

@@ -44,7 +44,7 @@ def residual_store(layer, device, experts=None):
 
 def routes_of(plan, critical_work, device):
     work = torch.where(plan.critical, critical_work.value, Work.BASE.value) * (plan.blocks > 0)
-    fields = (plan.experts, plan.gates, plan.blocks, plan.pool_work(), work.to(torch.uint8))
+    fields = (plan.experts, plan.gates, plan.blocks, plan.prices, plan.pool_work(), work.byte())
     return Routes(*(field.contiguous().to(device) for field in fields))
 
 

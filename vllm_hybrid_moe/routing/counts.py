@@ -48,7 +48,7 @@ def add_plan(flat: Tensor, plan: Plan, flags: Tensor) -> None:
     """What the native code and the router kernel do, in torch."""
     counts = Counts.of(flat.numpy())
     size, real = len(counts.uses), flags & TokenFlag.PADDING.value == 0
-    experts, gates, critical, blocks = (field[real] for field in plan)
+    experts, gates, critical, blocks, _ = (field[real] for field in plan)
     phases = (flags[real] & TokenFlag.DECODE.value != 0).long()
     known = (experts >= 0) & (experts < size)
     critical = critical & known & (blocks > 0)

@@ -16,7 +16,7 @@ from vllm_hybrid_moe.moe.gpu.interface import Kernels
 from vllm_hybrid_moe.native.device_pass import DevicePass
 from vllm_hybrid_moe.native.tables import EXPERT_PLANES, LayerTable
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
-from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.pack.layer import Plane, padded, row_fields
 from vllm_hybrid_moe.routing.counts import add_plan
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router, select_experts
@@ -54,12 +54,9 @@ class EmulatedRouter:
         pool_work = torch.where(resident, finish, plan.pool_work())
         own_blocks = self.shard.blocks_below(plan.experts, plan.blocks)
         device_work = finish.clamp_min(Work.BASE.value) * (resident & (own_blocks > 0))
-        fields = zip(
-            (*out, *sent[:4]),
-            (*plan[:2], own_blocks, pool_work, device_work, *plan[:2], plan.blocks, pool_work),
-            strict=True,
-        )
-        for field, values in fields:
+        whole = Routes(plan.experts, plan.gates, plan.blocks, plan.prices, pool_work, device_work)
+        own = whole._replace(blocks=own_blocks)
+        for field, values in zip((*out, *sent[:-1]), (*own, *whole[:-1]), strict=True):
             field.copy_(values)
         if uses is not None:
             live = known & (flags & TokenFlag.PADDING.value == 0)[:, None]
@@ -101,13 +98,13 @@ class EmulatedPass:
         pool_x: Tensor | None = None,
         grouped: bool | None = None,
     ) -> "EmulatedStep":
-        padded = pad(x.float(), (0, layer.groups * GROUP - layer.hidden))
+        rows = pad(x.float(), (0, layer.groups * GROUP - layer.hidden))
         if pool_x is not None:
-            pool_x[: len(x)] = padded
+            pool_x[: len(x)] = rows
         if layer not in self._biases:
             self._biases[layer] = _biases_of_shard(layer)
-        total = torch.zeros_like(padded)
-        return EmulatedStep(self._native, layer, self._biases[layer], routes, padded, total)
+        total = torch.zeros_like(rows)
+        return EmulatedStep(self._native, layer, self._biases[layer], routes, rows, total)
 
 
 @dataclass(frozen=True)
@@ -122,7 +119,7 @@ class EmulatedStep:
     def write_partials(self, bases: Store, partial: Tensor) -> None:
         if not self.layer.shape.format.splits:
             return
-        experts, _, blocks, work = pairs = self._pairs(Work.FINISH, bases)
+        experts, _, blocks, _, work = pairs = self._pairs(Work.FINISH, bases)
         own = torch.empty(*work.shape, self.layer.blocks, 2, GROUP, dtype=torch.float32)
         self.native.write_partials(self._table(bases, bases), self.x, pairs, own)
         written = torch.arange(self.layer.blocks) < (blocks * (work != Work.SKIP))[..., None]
@@ -149,7 +146,7 @@ class EmulatedStep:
         wanted = self.routes.device_work == work
         for store in stores:
             wanted &= store.offsets[self.routes.experts] >= 0
-        return *self.routes[:3], wanted.to(torch.uint8) * work.value
+        return *self.routes[:4], wanted.to(torch.uint8) * work.value
 
     def _table(self, bases: Store, residuals: Store) -> LayerTable:
         layer = self.layer
@@ -159,16 +156,16 @@ class EmulatedStep:
         planes[:, Plane.BASE] = planes[:, Plane.SCALES] + scale_bytes
         planes[:, Plane.RESIDUAL] = residuals.offsets.numpy() + residuals.arena.data_ptr()
         experts["bits"] = layer.bits.numpy()
-        input_scale = np.pad(layer.input_scale.numpy(), (0, layer.groups * GROUP - layer.hidden))
         codebook = None if layer.codebook is None else layer.codebook.numpy()
         return LayerTable(
             experts,
-            input_scale,
+            padded(layer.input_scale),
             layer.blocks,
             activation_spec=layer.shape.activation_spec,
             format=layer.shape.format.cpu,
             biases=self.biases,
             codebook=codebook,
+            **row_fields(layer.row_tables),
         )
 
 

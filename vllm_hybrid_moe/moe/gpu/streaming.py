@@ -41,9 +41,13 @@ class Division(NamedTuple):
 def divide(
     sent: Routes, layout: SlotLayout, resident: np.ndarray, costs: Costs, round_tokens: int
 ) -> Division:
-    """From the router's plan. With many tokens the pool gains nothing from a partial."""
-    experts, gates, blocks, work = (field.numpy() for field in sent[:4])
-    critical, asked = work >= Work.FULL, work != Work.SKIP
+    """From the router's plan. With many tokens the pool gains nothing from a partial.
+
+    A pair with a price stays on the pool, since the grouped kernels would read all its planes.
+    """
+    experts, gates, blocks, prices, work = (field.numpy() for field in sent[:-1])
+    critical, priced = work >= Work.FULL, prices > 0
+    asked = (work != Work.SKIP) & ~priced
     demand = Demand(layout.layer.shape, experts, critical, blocks * asked, layout.shard)
     moved = place(demand, resident, costs, round_tokens)
     sizes = layout.narrow_bytes(demand.widths)
@@ -53,10 +57,10 @@ def divide(
 
     # A padding token may name any expert, or none.
     named = experts * asked
-    on_pool = asked & ~moved[named] & (critical | ~resident[named])
+    on_pool = priced | asked & ~moved[named] & (critical | ~resident[named])
     on_device = ~on_pool & (layout.shard.blocks_below(experts, blocks) > 0)
     device_work = (on_device * (critical + Work.BASE)).astype(np.uint8)
-    pool_plan = Plan(*map(torch.from_numpy, (experts, gates, critical, blocks * on_pool)))
+    pool_plan = Plan(*map(torch.from_numpy, (experts, gates, critical, blocks * on_pool, prices)))
     return Division(sizes, moved, order[moved[order]], device_work, pool_plan)
 
 

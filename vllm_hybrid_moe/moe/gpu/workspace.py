@@ -58,8 +58,8 @@ class Workspace:
             torch.from_numpy, (channel.x, channel.partial, channel.y)
         )
         # The pool has no use for the last field, and the router does not write it.
-        plan = channel.experts, channel.gates, channel.blocks, channel.work, channel.work
-        self.sent = Routes(*map(torch.from_numpy, plan))
+        plan = channel.experts, channel.gates, channel.blocks, channel.prices, channel.work
+        self.sent = Routes(*map(torch.from_numpy, (*plan, channel.work)))
 
         gatherer, top_k = Gatherer(pool.threads, channel), channel.shape.top_k
         self.cache = ExpertCache(device, self.layouts, top_k, gatherer)
