@@ -105,6 +105,64 @@ void check_codes(int tokens, bool along_groups) {
     check_chunks({FormatKind::kGgml}, high, low, tokens, along_groups);
 }
 
+// A trellis of so many planes, or a 4-bit code with or without zero points.
+void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tokens) {
+  constexpr int kCount = 20;
+  const int row_bytes = groups * kGroupBytes, floats = kStreams * stream_length(groups);
+  const auto planes = random_bytes(kMaxDepth * kGroup * row_bytes, 0, 255);
+  const auto rows = random_bytes(2 * kRowTile, 0, kGroup - 1);
+  Levels levels[kMaxDepth];
+  for (Levels& table : levels) std::ranges::copy(random_bytes(16, 0, 32), table.begin());
+  for (int i = 0; is_scaled && i < 16; ++i) levels[1][i] = levels[1][i % 4];
+  RowReading reading{{}, levels + (is_scaled && depth == 1), depth, 16};
+  for (int d = 0; d < depth; ++d) reading.planes[d] = &planes[d * kGroup * row_bytes];
+  const auto scales = random_floats(kGroup * floats, 1);
+  const auto zeros = random_bytes(kGroup * floats, 0, 30);
+  const std::vector<float> middles(zeros.begin(), zeros.end());
+  const float *given_scales = is_scaled ? scales.data() : nullptr,
+              *given_middles = has_middles ? middles.data() : nullptr;
+  Prefetcher nothing{nullptr, nullptr, row_bytes};
+  const auto random_code = [] { return std::uniform_int_distribution(-127, 127)(random_bits); };
+
+  std::vector<InputGroups> x(tokens * groups);
+  std::vector<const InputGroups*> starts;
+  for (int t = 0; t < tokens; ++t) {
+    starts.push_back(&x[t * groups]);
+    for (int c = 0; c < groups * kGroup; ++c) {
+      InputGroups& own = x[t * groups + c / kGroup / 2];
+      const int chunk = c / kChunk % (2 * kChunks);
+      own.scales[chunk] = 1 + chunk;
+      own.sums[chunk] +=
+          (own.codes[c % 4][input_place(c, is_scaled)] = random_code()) * own.scales[chunk];
+    }
+  }
+  const auto multiply = [&](const Kernels& kernels) {
+    float out[kMaxRowTokens][kGroup];
+    kernels.multiply_rows({reading, rows.data(), kCount, groups, tokens, starts.data(), out,
+                           given_scales, given_middles, &nothing});
+    std::vector<float> kept;
+    for (int t = 0; t < tokens; ++t) kept.insert(kept.end(), out[t], out[t] + kCount);
+    return kept;
+  };
+  expect_close(multiply(tested), multiply(scalar), 1e-5f, "multiply_rows");
+
+  const RowSum::Run runs[] = {{reading, 0, 12, is_scaled}, {reading, 12, kCount, true}};
+  std::vector<RowSum::Token> neurons(tokens, {{}, {0.5f, 2}, {7, -3}, nullptr});
+  for (RowSum::Token& token : neurons) std::ranges::generate(token.codes, random_code);
+  const auto add = [&](const Kernels& kernels) {
+    std::vector<double> sums(tokens * floats, 1);
+    std::vector<InputGroups> scratch(floats);
+    for (int t = 0; t < tokens; ++t) neurons[t].sums = &sums[t * floats];
+    kernels.add_rows({runs, rows.data(), neurons, groups, given_scales, given_middles, &nothing,
+                      scratch.data()});
+    std::vector<float> kept;
+    for (int i = 0; i < tokens * groups * kGroup; ++i)
+      kept.push_back(sums[i % tokens * floats + sum_place(i / tokens, groups)]);
+    return kept;
+  };
+  expect_close(add(tested), add(scalar), 1e-5f, "add_rows");
+}
+
 void check_activations() {
   const auto values = random_floats(kGroup, 30), factors = random_floats(kGroup, 1);
   const auto quantise = [&](const Kernels& kernels) {
@@ -140,6 +198,12 @@ int main() {
         for (bool along_groups : {false, true}) check_product(high, low, tokens, along_groups);
   for (int tokens : {1, 2, 3, 4, 5, 6, 7, 11, 16})
     for (bool along_groups : {false, true}) check_codes(tokens, along_groups);
+  for (int tokens : {1, 2, 3, 5, 13})
+    for (int groups : {1, 2, 9}) {
+      for (int depth : {1, 2, 3}) check_rows(false, false, depth, groups, tokens);
+      for (int depth : {1, 2})
+        for (bool has_middles : {false, true}) check_rows(true, has_middles, depth, groups, tokens);
+    }
   for (int i = 0; i < 50; ++i) check_activations();
   std::printf("%s %d\n", tested.name, cases);
 }

@@ -1,7 +1,13 @@
 import pytest
 import torch
 
-from support.layers import generator, random_input, random_layer, relative_error
+from support.layers import (
+    generator,
+    random_input,
+    random_layer,
+    random_trellis_layer,
+    relative_error,
+)
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
@@ -62,6 +68,13 @@ def test_tables_of_another_size_are_refused(rule):
         CpuMoELayer(pool, 0, rule, Router(2))
 
 
+def test_only_a_decoding_tokens_critical_pairs_have_a_price():
+    plan = plan_of(Rule(3, price=0.02), PREFILL, FIRST | DECODE, DECODE, DECODE | PADDING)
+    assert plan.prices.any(1).tolist() == [False, False, True, False]
+    shares = plan.gates[2] / plan.gates[2].sum()
+    assert torch.allclose(plan.prices[2], 0.02 / (4 * shares) ** 2 * plan.critical[2])
+
+
 def test_counts_by_hand():
     flags = torch.tensor([FIRST, DECODE, DECODE, PADDING], dtype=torch.uint8)
     flat = torch.zeros(counts_size(4), dtype=torch.int64)
@@ -91,10 +104,11 @@ def test_counts_by_hand():
         Rule(0, 0.27, 0.22, token_averaged=True),
         Rule(0, 0.31, 0.21, False, (0.1, 0.13, 0.24), WEIGHTS, WEIGHTS[::-1]),
         Rule(count=1, tiers=TIERS),
+        Rule(count=3, precision_weights=WEIGHTS, price=0.01),
     ],
 )
 def test_the_native_router_makes_the_same_plan_and_counts(router, rule):
-    layer, tokens = random_layer(16, 128, 384), 60
+    layer, tokens = (random_trellis_layer if rule.price else random_layer)(16, 128, 384), 60
     # Coarse logits, so that many tie.
     logits = (torch.randn(tokens, 16, generator=generator(1)) * 2).round() / 2
     flags = torch.tensor([PREFILL, DECODE, FIRST, DECODE, PADDING] * 12, dtype=torch.uint8)
@@ -106,6 +120,7 @@ def test_the_native_router_makes_the_same_plan_and_counts(router, rule):
         assert pool.channel.blocks[:tokens].tolist() == plan.blocks.tolist()
         assert pool.channel.experts[:tokens].tolist() == plan.experts.tolist()
         assert pool.channel.work[:tokens].tolist() == plan.pool_work().tolist()
+        assert pool.channel.prices[:tokens] == pytest.approx(plan.prices.numpy(), rel=1e-5)
         assert relative_error(y, pool.run(5, x, plan)) < 1e-5
         assert relative_error(y, cpu_layer.routed(x, plan.experts, plan.gates, flags)) < 1e-5
     assert cpu_layer.counts.tolist() == (2 * counts).tolist()

@@ -15,7 +15,7 @@ from vllm_hybrid_moe.capacity.model import HALF, Model
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.unit import Shard
-from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
 from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
 from vllm_hybrid_moe.routing.placement import Demand, break_even
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
@@ -28,6 +28,14 @@ DECODE_STEPS, TIMED_EVERY = 256, 16
 CPU_STEP_SECONDS, CPU_ATTENTION_SHARE = 2.7e-3, 0.2
 # Assumed for a GPU: a layer's small kernels and its hand-off, and an all-reduce over PCIe.
 GPU_LAYER_SECONDS, ALL_REDUCE_SECONDS = 100e-6, 30e-6
+# Measured on Granite at the default price, scales aside. Selection itself is not simulated.
+DECODING_BITS = 2.8
+
+
+def _chosen_share(shape: LayerShape) -> float:
+    base, residual = (bits_for_each_weight([shape], p) for p in (Plane.BASE, Plane.RESIDUAL))
+    always = base * (1 - 1 / (shape.activation_spec.input_matrices + 1))
+    return min((DECODING_BITS - always) / (base + residual - always), 1)
 
 
 class Speed(NamedTuple):
@@ -119,8 +127,9 @@ class Simulator:
         for layer, (shape, rule) in enumerate(zip(self.shapes, self.rules, strict=True)):
             routing = (torch.from_numpy(field[rows, layer]) for field in self.trace)
             plan = make_plan(next(routing), next(routing), flags, rule, shape.blocks)
-            experts, _, critical, blocks = (field.numpy() for field in plan)
-            demand = Demand(shape, experts, critical, blocks, shard)
+            experts, _, critical, blocks, prices = (field.numpy() for field in plan)
+            chosen = _chosen_share(shape) if prices.any() else 1
+            demand = Demand(shape, experts, critical, blocks, shard, chosen)
             costs = hardware.costs(shape, self.split)
             # A miss is read while the rest is computed.
             missed = demand.missing_bytes(resident[layer]).sum() * (1 - self.held_share)

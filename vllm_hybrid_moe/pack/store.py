@@ -96,7 +96,9 @@ def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
     fit = _fit_afresh(checkpoint, resolved)
     if settings.recipe != "auto" or _find(checkpoint, fit.recipe):
         return fit
-    others: tuple[AnyRecipe, ...] = (SOURCE,) if fit.recipe == EXACT else (*AUTO_RECIPES, *TILED_RECIPES)
+    others: tuple[AnyRecipe, ...] = (
+        (SOURCE,) if fit.recipe == EXACT else (*AUTO_RECIPES, *TILED_RECIPES)
+    )
     finished = (replace(settings, recipe=r) for r in others if _find(checkpoint, r))
     fits = [_fit_afresh(checkpoint, other) for other in finished]
     return min(fits, key=lambda other: other.streams, default=fit)

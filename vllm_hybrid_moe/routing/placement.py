@@ -49,8 +49,10 @@ class Demand:
         critical: np.ndarray,
         blocks: np.ndarray,
         shard: Shard = WHOLE,
+        chosen: float = 1.0,
     ) -> None:
-        self.shape, self.shard, self.tokens = shape, shard, len(experts)
+        """A critical pair reads its scales, its base gate/up, and `chosen` of the other rows."""
+        self.shape, self.shard, self.tokens, self.chosen = shape, shard, len(experts), chosen
         live, size = blocks > 0, (2, shape.experts, shape.blocks)
         kinds = np.ravel_multi_index((critical[live], experts[live], blocks[live] - 1), size)
         by_width = np.bincount(kinds, minlength=math.prod(size)).reshape(size)
@@ -83,7 +85,11 @@ class Demand:
         """
         plain, critical = self.plain * ~resident[:, None], self.critical
         base, full = self.shape.read_bytes[..., None]
-        full = full - (self.shape.part_bytes[Plane.BASE, :, GATE_UP] * resident * partials)[:, None]
+        gate_up = self.shape.part_bytes[Plane.BASE, :, GATE_UP, None]
+        rows = full - gate_up - self.shape.block_bytes[Plane.SCALES, :, None]
+        # As if each pair drew its rows at random.
+        unread = rows * (1 - self.chosen) ** np.maximum(critical, 1)
+        full = full - unread - gate_up * resident[:, None] * partials
         # A round unpacks a block once for each precision, and reads it once for both.
         coarse, precise = np.minimum(plain, rounds), np.minimum(critical, rounds)
         read = full * precise + base * np.minimum(coarse, rounds - precise)

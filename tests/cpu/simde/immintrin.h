@@ -1,9 +1,11 @@
-// SIMDe in place of the compiler's intrinsics, with the three conversions that Debian's lacks.
+// SIMDe in place of the compiler's intrinsics, with the operations that Debian's lacks.
 #pragma once
 
 #define SIMDE_NO_NATIVE
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/permutexvar.h>
 #include <simde/x86/avx512/shuffle.h>
 
 template <class From, class To, class Source>
