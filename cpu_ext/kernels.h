@@ -49,6 +49,8 @@ struct Kernels {
                           ActivationChunks* out);
   void (*multiply_rows)(const RowProduct&);
   void (*add_rows)(const RowSum&);
+  // The mean square of each of `rows` runs of `count` scales.
+  void (*square_scales)(const RowScales& scales, int rows, int count, float* out);
   const engine::EngineKernels* for_engine;
 };
 

@@ -146,21 +146,27 @@ std::array<int, kGroup> row_levels(const RowReading& reading, bool is_scaled, pt
   return levels;
 }
 
+float scale_at(const RowScales& stored, int index) {
+  return stored.scales ? scale_at(stored.scales, index, {.scale_type = stored.type}) : 1;
+}
+
 void multiply_rows(const RowProduct& p) {
+  const bool is_scaled = p.scales.scales;
   for (int i = 0; i < p.count; ++i) {
     double totals[kMaxRowTokens] = {};
     for (int g = 0; g < p.groups; ++g) {
       const int group = p.rows[i] * p.groups + g;
-      const auto levels = row_levels(p.reading, p.scales, group);
+      const auto levels = row_levels(p.reading, is_scaled, group);
       for (int t = 0; t < p.tokens; ++t)
         for (int chunk = 0; chunk < kChunks; ++chunk) {
-          const InputGroups& x = p.x[t][g / 2];
-          const int at = group * kChunks + chunk;
-          const int middle = p.middles ? p.middles[at] : p.scales ? p.reading.middle : 0;
+          const InputGroups& x = p.x[t][g / 4];
+          const int at = (group * kChunks + chunk) * p.scales.spans / kChunks;
+          const int middle = p.scales.zeros ? 2 * p.scales.zeros[at] : is_scaled * p.reading.middle;
           int sum = 0;
           for (int c = chunk * kChunk; c < (chunk + 1) * kChunk; ++c)
-            sum += (levels[c] - middle) * x.codes[c % 4][input_place(g * kGroup + c, p.scales)];
-          totals[t] += p.scales ? sum * x.scales[g % 2 * kChunks + chunk] * p.scales[at] : sum;
+            sum += (levels[c] - middle) * x.codes[input_place(g * kGroup + c, is_scaled)];
+          totals[t] +=
+              is_scaled ? sum * x.scales[g % 4 * kChunks + chunk] * scale_at(p.scales, at) : sum;
         }
     }
     for (int t = 0; t < p.tokens; ++t) p.out[t][i] = totals[t];
@@ -168,6 +174,7 @@ void multiply_rows(const RowProduct& p) {
 }
 
 void add_rows(const RowSum& p) {
+  const int length = stream_length(p.groups), columns = p.groups * kGroup / kStreams;
   for (int g = 0; g < p.groups; ++g) {
     int sums[kMaxRowTokens][kGroup], span = 0;
     float totals[kMaxRowTokens][kGroup];
@@ -175,17 +182,18 @@ void add_rows(const RowSum& p) {
     std::fill_n(totals[0], p.tokens.size() * kGroup, 0.f);
     for (const RowSum::Run& run : p.runs) {
       for (int i = run.first; i < run.end; ++i) {
-        const auto levels = row_levels(run.reading, p.scales, p.rows[i] * p.groups + g);
+        const auto levels = row_levels(run.reading, p.scales.scales, p.rows[i] * p.groups + g);
         for (size_t t = 0; t < p.tokens.size(); ++t)
           for (int c = 0; c < kGroup; ++c) sums[t][c] += levels[c] * p.tokens[t].codes[i];
       }
       for (size_t t = 0; run.ends_span && t < p.tokens.size(); ++t)
         for (int c = 0; c < kGroup; ++c) {
-          const int at =
-              span * kStreams * stream_length(p.groups) + sum_place(g * kGroup + c, p.groups);
-          const float centre = p.tokens[t].offsets[span] * (p.middles ? p.middles[at] : 1);
-          const float scale = p.tokens[t].scales[span] * (p.scales ? p.scales[at] : 1);
-          totals[t][c] += (std::exchange(sums[t][c], 0) - centre) * scale;
+          const int place = sum_place(g * kGroup + c, p.groups);
+          const int at = (span * kStreams + place / length) * columns + place % length;
+          const float centre =
+              p.tokens[t].offsets[span] * (p.scales.zeros ? 2 * p.scales.zeros[at] : 1);
+          totals[t][c] += (std::exchange(sums[t][c], 0) - centre) *
+                          (p.tokens[t].scales[span] * scale_at(p.scales, at));
         }
       span += run.ends_span;
     }
@@ -193,6 +201,12 @@ void add_rows(const RowSum& p) {
       for (int c = 0; c < kGroup; ++c)
         p.tokens[t].sums[sum_place(g * kGroup + c, p.groups)] += totals[t][c];
   }
+}
+
+void square_scales(const RowScales& stored, int rows, int count, float* out) {
+  std::fill_n(out, rows, 0.f);
+  for (int i = 0; i < rows * count; ++i)
+    out[i / count] += scale_at(stored, i) * scale_at(stored, i) / count;
 }
 
 // The sums are left out, since the products here make their own.
@@ -234,6 +248,7 @@ const Kernels* scalar_kernels() {
                                    .quantise_chunks = quantise_chunks,
                                    .multiply_rows = multiply_rows,
                                    .add_rows = add_rows,
+                                   .square_scales = square_scales,
                                    .for_engine = &engine::kScalar};
   return &kernels;
 }

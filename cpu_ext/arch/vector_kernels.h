@@ -3,6 +3,7 @@
 #include "arch/vector_product.h"
 // After it, since it builds on it.
 #include "arch/vector_chunks.h"
+#include "arch/vector_scales.h"
 
 namespace by_nibble {
 constexpr int kLookUpBits = 4;
@@ -31,5 +32,6 @@ consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = q
           .quantise_chunks = quantise_chunks,
           .multiply_rows = by_nibble::multiply_rows,
           .add_rows = by_nibble::add_rows,
+          .square_scales = square_scales,
           .for_engine = &kEngineKernels};
 }

@@ -1,54 +1,9 @@
 // From the rows of planes to levels, and the product of gate/up rows. Included inside a target
-// stretch, after vector_chunks.h and after the instruction set has also defined:
+// stretch, after vector_scales.h and after the instruction set has also defined:
 //   kSumVectors, kSumTokens         the sums that fit in registers: vectors for each of so many
 //   tokens load_pieces(addresses, offset)  16 bytes from each of kPieces addresses
 //   kLookUpBits, look_up_low_bits(table, bytes)  each byte from the table, by its low 4 or 6 bits
 //   repeat_piece(address)           16 bytes, kPieces times
-
-constexpr int kVectorBytes = sizeof(Words), kPieces = kLanes / 4;
-constexpr int kWide = kSteps;  // as many dots as any caller has
-
-template <class Element>
-struct VectorOf {
-  typedef Element type __attribute__((vector_size(kVectorBytes)));
-};
-
-// Element i comes from place Order::of(i) of a and b, laid end to end.
-template <class Element, class Order, int... kIndex>
-HM_INLINE Words shuffle_with(Words a, Words b, std::integer_sequence<int, kIndex...>) {
-  using Vector = typename VectorOf<Element>::type;
-#if defined(__clang__)
-  return Words(__builtin_shufflevector(Vector(a), Vector(b), Order::of(kIndex)...));
-#else
-  return Words(__builtin_shuffle(Vector(a), Vector(b), Vector{Element(Order::of(kIndex))...}));
-#endif
-}
-
-template <class Element, class Order>
-HM_INLINE Words shuffle(Words a, Words b) {
-  return shuffle_with<Element, Order>(
-      a, b, std::make_integer_sequence<int, kVectorBytes / sizeof(Element)>());
-}
-
-// These two stay within each piece of 16 bytes. One half of a and of b, element by element:
-template <int kSize, int kHalf>
-struct Zip {
-  static constexpr int kCount = 16 / kSize;
-  static constexpr int of(int i) {
-    return i % 2 * kVectorBytes / kSize + i / kCount * kCount + kHalf * kCount / 2 + i % kCount / 2;
-  }
-};
-// The even or the odd words of a, then those of b:
-template <int kParity>
-struct Unzip {
-  static constexpr int of(int i) { return i % 4 / 2 * kLanes + i / 4 * 4 + i % 2 * 2 + kParity; }
-};
-struct FourTimes {
-  static constexpr int of(int i) { return i / 4; }
-};
-struct ByWordThenPiece {
-  static constexpr int of(int i) { return i % kPieces * 4 + i / kPieces; }
-};
 
 // A byte's four weights are its steps. Each plane gives two vectors of windows, and each of those
 // the levels of two steps.
@@ -63,7 +18,7 @@ struct RowCode {
   HM_INLINE explicit RowCode(const RowReading& reading) {
     HM_UNROLL for (int i = 0; i < kTables; ++i) {
       tables[i][0] = tables[i][1] = repeat_piece(reading.levels + i);
-      if (kPairsNeighbours) tables[i][1] = shuffle<uint8_t, FourTimes>(tables[i][0], tables[i][0]);
+      if (kPairsNeighbours) tables[i][1] = shuffle<uint8_t, Repeat<4>>(tables[i][0], tables[i][0]);
     }
   }
 
@@ -151,63 +106,21 @@ struct Paced {
 // One group of kPieces rows. Each piece is one row's, and for a 4-bit code each lane one chunk's.
 struct OpenGroup {
   Words steps[8];
-  Floats scales, middles;
+  ChunkScales scales;
 };
 
 // A tile is four vectors of rows.
 constexpr int kProductRows = 4 * kPieces;
 static_assert(kRowTile % kProductRows == 0);
 
-template <class Code>
-struct PackedRows {
-  Code code;
-  const uint8_t *planes[Code::kDepth][kProductRows], *scales[2][kProductRows];
-  bool has_middles;
-  float middle;
-
-  HM_INLINE PackedRows(const RowProduct& p)
-      : code(p.reading), has_middles(p.middles), middle(p.reading.middle) {}
-
-  HM_INLINE void go_to(const RowProduct& p, int first) {
-    HM_UNROLL for (int i = 0; i < kProductRows; ++i) {
-      const int start = p.rows[first + i] * p.groups;
-      HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d][i] =
-          p.reading.planes[d] + start * kGroupBytes;
-      if (!Code::kScaled) continue;
-      scales[0][i] = reinterpret_cast<const uint8_t*>(p.scales + start * kChunks);
-      if (has_middles) scales[1][i] = reinterpret_cast<const uint8_t*>(p.middles + start * kChunks);
-    }
-  }
-
-  HM_INLINE OpenGroup operator()(int vector, ptrdiff_t group) const {
-    Words halves[2][Code::kDepth];
-    HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) {
-      const Words a = load_pieces(planes[d] + vector * kPieces, group * kGroupBytes);
-      const Words b = load_pieces(planes[d] + vector * kPieces, group * kGroupBytes + 16);
-      halves[0][d] = Code::kScaled ? shuffle<uint32_t, Unzip<0>>(a, b) : a;
-      halves[1][d] = Code::kScaled ? shuffle<uint32_t, Unzip<1>>(a, b) : b;
-    }
-    OpenGroup open;
-    code.open(halves[0], open.steps), code.open(halves[1], open.steps + 4);
-    if constexpr (Code::kScaled) {
-      open.scales = Floats(load_pieces(scales[0] + vector * kPieces, group * 16));
-      open.middles = has_middles ? Floats(load_pieces(scales[1] + vector * kPieces, group * 16))
-                                 : Floats{} + middle;
-    }
-    return open;
-  }
-};
-
-// Adds a group's sum of dots to a row's total, which for a 4-bit code is a float. `scales` are
-// the group's in InputGroups.
-template <bool kScaled>
-HM_INLINE Ints add_group(Ints total, Ints sum, const OpenGroup& open, const float* scales) {
-  if (!kScaled) return total + sum;
-  Floats centred = __builtin_convertvector(sum, Floats) * Floats(repeat_piece(scales));
+// A 4-bit code's total, with the sums of some chunks' dots added.
+HM_INLINE Floats add_chunks(Floats total, Ints sums, const ChunkScales& w, Floats x_scales,
+                            Floats x_sums) {
+  Floats centred = __builtin_convertvector(sums, Floats) * x_scales;
   asm("" : HM_VECTOR_REGISTER(centred));  // so that every caller fuses the same product
-  centred -= open.middles * Floats(repeat_piece(scales + 2 * kChunks));
+  centred -= w.middles * x_sums;
   asm("" : HM_VECTOR_REGISTER(centred));
-  return Ints(Floats(total) + centred * open.scales);
+  return total + centred * w.scales;
 }
 
 template <class Number>
@@ -223,12 +136,16 @@ HM_INLINE Words add_four(const Ints (&vectors)[4]) {
                            add_pairs<Number>(Words(vectors[2]), Words(vectors[3])));
 }
 
-template <bool kScaled>
-HM_INLINE void store_tile(const Ints (&totals)[4], float* out) {
-  using Number = std::conditional_t<kScaled, Floats, Ints>;
-  const Words sums = add_four<Number>(totals);
-  store(out,
-        __builtin_convertvector(Number(shuffle<uint32_t, ByWordThenPiece>(sums, sums)), Floats));
+// Of four rows, each in one vector. Pieces are added in order, as they are for many tokens.
+template <class Number>
+HM_INLINE void store_four(const Ints (&totals)[4], float* out) {
+  Number sums = Number(add_four<Number>(totals));
+  const Number pieces = sums;
+  if constexpr (kPieces > 1) sums += partners<4>(pieces, kEveryLane);
+  if constexpr (kPieces > 2)
+    sums = sums + partners<8>(pieces, kEveryLane) + partners<12>(pieces, kEveryLane);
+  const Floats values = __builtin_convertvector(sums, Floats);
+  __builtin_memcpy(out, &values, 4 * sizeof(float));
 }
 
 // The dots that a narrow sum holds. A single table's levels are at most 32.
@@ -237,14 +154,62 @@ constexpr int kDotsOf = !kHasNarrowSums      ? kWide
                         : Code::kTables == 1 ? 4
                                              : 1;
 
-// A few tokens and a trellis: four rows' levels go from registers straight into their sums.
+// A vector of a trellis's row for each plane, times each token.
+template <class Code, int kTokens>
+HM_INLINE void multiply_vector(const Code& code, const RowProduct& p, const uint8_t* const* row,
+                               size_t at, Ints (&sums)[kTokens]) {
+  Words planes[Code::kDepth], steps[4];
+  HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d] =
+      load_columns(row[d] + at, at + kVectorBytes > size_t(p.groups * kGroupBytes));
+  code.open(planes, steps);
+  const size_t group = at / kGroupBytes, place = piece_place(group, at / 16 % 2, 0, false);
+  HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+    Ints narrow{};
+    Ints& sum = kHasNarrowSums ? narrow : sums[t];
+    HM_UNROLL for (int step = 0; step < 4; ++step) {
+      sum = dot(sum, steps[step], load<Words>(p.x[t][group / 4].codes + place + step * kLine));
+      if ((step + 1) % kDotsOf<Code> == 0) sums[t] += widen(narrow), narrow = Ints{};
+    }
+  }
+}
+
+// The same for two vectors of a 4-bit code, which are dealt out so that each lane has one chunk.
+template <class Code, int kTokens>
+HM_INLINE void multiply_chunks(const Code& code, const RowProduct& p, const uint8_t* const* row,
+                               int number, size_t at, Ints (&sums)[kTokens]) {
+  const size_t left = p.groups * kGroupBytes - at, group = at / kGroupBytes;
+  Words halves[2][Code::kDepth], steps[8];
+  HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) {
+    const Words a = load_columns(row[d] + at, left < kVectorBytes);
+    const Words b =
+        left > kVectorBytes ? load_columns(row[d] + at + kVectorBytes, left < 2 * kVectorBytes) : a;
+    halves[0][d] = shuffle<uint32_t, EveryOther<0>>(a, b),
+    halves[1][d] = shuffle<uint32_t, EveryOther<1>>(a, b);
+  }
+  code.open(halves[0], steps), code.open(halves[1], steps + 4);
+  const ChunkScales scales(p, number, group);
+  HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+    const InputGroups& x = p.x[t][group / 4];
+    Ints wide{}, narrow{};
+    HM_UNROLL for (int step = 0; step < 8; ++step) {
+      narrow = dot(narrow, steps[step],
+                   load<Words>(x.codes + piece_place(group, step / 4, step % 4, true)));
+      if ((step + 1) % std::min(kDotsOf<Code>, 8) == 0) wide += widen(narrow), narrow = Ints{};
+    }
+    const size_t chunk = group % 4 * kChunks;
+    sums[t] = Ints(add_chunks(Floats(sums[t]), wide, scales, load<Floats>(x.scales + chunk),
+                              load<Floats>(x.sums + chunk)));
+  }
+}
+
+// A few tokens: four rows' levels go from registers straight into their sums.
 template <class Code, int kTokens = kSumTokens / 2>
-HM_INLINE void multiply_directly(const RowProduct& p) {
+HM_INLINE void multiply_directly(const RowProduct& given) {
   if constexpr (kTokens > 1)
-    if (p.tokens < kTokens) return multiply_directly<Code, kTokens - 1>(p);
-  constexpr int kDots = kDotsOf<Code>;
+    if (given.tokens < kTokens) return multiply_directly<Code, kTokens - 1>(given);
+  const RowProduct p = given;
   const Code code(p.reading);
-  const ptrdiff_t row_bytes = p.groups * kGroupBytes;
+  const size_t row_bytes = p.groups * kGroupBytes;
   for (int first = 0; first < p.count; first += 4) {
     FourRowsAhead<Code::kDepth> ahead;
     ahead.take(*p.soon, p.reading.planes[0] + p.rows[first] * row_bytes);
@@ -253,63 +218,98 @@ HM_INLINE void multiply_directly(const RowProduct& p) {
       HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) rows[i][d] =
           p.reading.planes[d] + p.rows[first + i] * row_bytes;
     }
-    Ints sums[kTokens][4] = {};
-    _Pragma("GCC unroll 1") for (size_t at = 0; at < size_t(row_bytes); at += kVectorBytes) {
-      const bool is_half = at + kVectorBytes > size_t(row_bytes);
+    Ints sums[4][kTokens] = {};
+    _Pragma("GCC unroll 1") for (size_t at = 0; at < row_bytes;
+                                 at += kVectorBytes << Code::kScaled) {
       HM_UNROLL for (int i = 0; i < 4; ++i) {
         ahead.ask(i, at);
-        Words planes[Code::kDepth], steps[4];
-        HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d] =
-            load_columns(rows[i][d] + at, is_half);
-        code.open(planes, steps);
-        HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-          Ints narrow{};
-          Ints& sum = kHasNarrowSums ? narrow : sums[t][i];
-          HM_UNROLL for (int step = 0; step < 4; ++step) {
-            sum = dot(sum, steps[step], load<Words>(p.x[t][at / kLine].codes[step] + at % kLine));
-            if ((step + 1) % kDots == 0) sums[t][i] += widen(narrow), narrow = Ints{};
-          }
-        }
+        if constexpr (Code::kScaled)
+          ahead.ask(i, at + kVectorBytes),
+              multiply_chunks(code, p, rows[i], p.rows[first + i], at, sums[i]);
+        else
+          multiply_vector(code, p, rows[i], at, sums[i]);
       }
     }
-    HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-      Ints totals = Ints(add_four<Ints>(sums[t]));
-      if constexpr (kLanes > 4) totals += partners<4>(totals, kEveryLane);
-      if constexpr (kLanes > 8) totals += partners<8>(totals, kEveryLane);
-      const Floats values = __builtin_convertvector(totals, Floats);
-      __builtin_memcpy(p.out[t] + first, &values, 4 * sizeof(float));
-    }
+    HM_UNROLL for (int t = 0; t < kTokens; ++t)
+        store_four<std::conditional_t<Code::kScaled, Floats, Ints>>(
+            {sums[0][t], sums[1][t], sums[2][t], sums[3][t]}, p.out[t] + first);
   }
 }
 
 // So many groups of a tile are unpacked at a time, to stay in L1.
 constexpr int kOpenGroups = 8;
 
+template <bool kScaled>
 struct OpenRows {
+  // Floats must be added as `multiply_directly` adds them, where a piece has every so many groups.
+  static constexpr int kParts = kScaled ? kPieces : 1;
   OpenGroup groups[kOpenGroups][4];
-  Ints totals[kMaxRowTokens][4];
+  Ints totals[kMaxRowTokens][kParts][4];
   int first_group, count;
+
+  template <class Code>
+  HM_INLINE void unpack(const Code& code, const RowProduct& p, const uint8_t* rows, int vector,
+                        Paced<Prefetcher>& soon) {
+    const uint8_t *planes[Code::kDepth][kPieces], *scale_rows[2][kPieces];
+    Floats scales[2][kPieces][kOpenGroups / kPieces];
+    HM_UNROLL for (int i = 0; i < kPieces; ++i) {
+      HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d][i] =
+          p.reading.planes[d] + (rows[i] * p.groups + first_group) * kGroupBytes;
+      for (int group = 0; kScaled && group < count; group += kPieces) {
+        const ChunkScales own(p, rows[i], first_group + group);
+        scales[0][i][group / kPieces] = own.scales, scales[1][i][group / kPieces] = own.middles;
+      }
+      for (int n : {0, 1}) scale_rows[n][i] = reinterpret_cast<const uint8_t*>(scales[n][i]);
+    }
+    _Pragma("GCC unroll 1") for (ptrdiff_t group = 0; group < count; ++group) {
+      Words halves[2][Code::kDepth], steps[8];
+      HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) {
+        const Words a = load_pieces(planes[d], group * kGroupBytes),
+                    b = load_pieces(planes[d], group * kGroupBytes + 16);
+        halves[0][d] = kScaled ? shuffle<uint32_t, Unzip<0>>(a, b) : a;
+        halves[1][d] = kScaled ? shuffle<uint32_t, Unzip<1>>(a, b) : b;
+      }
+      code.open(halves[0], steps), code.open(halves[1], steps + 4);
+      OpenGroup& open = groups[group][vector];
+      HM_UNROLL for (int step = 0; step < 8; ++step) open.steps[step] = steps[step];
+      if constexpr (kScaled) {
+        open.scales.scales = Floats(load_pieces(scale_rows[0], group * 16));
+        open.scales.middles = Floats(load_pieces(scale_rows[1], group * 16));
+      }
+      soon.step();
+    }
+  }
+
+  HM_INLINE void store_totals(int token, float* out) const {
+    using Number = std::conditional_t<kScaled, Floats, Ints>;
+    Number sums = Number(add_four<Number>(totals[token][0]));
+    HM_UNROLL for (int part = 1; part < kParts; ++part) sums +=
+        Number(add_four<Number>(totals[token][part]));
+    store(out, __builtin_convertvector(
+                   Number(shuffle<uint32_t, ByWordThenPiece>(Words(sums), Words(sums))), Floats));
+  }
 };
 
 template <int kTokens, bool kScaled, int kDots>
-HM_INLINE void multiply_tokens(OpenRows& open, const RowProduct& p, int first, int vector,
+HM_INLINE void multiply_tokens(OpenRows<kScaled>& open, const RowProduct& p, int first, int vector,
                                Paced<Prefetcher>& soon) {
-  constexpr bool kRuns = kDots == kWide && !kScaled;
+  constexpr bool kRuns = kDots == kWide && !kScaled;  // a sum can run on from group to group
   const InputGroups* x[kTokens];
   Ints totals[kTokens][kSumVectors];
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-    x[t] = p.x[first + t] + open.first_group / 2;
+    x[t] = p.x[first + t] + open.first_group / 4;
     HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] =
-        open.first_group ? open.totals[first + t][vector + v] : Ints{};
+        open.totals[first + t][0][vector + v];
   }
-  _Pragma("GCC unroll 1") for (int group = 0; group < open.count; ++group) {
+  _Pragma("GCC unroll 1") for (size_t group = 0; group < size_t(open.count); ++group) {
     const OpenGroup* rows = open.groups[group] + vector;
+    const size_t place = piece_place(group, 0, 0, kScaled);
     Ints narrow[kTokens][kSumVectors] = {}, wide[kTokens][kSumVectors] = {};
     HM_UNROLL for (int step = 0; step < 8; ++step) {
       if (step % 4 == 0) soon.step();
       HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-        const Words codes = repeat_piece(x[t][group >> 1].codes[step % 4] +
-                                         (group & 1) * kGroupBytes + step / 4 * 16);
+        const Words codes = repeat_piece(x[t][group / 4].codes + place +
+                                         piece_place(0, step / 4, step % 4, kScaled));
         HM_UNROLL for (int v = 0; v < kSumVectors; ++v) {
           Ints& sum = kRuns ? totals[t][v] : narrow[t][v];
           sum = dot(sum, rows[v].steps[step], codes);
@@ -320,20 +320,25 @@ HM_INLINE void multiply_tokens(OpenRows& open, const RowProduct& p, int first, i
     }
     if (!kScaled) continue;
     HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-      HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] = add_group<true>(
-          totals[t][v], wide[t][v], rows[v], x[t][group >> 1].scales + (group & 1) * kChunks);
+      const InputGroups& own = x[t][group / 4];
+      const Floats scales = Floats(repeat_piece(own.scales + group % 4 * kChunks));
+      const Floats sums = Floats(repeat_piece(own.sums + group % 4 * kChunks));
+      Ints* kept = open.totals[first + t][group % open.kParts] + vector;
+      HM_UNROLL for (int v = 0; v < kSumVectors; ++v) kept[v] =
+          Ints(add_chunks(Floats(kept[v]), wide[t][v], rows[v].scales, scales, sums));
     }
   }
+  if (kScaled) return;
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-    HM_UNROLL for (int v = 0; v < kSumVectors; ++v) open.totals[first + t][vector + v] =
+    HM_UNROLL for (int v = 0; v < kSumVectors; ++v) open.totals[first + t][0][vector + v] =
         totals[t][v];
   }
 }
 
 // Whole blocks of kTokens tokens, then one smaller block.
 template <int kTokens, bool kScaled, int kDots>
-__attribute__((noinline)) void multiply_open_rows(OpenRows& open, const RowProduct& p, int first,
-                                                  Paced<Prefetcher>& paced) {
+__attribute__((noinline)) void multiply_open_rows(OpenRows<kScaled>& open, const RowProduct& p,
+                                                  int first, Paced<Prefetcher>& paced) {
   Paced<Prefetcher> soon = paced;
   for (; first + kTokens <= p.tokens; first += kTokens)
     _Pragma("GCC unroll 1") for (int vector = 0; vector < 4; vector += kSumVectors)
@@ -346,33 +351,27 @@ __attribute__((noinline)) void multiply_open_rows(OpenRows& open, const RowProdu
 template <class Code>
 struct MultiplyRows {
   static void run(const RowProduct& p) {
-    if constexpr (!Code::kScaled)
-      if (p.tokens <= kSumTokens / 2) return multiply_directly<Code>(p);
-    PackedRows<Code> rows(p);
-    OpenRows open;
+    if (p.tokens <= kSumTokens / 2) return multiply_directly<Code>(p);
+    const Code code(p.reading);
+    OpenRows<Code::kScaled> open;
     // For each group of a tile: one step as each vector is unpacked, and two as it is multiplied.
     const int blocks = (p.tokens + kSumTokens - 1) / kSumTokens * (4 / kSumVectors);
     Paced<Prefetcher> soon{*p.soon};
     for (int first = 0; first < p.count; first += kProductRows) {
-      rows.go_to(p, first);
+      std::memset(open.totals, 0, p.tokens * sizeof open.totals[0]);
       for (open.first_group = 0; open.first_group < p.groups; open.first_group += kOpenGroups) {
         open.count = std::min(kOpenGroups, p.groups - open.first_group);
         soon.allow(open.count * 2 * kPieces * Code::kDepth, open.count * (4 + 2 * blocks));
         _Pragma("GCC unroll 1") for (int v = 0; v < 4; ++v)
-            _Pragma("GCC unroll 1") for (int group = 0; group < open.count; ++group) {
-          const OpenGroup own = rows(v, open.first_group + group);
-          OpenGroup& kept = open.groups[group][v];
-          HM_UNROLL for (int step = 0; step < 8; ++step) kept.steps[step] = own.steps[step];
-          if (Code::kScaled) kept.scales = own.scales, kept.middles = own.middles;
-          soon.step();
-        }
+            open.unpack(code, p, p.rows + first + v * kPieces, v, soon);
         multiply_open_rows<kSumTokens, Code::kScaled, kDotsOf<Code>>(open, p, 0, soon);
       }
-      for (int t = 0; t < p.tokens; ++t)
-        store_tile<Code::kScaled>(open.totals[t], p.out[t] + first);
+      for (int t = 0; t < p.tokens; ++t) open.store_totals(t, p.out[t] + first);
     }
     *p.soon = soon.lines;
   }
 };
 
-void multiply_rows(const RowProduct& p) { with_code<MultiplyRows>(p.scales, p.reading.depth, p); }
+void multiply_rows(const RowProduct& p) {
+  with_code<MultiplyRows>(p.scales.scales, p.reading.depth, p);
+}

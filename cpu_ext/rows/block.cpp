@@ -38,23 +38,13 @@ constexpr Levels by_digit(const RowLevels& code) {
 }
 constexpr Levels kInt4Base = by_digit(kInt4RowLevels), kMxfp4Base = by_digit(kMxfp4RowLevels);
 
-int span_floats(int groups) { return kStreams * stream_length(groups); }
-
 }  // namespace
 
 BlockRunner::BlockRunner(const Kernels& kernels, int groups)
     : kernels_(kernels),
       groups_(groups),
       row_bytes_(groups * kGroupBytes),
-      lines_(std::make_unique_for_overwrite<Line[]>((4 * 2 * kGroup / kChunk + 2 * kChunks + 2) *
-                                                    span_floats(groups) / 16)) {
-  float* floats = lines_[0].values;
-  for (float** place : {scales_, middles_}) {
-    place[kGateUp] = floats, floats += 2 * kGroup * groups * kChunks;
-    place[kDown] = floats, floats += kChunks * span_floats(groups);
-  }
-  scratch_ = floats;
-}
+      scratch_(std::make_unique_for_overwrite<Line[]>(2 * stream_length(groups))) {}
 
 BlockRunner::Matrix BlockRunner::locate(const BlockJob& job, int matrix) const {
   const Layer& layer = *layer_;
@@ -70,10 +60,16 @@ BlockRunner::Matrix BlockRunner::locate(const BlockJob& job, int matrix) const {
   };
   const uint8_t* second = residual + (inputs * later(kGateUp) + downs * later(kDown)) * row_bytes_;
   const auto [seconds, thirds] = whole.bits[is_down];
-  const int scale_bytes = is_scaled_ ? groups_ * layer.format.scale_bytes() / kTileRows : 2;
+  // Of one matrix. Gate and up have their scales together, and then their zero points.
+  const int count = is_scaled_ ? kGroup * groups_ * layer.format.spans() : kGroup;
+  const int size = layer.format.scale_size(), own = is_down ? 0 : matrix;
+  const uint8_t* first =
+      scales + (inputs + downs - own) * count * (size + layer.format.zero_points);
+  const uint8_t* zeros = first + (is_down ? 1 : input_matrices_) * count * size + own * count;
   Matrix found{
       {base + (inputs + downs) * kGroup * row_bytes_, second, second + seconds * row_bytes_},
-      scales + (inputs + downs) * kGroup * scale_bytes,
+      first + own * count * size,
+      layer.format.zero_points ? zeros : nullptr,
       {kGroup}};
   if (job.work != Work::kBase) found.covered[1] = seconds, found.covered[2] = thirds;
   return found;
@@ -106,48 +102,32 @@ int BlockRunner::first_picks(const BlockJob& job, const Matrix& matrix, int numb
   return count;
 }
 
-HM_CLONED void BlockRunner::read_block_scales() {
+RowScales BlockRunner::scales_of(int matrix) const {
   const Format& format = layer_->format;
-  const int inputs = input_matrices_ * kGroup, hidden = groups_ * kGroup;
+  return {is_scaled_ ? matrices_[matrix].scales : nullptr, matrices_[matrix].zeros,
+          format.scale_type, format.spans()};
+}
+
+HM_CLONED void BlockRunner::read_block_scales() {
+  const int inputs = input_matrices_ * kGroup;
   if (!is_scaled_) {
-    read_scales(matrices_[0].scales, ScaleType::kBfloat16, inputs, 1, row_scales_);
-    std::fill(row_scales_ + inputs, row_scales_ + 2 * kGroup, 0.f);
-    read_scales(matrices_[kDownMatrix].scales, ScaleType::kBfloat16, kGroup, 1,
-                row_scales_ + 2 * kGroup);
-    for (int i = 0; i < 3 * kGroup; ++i) {
-      const float spread = (row_scales_[i] *= 2) * kTrellisSpread;
-      spreads_[i] = spread * spread;
+    for (int m : {0, input_matrices_ - 1, kDownMatrix}) {
+      uint16_t halves[kGroup];
+      std::memcpy(halves, matrices_[m].scales, sizeof halves);
+      for (int i = 0; i < kGroup; ++i) {
+        const float scale = row_scales_[m * kGroup + i] = std::bit_cast<float>(halves[i] << 16);
+        spreads_[m * kGroup + i] = scale * kTrellisSpread * (scale * kTrellisSpread);
+      }
     }
-    return;
+  } else if (job_.is_priced) {
+    float spans[kChunks];
+    kernels_.square_scales(scales_of(0), inputs, groups_ * kGroup / span_, spreads_);
+    kernels_.square_scales(scales_of(kDownMatrix), kGroup / span_, groups_ * kGroup, spans);
+    for (int first = 0; first < kGroup; first += span_)
+      std::fill_n(spreads_ + 2 * kGroup + first, span_, spans[first / span_]);
+    for (float& spread : spreads_) spread *= kFourBitSpread * kFourBitSpread;
   }
-  const auto read = [&](Projection projection, int first, int count, int repeats, int to) {
-    const uint8_t* scales = matrices_[projection * kDownMatrix].scales;
-    const int stored = (projection == kDown ? kGroup : inputs) * hidden / format.span;
-    read_scales(scales + first * format.scale_size(), format.scale_type, count, repeats,
-                scales_[projection] + to);
-    if (format.zero_points)
-      read_middles(scales + stored * format.scale_size() + first, count, repeats,
-                   middles_[projection] + to);
-  };
-  read(kGateUp, 0, inputs * hidden / format.span, format.span / kChunk, 0);
-  // With an odd number of groups, the streams of the sums are longer than those in the pack.
-  const int columns = hidden / kStreams, length = stream_length(groups_);
-  const int together = columns == length ? kStreams * format.spans() : 1;
-  for (int stream = 0; stream < kStreams * format.spans(); stream += together) {
-    read(kDown, stream * columns, together * columns, 1, stream * length);
-    for (float* floats : {scales_[kDown], middles_[kDown]})
-      std::fill_n(floats + stream * length + columns, length - columns, 0.f);
-  }
-  if (!job_.is_priced) return;
-  constexpr float kSquare = 4 * kFourBitSpread * kFourBitSpread;
-  const int chunks = groups_ * kChunks, floats = span_floats(groups_);
-  for (int row = 0; row < 2 * kGroup; ++row)
-    spreads_[row] =
-        row < inputs ? sum_of_squares(scales_[kGateUp] + row * chunks, chunks) * (kSquare / chunks)
-                     : 0;
-  for (int span = 0; span < format.spans(); ++span)
-    std::fill_n(spreads_ + 2 * kGroup + span * format.span, format.span,
-                sum_of_squares(scales_[kDown] + span * floats, floats) * (kSquare / hidden));
+  std::fill(spreads_ + inputs, spreads_ + 2 * kGroup, 0.f);
 }
 
 void BlockRunner::begin_list() { soon_ = {listed_, listed_, row_bytes_}; }
@@ -169,7 +149,8 @@ void BlockRunner::list_next() {
   Pick picks[kMaxDepth];
   if (first_picks(*next_, first, 0, picks))
     list(picks[0].reading, picks[0].rows, std::min(picks[0].count, 2 * kRowTile));
-  for (int at = 0; at < 2 * 3 * kGroup; at += kLine) __builtin_prefetch(first.scales + at, 0, 2);
+  for (int at = 0; at < (is_scaled_ ? kScaleBytesAhead : 2 * 3 * kGroup); at += kLine)
+    __builtin_prefetch(first.scales + at, 0, 2);
 }
 
 void BlockRunner::lead(int rows) {
@@ -185,11 +166,8 @@ HM_CLONED void BlockRunner::multiply(const Pick& pick) {
   if (step > 1) reading.levels = &kBaseSteps;
   const InputGroups* x[kMaxRowTokens];
   for (size_t t = 0; t < pairs_.size(); ++t) x[t] = pairs_[t].x->groups;
-  const int first_scale = pick.matrix * kGroup * groups_ * kChunks;
   kernels_.multiply_rows({reading, pick.rows, pick.count, groups_, int(pairs_.size()), x, products_,
-                          is_scaled_ ? scales_[kGateUp] + first_scale : nullptr,
-                          layer_->format.zero_points ? middles_[kGateUp] + first_scale : nullptr,
-                          &soon_});
+                          scales_of(pick.matrix), &soon_});
   for (size_t t = 0; !is_scaled_ && t < pairs_.size(); ++t) {
     const float offset = reading.middle / step * pairs_[t].x->code_sum;
     const float scale = pairs_[t].x->step * step;
@@ -295,7 +273,7 @@ HM_CLONED void BlockRunner::make_neurons() {
     for (int first = 0; first < kGroup; first += span_)
       down_tokens_[t].scales[first / span_] =
           round_to_bytes(values + first, span_, codes_[t] + first) *
-          (spec.gate_on_input ? 1 : pairs_[t].gate);
+          (spec.gate_on_input ? 1 : pairs_[t].gate) * (is_scaled_ ? 0.5f : 1);
   }
 }
 
@@ -347,10 +325,9 @@ HM_CLONED void BlockRunner::add_down(int first, int count) {
                      rows,
                      {down_tokens_ + first, size_t(count)},
                      groups_,
-                     is_scaled_ ? scales_[kDown] : nullptr,
-                     has_middles ? middles_[kDown] : nullptr,
+                     scales_of(kDownMatrix),
                      &soon_,
-                     scratch_});
+                     scratch_.get()});
 }
 
 HM_CLONED int BlockRunner::count_unread_rows() const {

@@ -47,7 +47,7 @@ class BlockRunner {
   // Where the block's rows of one matrix lie.
   struct Matrix {
     const uint8_t* planes[kMaxDepth];
-    const uint8_t* scales;
+    const uint8_t *scales, *zeros;
     uint8_t covered[kMaxDepth + 1];  // the rows that the job may read of each plane, and then 0
 
     Choice stored() const {
@@ -67,13 +67,14 @@ class BlockRunner {
   RowReading reading(const Matrix& matrix, int first, int end) const;
   int first_picks(const BlockJob& job, const Matrix& matrix, int number, Pick* picks) const;
   void open(const Layer& layer, const BlockJob& job, std::span<const BlockPair> pairs);
+  RowScales scales_of(int matrix) const;
   void read_block_scales();
 
   void begin_list();
   void list(const RowReading& reading, const uint8_t* rows, int count);
   void list_next();
   void lead(int rows);
-  int tile_rows() const { return pairs_.size() < kSharedDownTokens && !is_scaled_ ? 4 : kRowTile; }
+  int tile_rows() const { return pairs_.size() < kSharedDownTokens ? 4 : kRowTile; }
 
   void multiply(const Pick& pick);
   void start_inputs();
@@ -108,12 +109,10 @@ class BlockRunner {
 
   const uint8_t* listed_[kMaxDepth * (2 * kGroup + 2 * kRowTile)];
   Prefetcher soon_;
-  // A 4-bit code's scales and middles as floats, for gate/up and for down; and RowSum's scratch.
-  struct alignas(64) Line {
-    float values[16];
+  struct alignas(kLine) Line {
+    float values[kLine / sizeof(float)];
   };
-  const std::unique_ptr<Line[]> lines_;
-  float *scales_[2], *middles_[2], *scratch_;
+  const std::unique_ptr<Line[]> scratch_;
 };
 
 }  // namespace hm

@@ -14,6 +14,7 @@ constexpr int kLine = 64;
 constexpr int kRowTile = 16;
 constexpr int kMaxDownRows = kMaxDepth * kGroup;
 constexpr int kMaxRowTokens = 64;
+constexpr int kScaleBytesAhead = 2048;
 constexpr int kMaxRuns = 2 * kChunks;
 // For fewer tokens than this, the rows of down are read for each token apart.
 constexpr int kSharedDownTokens = 4;
@@ -44,17 +45,30 @@ struct Prefetcher {
   }
 };
 
-// Two groups of a token's x, rounded. An odd last one has zeros beside it.
-struct alignas(kLine) InputGroups {
-  int8_t codes[4][2 * kGroupBytes];  // by the place of a weight's digit in its byte
-  // For a 4-bit code, of each chunk: as in ActivationChunks.
-  float scales[2 * kChunks], sums[2 * kChunks];
+// A 4-bit source's, as the pack has them. A weight is scale * (level - middle) / 2.
+struct RowScales {
+  const uint8_t* scales = nullptr;  // null for a trellis
+  const uint8_t* zeros = nullptr;   // null if none are stored
+  ScaleType type;
+  int spans;  // in a group
 };
 
-// Where column c lies among `codes[c % 4]`. For a 4-bit code, the chunks' first halves come first.
+// Four groups of a token's x, rounded. Past the last there are zeros.
+struct alignas(kLine) InputGroups {
+  int8_t codes[4 * kGroup];
+  // For a 4-bit code, of each chunk: half of those in ActivationChunks.
+  float scales[4 * kChunks], sums[4 * kChunks];
+};
+
+// A piece is the 16 columns of one half of a group that have the same step: the place of their
+// digits in a byte. A 4-bit code's halves are those of each chunk. This is where a piece starts.
+constexpr int piece_place(unsigned group, int half, int step, bool is_scaled) {
+  return is_scaled ? (4 * half + step) * kLine + group % 4 * 16
+                   : (group % 4 / 2 * 4 + step) * kLine + group % 2 * 32 + half * 16;
+}
 constexpr int input_place(int c, bool is_scaled) {
-  const int within = is_scaled ? (c & 16) + c % kGroup / kChunk * 4 + c / 4 % 4 : c % kGroup / 4;
-  return c / kGroup % 2 * kGroupBytes + within;
+  return piece_place(c / kGroup, c / (is_scaled ? 16 : 64) % 2, c % 4, is_scaled) +
+         (is_scaled ? c % kGroup / kChunk * 4 + c / 4 % 4 : c / 4 % 16);
 }
 
 // The sums of down rows lie in 16 streams, each with four columns of every 64.
@@ -72,9 +86,8 @@ struct RowProduct {
   int count, groups, tokens;
   const InputGroups* const* x;
   float (*out)[kGroup];  // [token][place in rows]
-  // [row][chunk], or null for a trellis. The second is null too if no zero points are stored.
-  const float *scales, *middles;
-  Prefetcher* soon;  // a tile ahead
+  RowScales scales;      // [row][span]
+  Prefetcher* soon;      // a tile ahead
 };
 
 // Rows of down, each times a token's neuron, added to that token's sums.
@@ -84,8 +97,8 @@ struct RowSum {
     int first, end;  // in `rows`
     bool ends_span;
   };
-  // Over each span of neurons, it adds scale * (levels * codes - offset). With `middles`, the
-  // offset is a factor on those.
+  // Over each span of neurons, it adds scale * (levels * codes - offset). With zero points, the
+  // offset is a factor on their middles.
   struct Token {
     int8_t codes[kMaxDownRows];  // by place in `rows`
     float scales[kChunks], offsets[kChunks];
@@ -95,8 +108,7 @@ struct RowSum {
   const uint8_t* rows;
   std::span<const Token> tokens;
   int groups;
-  // [span][sum_place], and null as in RowProduct.
-  const float *scales, *middles;
+  RowScales scales;  // [span][stream][its columns]
   // For one token it is a little ahead in these rows. For several it has what comes after them.
   Prefetcher* soon;
   void* scratch;  // aligned, with room for two floats at each sum_place

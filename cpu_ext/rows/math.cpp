@@ -37,30 +37,6 @@ HM_CLONED void rotate(const float* values, const float* factors, const float* ac
     }
 }
 
-template <int kRepeats, class Stored>
-HM_INLINE void read_each(const uint8_t* __restrict stored, int count, float* __restrict out,
-                         auto value) {
-  for (int i = 0; i < count; ++i) {
-    Stored bits;
-    std::memcpy(&bits, stored + i * sizeof bits, sizeof bits);
-    for (int n = 0; n < kRepeats; ++n) out[i * kRepeats + n] = value(uint32_t(bits));
-  }
-}
-
-template <class Stored>
-HM_INLINE void read_all(const uint8_t* stored, int count, int repeats, float* out, auto value) {
-  if (repeats == 1) return read_each<1, Stored>(stored, count, out, value);
-  if (repeats == 2) return read_each<2, Stored>(stored, count, out, value);
-  read_each<4, Stored>(stored, count, out, value);
-}
-
-template <int kShift>
-constexpr auto kHalfOfFloat =
-    [](uint32_t bits) { return std::bit_cast<float>(bits << kShift) / 2; };
-constexpr auto kHalfOfFloat16 = [](uint32_t bits) {
-  return std::bit_cast<float>((int32_t(bits << 16) >> 3) & 0x8fffffff) * 0x1p111f;
-};
-
 }  // namespace
 
 RowRotation::RowRotation(int groups) : groups_(groups) {
@@ -90,38 +66,28 @@ HM_CLONED float round_to_bytes(const float* values, int count, int8_t* __restric
 
 HM_CLONED void order_codes(const int8_t* codes, bool is_scaled, int group, InputGroups* out) {
   // A word has the four columns that meet one byte of a plane.
-  uint32_t words[kGroupBytes];
+  uint32_t words[2][16];
   for (int c = 0; c < kGroup; c += 16)
-    std::memcpy(words + input_place(c, is_scaled), codes + c, 16);
-  for (int step = 0; step < 4; ++step)
-    for (int i = 0; i < kGroupBytes; ++i)
-      out[group / 2].codes[step][group % 2 * kGroupBytes + i] = words[i] >> 8 * step;
+    std::memcpy(&words[c / (is_scaled ? 16 : 64) % 2][input_place(c, is_scaled) % 16], codes + c,
+                16);
+  for (int half = 0; half < 2; ++half)
+    for (int step = 0; step < 4; ++step) {
+      int8_t* piece = out[group / 4].codes + piece_place(group, half, step, is_scaled);
+#pragma GCC unroll 1
+      for (int i = 0; i < 16; ++i) piece[i] = words[half][i] >> 8 * step;
+    }
 }
 
 HM_CLONED float sum_of_squares(const float* values, int count) {
-  float sums[16] = {};
-  int first = 0;
-  for (; first + 16 <= count; first += 16)
-#pragma GCC unroll 1
-    for (int i = 0; i < 16; ++i) sums[i] += values[first + i] * values[first + i];
-  float fours[4];
-  for (int i = 0; i < 4; ++i) fours[i] = sums[i] + sums[i + 4] + (sums[i + 8] + sums[i + 12]);
-  for (; first < count; first += 4)
-    for (int i = 0; i < 4; ++i) fours[i] += values[first + i] * values[first + i];
-  return fours[0] + fours[1] + (fours[2] + fours[3]);
-}
-
-HM_CLONED void read_scales(const uint8_t* stored, ScaleType type, int count, int repeats,
-                           float* out) {
-  using enum ScaleType;
-  if (type == kE8M0) return read_all<uint8_t>(stored, count, repeats, out, kHalfOfFloat<23>);
-  if (type == kFloat16) return read_all<uint16_t>(stored, count, repeats, out, kHalfOfFloat16);
-  if (type == kBfloat16) return read_all<uint16_t>(stored, count, repeats, out, kHalfOfFloat<16>);
-  read_all<uint32_t>(stored, count, repeats, out, kHalfOfFloat<0>);
-}
-
-HM_CLONED void read_middles(const uint8_t* stored, int count, int repeats, float* out) {
-  read_all<uint8_t>(stored, count, repeats, out, [](int32_t zero) { return 2.f * zero; });
+  Line sums{};
+  for (int first = 0; first < count; first += 16) {
+    Line line;
+    std::memcpy(&line, values + first, sizeof line);
+    sums += line * line;
+  }
+  float total = 0;
+  for (int i = 0; i < 16; ++i) total += sums[i];
+  return total;
 }
 
 HM_CLONED void move_sums(double* __restrict from, double* __restrict to, int count) {

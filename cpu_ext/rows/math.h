@@ -1,4 +1,4 @@
-// The work on activations and scales around the kernels for rows.
+// The work on activations around the kernels for rows.
 #pragma once
 
 #include <vector>
@@ -26,12 +26,8 @@ float round_to_bytes(const float* values, int count, int8_t* codes);
 // Into the order of `input_place`, for one group.
 void order_codes(const int8_t* codes, bool is_scaled, int group, InputGroups* out);
 
-// `count` is a multiple of 4.
+// `count` is a multiple of 16.
 float sum_of_squares(const float* values, int count);
-
-// Half of each of a 4-bit source's scales, and twice each of its zero points, `repeats` times over.
-void read_scales(const uint8_t* stored, ScaleType type, int count, int repeats, float* out);
-void read_middles(const uint8_t* stored, int count, int repeats, float* out);
 
 // Adds `from` to `to`, and leaves it zero.
 void move_sums(double* from, double* to, int count);

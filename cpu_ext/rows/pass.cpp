@@ -32,7 +32,7 @@ RowPass::RowPass(const Kernels& kernels, Team& team, const PassShape& shape,
       progress_(progress),
       rotation_(shape.groups),
       batches_(shape.max_pairs() * shape.max_blocks),
-      groups_(size_t(shape.max_num_tokens) * ((shape.groups + 1) / 2)),
+      groups_(size_t(shape.max_num_tokens) * ((shape.groups + 3) / 4)),
       inputs_(shape.max_num_tokens),
       totals_(shape.max_num_tokens * stride(shape)),
       locks_(std::make_unique<Lock[]>(kLocks)) {
@@ -81,7 +81,7 @@ void RowPass::make_batches() {
 void RowPass::round_input(int token, Worker& worker) {
   const int hidden = shape_.groups * kGroup;
   const float* x = round_.x + size_t(token) * hidden;
-  InputGroups* groups = groups_ + size_t(token) * ((shape_.groups + 1) / 2);
+  InputGroups* groups = groups_ + size_t(token) * ((shape_.groups + 3) / 4);
   RowInput& input = *(inputs_ + token) = {groups, 0, 0, 0};
   if (layer_->format.kind == FormatKind::kTrellis) {
     float* rotated = worker.floats + hidden;
@@ -96,10 +96,10 @@ void RowPass::round_input(int token, Worker& worker) {
   input.square = sum_of_squares(x, hidden);
   for (int g = 0; g < shape_.groups; ++g) {
     ActivationChunks chunks{};
-    kernels_.quantise_chunks(x + g * kGroup, layer_->input_scale + g * kGroup, 1, &chunks);
+    kernels_.quantise_chunks(x + g * kGroup, layer_->input_scale + g * kGroup, 0.5f, &chunks);
     order_codes(chunks.codes, true, g, groups);
-    std::ranges::copy(chunks.scales, groups[g / 2].scales + g % 2 * kChunks);
-    std::ranges::copy(chunks.sums, groups[g / 2].sums + g % 2 * kChunks);
+    std::ranges::copy(chunks.scales, groups[g / 4].scales + g % 4 * kChunks);
+    std::ranges::copy(chunks.sums, groups[g / 4].sums + g % 4 * kChunks);
   }
 }
 

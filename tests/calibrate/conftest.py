@@ -6,6 +6,7 @@ import pytest
 
 from support.models import tiny_model
 from support.text import byte_tokenizer, made_up_lines
+from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.cli import main
 
@@ -25,9 +26,9 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def prepared(tiny):
-    """Read only."""
+    """In the nested format, and read only."""
     folder = tiny.folder.with_name("prepared")
-    prepare(str(tiny.folder), folder, tiny.calibration, windows=8, workers=1)
+    prepare(str(tiny.folder), folder, tiny.calibration, MeanRecipe(2.4, 2.1), windows=8, workers=1)
     return folder
 
 

@@ -13,7 +13,7 @@ from vllm_hybrid_moe.calibrate.quantiser import LayerJob
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.pack.reader import Pack
 
-EIGHT_WINDOWS = "--windows", "8"
+EIGHT_WINDOWS, NESTED = ("--windows", "8"), ("--recipe", "2.4+2.1")
 
 
 def fingerprint(folder):
@@ -48,7 +48,7 @@ def test_an_interrupted_run_redoes_no_finished_layer(
         return quantise(job, task)
 
     monkeypatch.setattr(LayerJob, "quantise", interrupted_once)
-    words = "prepare", tiny.folder, "-o", tmp_path, "--calibration", tiny.calibration
+    words = "prepare", tiny.folder, "-o", tmp_path, "--calibration", tiny.calibration, *NESTED
     with pytest.raises(SystemExit):
         command(*words, *EIGHT_WINDOWS, "--workers", 1)
     assert not (tmp_path / PACK_FILE).exists()
@@ -61,7 +61,7 @@ def test_an_interrupted_run_redoes_no_finished_layer(
 def test_killed_at_each_stage_and_spread_over_ray_it_is_as_good(tiny, prepared, tmp_path):
     program = "from vllm_hybrid_moe.cli import main; main()"
     words = [sys.executable, "-Pc", program, "prepare", tiny.folder, "-o", tmp_path, *EIGHT_WINDOWS]
-    words += ["--calibration", tiny.calibration, "--json"]
+    words += ["--calibration", tiny.calibration, "--json", *NESTED]
     for step in ("inputs-0", "gradients-1"):
         with subprocess.Popen([*words, "--workers", "1"]) as process:
             while process.poll() is None and not (tmp_path / ".work" / step).exists():
@@ -74,7 +74,7 @@ def test_killed_at_each_stage_and_spread_over_ray_it_is_as_good(tiny, prepared, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", [["--quick"], []])
+@pytest.mark.parametrize("mode", [["--quick"], [], NESTED])
 def test_odd_sizes_and_its_own_text_need_no_source_afterwards(mode, command, tmp_path):
     source, folder = tmp_path / "source", tmp_path / "prepared"
     tiny_model(source, hidden_size=96, intermediate_size=200, vocab_size=259)

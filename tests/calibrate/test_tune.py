@@ -95,7 +95,7 @@ def test_a_target_out_of_reach_leaves_the_profile_alone(own_copy, command, words
         ({"block_factors": {"0": [0, 1, 2], "1": [0, 1]}}, "not made for the pack"),
         ({"theta": float("nan")}, "nan should be a finite number"),
         ({"beta": []}, "Cannot read the profile"),
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
     ],
 )
 def test_a_bad_profile_is_refused_and_tune_mends_it(own_copy, command, change, message):

@@ -46,7 +46,7 @@ def test_every_weight_is_what_its_library_decodes(plain, tmp_path, name):
 @pytest.mark.parametrize("name", FOUR_BIT)
 def test_a_four_bit_source_is_not_rounded_again(plain, tmp_path, prepare, name):
     meant = save_quantised(plain, tmp_path / name, FORMATS[name])
-    assert prepare(tmp_path / name, "--no-calibration")["recipe"] == "source"
+    assert prepare(tmp_path / name, "--no-calibration")["recipe"] == "exact"
     layer = Pack(tmp_path / "out" / PACK_FILE).layers[1]
     assert_same(list(layer.dequantise(2, precise=True)), expert_of(meant, 1, 2))
 
@@ -171,7 +171,7 @@ def test_calibration_tunes_an_exact_pack_against_the_decoded_source(
     save_quantised(plain, tmp_path / "int4", FORMATS["ct-int4"])
     (text := tmp_path / "text").write_text("\n".join(made_up_lines(80, 0)), encoding="utf-8")
     prepare(tmp_path / "int4", "--calibration", text)
-    assert Pack(tmp_path / "out" / PACK_FILE).origin.recipe == "source"
+    assert Pack(tmp_path / "out" / PACK_FILE).origin.recipe == "exact"
     assert (tmp_path / "out" / "profile.json").exists()
     kl = {}
     for critical in "all", "0":
@@ -191,7 +191,7 @@ def test_recipe_source_is_refused_where_it_would_not_be_exact(
     save_quantised(plain, tmp_path / name, FORMATS[name])
     with pytest.raises(SystemExit, match=reason):
         prepare(tmp_path / name, "--recipe", "source")
-    assert prepare(tmp_path / name, "--no-calibration")["recipe"] == "3+2"
+    assert prepare(tmp_path / name, "--no-calibration")["recipe"] == "6bit"
 
 
 @pytest.mark.slow

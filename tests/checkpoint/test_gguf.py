@@ -63,7 +63,7 @@ def test_every_type_that_gguf_dequantises(plain, tmp_path, kind):
 @pytest.mark.parametrize("kind", [Type.Q4_0, Type.MXFP4], ids=lambda kind: kind.name)
 def test_plain_four_bit_types_are_kept_exactly(plain, tmp_path, prepare, kind):
     file = save_gguf(plain, tmp_path / "m.gguf", kind=kind)
-    assert prepare(file, "--config", plain, "--no-calibration")["recipe"] == "source"
+    assert prepare(file, "--config", plain, "--no-calibration")["recipe"] == "exact"
     stored = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(file).tensors}
     expected = [stored[f"blk.1.ffn_{part}_exps.weight"][2] for part in ("gate", "up", "down")]
     packed = Pack(tmp_path / "out" / PACK_FILE).layers[1].dequantise(2, precise=True)

@@ -116,11 +116,11 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
   for (int i = 0; is_scaled && i < 16; ++i) levels[1][i] = levels[1][i % 4];
   RowReading reading{{}, levels + (is_scaled && depth == 1), depth, 16};
   for (int d = 0; d < depth; ++d) reading.planes[d] = &planes[d * kGroup * row_bytes];
-  const auto scales = random_floats(kGroup * floats, 1);
-  const auto zeros = random_bytes(kGroup * floats, 0, 30);
-  const std::vector<float> middles(zeros.begin(), zeros.end());
-  const float *given_scales = is_scaled ? scales.data() : nullptr,
-              *given_middles = has_middles ? middles.data() : nullptr;
+  const auto scales = random_bytes(4 * kGroup * floats, 60, 63),
+             zeros = random_bytes(kGroup * floats, 0, 15);
+  const RowScales stored{is_scaled ? &scales[kLine] : nullptr,
+                         has_middles ? &zeros[kLine] : nullptr, ScaleType(1 + random_bits() % 4),
+                         1 << random_bits() % 3};
   Prefetcher nothing{nullptr, nullptr, row_bytes};
   const auto random_code = [] { return std::uniform_int_distribution(-127, 127)(random_bits); };
 
@@ -129,17 +129,16 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
   for (int t = 0; t < tokens; ++t) {
     starts.push_back(&x[t * groups]);
     for (int c = 0; c < groups * kGroup; ++c) {
-      InputGroups& own = x[t * groups + c / kGroup / 2];
-      const int chunk = c / kChunk % (2 * kChunks);
+      InputGroups& own = x[t * groups + c / kGroup / 4];
+      const int chunk = c / kChunk % (4 * kChunks);
       own.scales[chunk] = 1 + chunk;
-      own.sums[chunk] +=
-          (own.codes[c % 4][input_place(c, is_scaled)] = random_code()) * own.scales[chunk];
+      own.sums[chunk] += (own.codes[input_place(c, is_scaled)] = random_code()) * own.scales[chunk];
     }
   }
   const auto multiply = [&](const Kernels& kernels) {
     float out[kMaxRowTokens][kGroup];
-    kernels.multiply_rows({reading, rows.data(), kCount, groups, tokens, starts.data(), out,
-                           given_scales, given_middles, &nothing});
+    kernels.multiply_rows(
+        {reading, rows.data(), kCount, groups, tokens, starts.data(), out, stored, &nothing});
     std::vector<float> kept;
     for (int t = 0; t < tokens; ++t) kept.insert(kept.end(), out[t], out[t] + kCount);
     return kept;
@@ -153,8 +152,7 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
     std::vector<double> sums(tokens * floats, 1);
     std::vector<InputGroups> scratch(floats);
     for (int t = 0; t < tokens; ++t) neurons[t].sums = &sums[t * floats];
-    kernels.add_rows({runs, rows.data(), neurons, groups, given_scales, given_middles, &nothing,
-                      scratch.data()});
+    kernels.add_rows({runs, rows.data(), neurons, groups, stored, &nothing, scratch.data()});
     std::vector<float> kept;
     for (int i = 0; i < tokens * groups * kGroup; ++i)
       kept.push_back(sums[i % tokens * floats + sum_place(i / tokens, groups)]);

@@ -105,12 +105,24 @@ def test_two_at_once_convert_once(model, empty_cache):
 def test_short_ram_drops_to_the_smaller_recipe_and_says_so(model, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("vllm_hybrid_moe"), "handlers", [caplog.handler])
     roomy = open_pack(model)
-    assert (roomy.origin.recipe, caplog.text.count("RAM is short")) == ("3+2", 0)
+    assert (roomy.origin.recipe, caplog.text.count("RAM is short")) == ("6bit", 0)
     roomy.path.unlink()
     monkeypatch.setattr(store, "total_memory", lambda: store.RESERVED_BYTES + 2**21 + 2**19)
-    assert open_pack(model).origin.recipe == "2+2"
+    assert open_pack(model).origin.recipe == "4bit"
     assert "RAM is short" in caplog.text
-    assert "Using recipe 2+2" in caplog.text
+    assert "Using recipe 4bit" in caplog.text
+
+
+@pytest.mark.parametrize("old", ["3+2", "2+2"])
+def test_a_tiled_pack_in_the_cache_is_served_until_the_new_one_is_asked_for(
+    model, monkeypatch, caplog, old
+):
+    monkeypatch.setattr(logging.getLogger("vllm_hybrid_moe"), "handlers", [caplog.handler])
+    tiled = open_pack(model, recipe=old)
+    assert open_pack(model).path == tiled.path and 'once with recipe="6bit"' in caplog.text
+    rows = open_pack(model, recipe="6bit")
+    caplog.clear()
+    assert open_pack(model).path == rows.path and not caplog.text
 
 
 def test_a_full_disk_stops_it_at_once_and_leaves_nothing(model, empty_cache):

@@ -104,7 +104,8 @@ def _price_for(pool: Pool, model: Model, x: np.ndarray, read_bits: float) -> flo
 
 def on_pool(pool: Pool, model: Model, tokens: int, read_bits: float | None) -> Contender:
     """With no `read_bits`, the pool only finishes the critical pairs."""
-    x, shape, channel = _input(model, tokens), pool.layers[0].shape, pool.channel
+    shape, channel = pool.layers[0].shape, pool.channel
+    x = _input(model._replace(hidden=shape.padded_hidden), tokens)
     share = critical_share(shape, read_bits) if read_bits else _RESIDUAL_ONLY_SHARE
     price, chosen = 0.0, 1.0
     if read_bits and shape.format.by_neuron:

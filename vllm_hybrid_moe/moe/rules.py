@@ -1,5 +1,6 @@
 """Each layer's rule, from the settings and the profile beside the pack."""
 
+import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +13,8 @@ from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
 from vllm_hybrid_moe.routing.tiers import cut_table
+
+logger = logging.getLogger(__name__)
 
 # When decoding, with no profile to say better: the share of a token's experts that is critical,
 SAFE_CRITICAL_SHARE = 5 / 8
@@ -89,6 +92,13 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
     critical, width = settings.critical, settings.width
     top_k = checkpoint.family.top_k
     rules = {n: fixed_rule(top_k, settings, layer.shape.format) for n, layer in pack.layers.items()}
+    by_neuron = any(layer.shape.format.by_neuron for layer in pack.layers.values())
+    if by_neuron and isinstance(critical, int) and critical < top_k:
+        logger.warning(
+            "With `critical` at %d, a token's other experts read only this pack's 2-bit base. Leave "
+            'it out for more accuracy from fewer bytes, or use recipe="3+2".',
+            critical,
+        )
     # Calibration cannot run prediction layers, so they keep the fixed rule.
     needed = range(checkpoint.family.depth)
     profile = profile_for(pack, needed) if follows_profile(settings) else None
