@@ -28,8 +28,9 @@ struct RowCode {
 
   HM_INLINE static Words windows(const Words (&planes)[kDepth], int table, int window) {
     if constexpr (kIsJoined) {
-      const Words swapped = (planes[0] ^ planes[1] >> 2) & in_every_byte(0x33);
-      return window ? planes[0] ^ swapped : planes[1] ^ swapped << 2;
+      const Words high = window ? planes[0] : planes[0] << 2,
+                  low = window ? planes[1] >> 2 : planes[1];
+      return low ^ ((high ^ low) & in_every_byte(0xcc));
     }
     constexpr int kShift = 2 * step(1, 0);
     const auto rings = VectorOf<uint64_t>::type(planes[table]);
@@ -174,10 +175,12 @@ HM_INLINE void multiply_vector(const Code& code, const RowProduct& p, const uint
 }
 
 // The same for two vectors of a 4-bit code, which are dealt out so that each lane has one chunk.
+// `left` bytes of the row start at `at`.
 template <class Code, int kTokens>
 HM_INLINE void multiply_chunks(const Code& code, const RowProduct& p, const uint8_t* const* row,
-                               int number, size_t at, Ints (&sums)[kTokens]) {
-  const size_t left = p.groups * kGroupBytes - at, group = at / kGroupBytes;
+                               const ChunkScales& scales, size_t at, size_t left,
+                               Ints (&sums)[kTokens]) {
+  const size_t group = at / kGroupBytes;
   Words halves[2][Code::kDepth], steps[8];
   HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) {
     const Words a = load_columns(row[d] + at, left < kVectorBytes);
@@ -187,18 +190,15 @@ HM_INLINE void multiply_chunks(const Code& code, const RowProduct& p, const uint
     halves[1][d] = shuffle<uint32_t, EveryOther<1>>(a, b);
   }
   code.open(halves[0], steps), code.open(halves[1], steps + 4);
-  const ChunkScales scales(p, number, group);
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
     const InputGroups& x = p.x[t][group / 4];
-    Ints wide{}, narrow{};
-    HM_UNROLL for (int step = 0; step < 8; ++step) {
-      narrow = dot(narrow, steps[step],
-                   load<Words>(x.codes + piece_place(group, step / 4, step % 4, true)));
-      if ((step + 1) % std::min(kDotsOf<Code>, 8) == 0) wide += widen(narrow), narrow = Ints{};
-    }
+    Ints dots[2] = {};
+    HM_UNROLL for (int step = 0; step < 8; ++step) dots[step / 4] =
+        dot(dots[step / 4], steps[step],
+            load<Words>(x.codes + piece_place(group, step / 4, step % 4, true)));
     const size_t chunk = group % 4 * kChunks;
-    sums[t] = Ints(add_chunks(Floats(sums[t]), wide, scales, load<Floats>(x.scales + chunk),
-                              load<Floats>(x.sums + chunk)));
+    sums[t] = Ints(add_chunks(Floats(sums[t]), widen(dots[0]) + widen(dots[1]), scales,
+                              load<Floats>(x.scales + chunk), load<Floats>(x.sums + chunk)));
   }
 }
 
@@ -207,6 +207,7 @@ template <class Code, int kTokens = kSumTokens / 2>
 HM_INLINE void multiply_directly(const RowProduct& given) {
   if constexpr (kTokens > 1)
     if (given.tokens < kTokens) return multiply_directly<Code, kTokens - 1>(given);
+  constexpr size_t kStep = kVectorBytes << Code::kScaled;
   const RowProduct p = given;
   const Code code(p.reading);
   const size_t row_bytes = p.groups * kGroupBytes;
@@ -219,15 +220,28 @@ HM_INLINE void multiply_directly(const RowProduct& given) {
           p.reading.planes[d] + p.rows[first + i] * row_bytes;
     }
     Ints sums[4][kTokens] = {};
-    _Pragma("GCC unroll 1") for (size_t at = 0; at < row_bytes;
-                                 at += kVectorBytes << Code::kScaled) {
+    if constexpr (Code::kScaled) {
+      // Apart, to keep the branches on their type out of the main loop.
+      auto* scales = static_cast<ChunkScales(*)[4]>(p.scratch);
+      for (int group = 0; group < p.groups; group += kPieces)
+        HM_UNROLL for (int i = 0; i < 4; ++i)
+            scales[group / kPieces][i] = {p, p.rows[first + i], group};
+      size_t at = 0;
+      _Pragma("GCC unroll 1") for (; at + kStep <= row_bytes; at += kStep, ++scales) {
+        HM_UNROLL for (int i = 0; i < 4; ++i) {
+          ahead.ask(i, at), ahead.ask(i, at + kVectorBytes);
+          multiply_chunks(code, p, rows[i], (*scales)[i], at, kStep, sums[i]);
+        }
+      }
       HM_UNROLL for (int i = 0; i < 4; ++i) {
-        ahead.ask(i, at);
-        if constexpr (Code::kScaled)
-          ahead.ask(i, at + kVectorBytes),
-              multiply_chunks(code, p, rows[i], p.rows[first + i], at, sums[i]);
-        else
-          multiply_vector(code, p, rows[i], at, sums[i]);
+        if (at == row_bytes) break;
+        ahead.ask(i, at), ahead.ask(i, at + kVectorBytes);
+        multiply_chunks(code, p, rows[i], (*scales)[i], at, row_bytes - at, sums[i]);
+      }
+    } else {
+      _Pragma("GCC unroll 1") for (size_t at = 0; at < row_bytes; at += kStep) {
+        HM_UNROLL for (int i = 0; i < 4; ++i) ahead.ask(i, at),
+            multiply_vector(code, p, rows[i], at, sums[i]);
       }
     }
     HM_UNROLL for (int t = 0; t < kTokens; ++t)

@@ -167,7 +167,7 @@ HM_CLONED void BlockRunner::multiply(const Pick& pick) {
   const InputGroups* x[kMaxRowTokens];
   for (size_t t = 0; t < pairs_.size(); ++t) x[t] = pairs_[t].x->groups;
   kernels_.multiply_rows({reading, pick.rows, pick.count, groups_, int(pairs_.size()), x, products_,
-                          scales_of(pick.matrix), &soon_});
+                          scales_of(pick.matrix), &soon_, scratch_.get()});
   for (size_t t = 0; !is_scaled_ && t < pairs_.size(); ++t) {
     const float offset = reading.middle / step * pairs_[t].x->code_sum;
     const float scale = pairs_[t].x->step * step;

@@ -88,6 +88,7 @@ struct RowProduct {
   float (*out)[kGroup];  // [token][place in rows]
   RowScales scales;      // [row][span]
   Prefetcher* soon;      // a tile ahead
+  void* scratch;         // as RowSum's
 };
 
 // Rows of down, each times a token's neuron, added to that token's sums.

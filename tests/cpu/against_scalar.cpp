@@ -124,7 +124,7 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
   Prefetcher nothing{nullptr, nullptr, row_bytes};
   const auto random_code = [] { return std::uniform_int_distribution(-127, 127)(random_bits); };
 
-  std::vector<InputGroups> x(tokens * groups);
+  std::vector<InputGroups> x(tokens * groups), scratch(floats);
   std::vector<const InputGroups*> starts;
   for (int t = 0; t < tokens; ++t) {
     starts.push_back(&x[t * groups]);
@@ -137,8 +137,8 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
   }
   const auto multiply = [&](const Kernels& kernels) {
     float out[kMaxRowTokens][kGroup];
-    kernels.multiply_rows(
-        {reading, rows.data(), kCount, groups, tokens, starts.data(), out, stored, &nothing});
+    kernels.multiply_rows({reading, rows.data(), kCount, groups, tokens, starts.data(), out, stored,
+                           &nothing, scratch.data()});
     std::vector<float> kept;
     for (int t = 0; t < tokens; ++t) kept.insert(kept.end(), out[t], out[t] + kCount);
     return kept;
@@ -150,7 +150,6 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
   for (RowSum::Token& token : neurons) std::ranges::generate(token.codes, random_code);
   const auto add = [&](const Kernels& kernels) {
     std::vector<double> sums(tokens * floats, 1);
-    std::vector<InputGroups> scratch(floats);
     for (int t = 0; t < tokens; ++t) neurons[t].sums = &sums[t * floats];
     kernels.add_rows({runs, rows.data(), neurons, groups, stored, &nothing, scratch.data()});
     std::vector<float> kept;

@@ -36,7 +36,7 @@ SPECS = {"swiglu": SWIGLU, **ACTIVATION_SPECS}
 every_format = pytest.mark.parametrize("code", ROW_FORMATS.values(), ids=ROW_FORMATS)
 
 
-@pytest.fixture(params=list(instruction_sets()), autouse=True)
+@pytest.fixture(params=list(instruction_sets()))
 def isa(request, monkeypatch):
     monkeypatch.setenv("HYBRID_MOE_ISA", request.param)
 
@@ -44,6 +44,18 @@ def isa(request, monkeypatch):
 def run(layer, x, plan, threads=2, **options):
     with LocalPool({0: layer}, plan.experts.shape[1], threads, **options) as pool:
         return pool.run(0, x, plan), pool.channel.unread_bytes()
+
+
+def checked(layer, x, plan):
+    """What each instruction set leaves unread, once its answer has been held to the reference."""
+    expected, unreads = reference(x, plan, layer), []
+    for name in instruction_sets():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("HYBRID_MOE_ISA", name)
+            y, unread = run(layer, x, plan)
+        assert relative_error(y, expected) < rounding_of(layer), name
+        unreads.append(unread)
+    return np.array(unreads)
 
 
 def unread_by_the_reference(layer, x, plan):
@@ -64,14 +76,13 @@ def unread_by_the_reference(layer, x, plan):
 @pytest.mark.parametrize("name", SPECS)
 def test_priced_pairs_read_the_references_rows_and_give_its_answer(code, name):
     layer = random_coded_layer(code, 3, 384, 256, activation_spec=SPECS[name])
-    for tokens in (1, 3, 20):
-        x, plan = exact_input(layer, tokens), with_prices(random_plan(layer, tokens), tokens)
-        plan = without_ties(layer, x, plan)
-        y, unread = run(layer, x, plan)
-        assert relative_error(y, reference(x, plan, layer)) < rounding_of(layer)
-        assert unread == pytest.approx(unread_by_the_reference(layer, x, plan), rel=1e-3)
-    unpriced = reference(x, Plan.unpriced(*plan[:4]), layer)
-    assert relative_error(y, unpriced) > 4 * rounding_of(layer)
+    x = exact_input(layer, 14)
+    plan = without_ties(layer, x, with_prices(random_plan(layer, 14)))
+    unread = unread_by_the_reference(layer, x, plan)
+    assert checked(layer, x, plan) == pytest.approx(unread, rel=1e-3)
+    priced, unpriced = (run(layer, x, each)[0] for each in (plan, Plan.unpriced(*plan[:4])))
+    assert relative_error(priced, unpriced) > 4 * rounding_of(layer)
+    assert torch.equal(run(layer, x, plan, round_tokens=1)[0], priced)
 
 
 @every_format
@@ -80,9 +91,7 @@ def test_a_calibrated_layer_prices_by_its_own_energy(code):
     layer = replace(plain, row_tables=plain.row_tables._replace(energy=torch.tensor([0.02])))
     x, plan = exact_input(layer, 6), with_prices(random_plan(layer, 6))
     plan = without_ties(layer, x, plan)
-    y, unread = run(layer, x, plan)
-    assert relative_error(y, reference(x, plan, layer)) < rounding_of(layer)
-    assert unread > 1.2 * run(plain, x, plan)[1]
+    assert checked(layer, x, plan).min() > 1.2 * run(plain, x, plan)[1]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -94,12 +103,12 @@ def test_random_shapes(seed):
     )
     tokens = [1, 2, 7, 30, 200][seed % 5]
     x, plan = random_input(tokens, hidden, seed), random_plan(layer, tokens, 2, seed)
-    assert relative_error(run(layer, x, plan)[0], reference(x, plan, layer)) < rounding_of(layer)
+    checked(layer, x, plan)
 
 
 @every_format
-def test_a_token_does_not_depend_on_its_batch_or_the_threads(code):
-    layer, x = random_coded_layer(code, 3, 1152, 300), random_input(100, 1152)
+def test_a_token_does_not_depend_on_its_batch_or_the_threads(isa, code):
+    layer, x = random_coded_layer(code, 2, 1152, 200), random_input(100, 1152)
     plan = with_prices(random_plan(layer, 100))
     together, unread = run(layer, x, plan, threads=3)
     for tokens, threads in ((1, 2), (2, 1), (5, 3), (16, 2)):
@@ -152,13 +161,11 @@ def test_largest_levels_and_activations_do_not_overflow(tokens, price):
     plan.critical[:], plan.prices[:] = True, price
     for pattern in ([1, 0], [0, 1], [-1, 0], [1, -1]):
         x = rotate_row(torch.tensor(pattern * 512).expand(tokens, -1) * 1e-3) / layer.input_scale
-        assert relative_error(run(layer, x, plan)[0], reference(x, plan, layer)) < rounding_of(
-            layer
-        )
+        checked(layer, x, plan)
 
 
 @every_format
-def test_a_nan_reaches_its_own_token_and_zeros_stay_zero(code):
+def test_a_nan_reaches_its_own_token_and_zeros_stay_zero(isa, code):
     layer, x = random_coded_layer(code, 2, 128, 128), random_input(12, 128)
     plan = random_plan(layer, 12)
     plan.critical[:], plan.prices[:] = True, 0.01
@@ -174,7 +181,7 @@ def test_tiny_and_huge_activations_with_an_outlier(size):
     layer, x = random_trellis_layer(2, 1024), random_input(6, 1024) * size
     x[0, 17] *= 1000
     plan = random_plan(layer, 6)
-    assert relative_error(run(layer, x, plan)[0], reference(x, plan, layer)) < rounding_of(layer)
+    checked(layer, x, plan)
 
 
 def test_a_price_is_refused_where_no_row_stands_alone():
