@@ -45,27 +45,11 @@ struct Quad {
   }
 };
 
-// A 4-bit code's scales and middles, for one vector of one stream's sums.
-HM_INLINE ChunkScales column_scales(const RowSum& p, int span, int stream, int column) {
-  const int columns = p.groups * kGroup / kStreams;
-  // Half a vector is loaded with what comes before it, since nothing may come after.
-  const bool is_half = kLanes > 8 && column + kLanes > columns;
-  const int index = (span * kStreams + stream) * columns + column - is_half * kLanes / 2;
-  ChunkScales found;
-  found.scales = load_scales(p.scales, index);
-  found.middles = p.scales.zeros ? load_middles(p.scales, index) : Floats{} + 1;
-  if (is_half)
-    found.scales = partners<kLanes / 2>(found.scales, kEveryLane),
-    found.middles = partners<kLanes / 2>(found.middles, kEveryLane);
-  return found;
-}
-
 // `total` plus what a span's sums stand for.
 template <bool kScaled>
-HM_INLINE Floats add_span(Floats total, Ints sums, const ChunkScales& columns,
-                          const RowSum::Token& token, int span) {
+HM_INLINE Floats add_span(Floats total, Ints sums, const ChunkScales& columns, float scale,
+                          float offset) {
   const Floats values = __builtin_convertvector(sums, Floats);
-  const float scale = token.scales[span], offset = token.offsets[span];
   if (!kScaled) return (values - offset) * scale;
   return total + (values - columns.middles * offset) * (columns.scales * scale);
 }
@@ -131,19 +115,20 @@ HM_INLINE void add_lone(const RowSum& p) {
     with_code<AddLoneRun>(kScaled, run.reading.depth, p, run);
     if (!run.ends_span) continue;
     const bool is_last = &run == &p.runs.back();
-    const RowSum own = p;
     const RowSum::Token& token = p.tokens[0];
-    for (int column = 0, i = 0; column < columns; column += kLanes)
-      for (int stream = 0; stream < kStreams; ++stream, ++i) {
-        const ChunkScales scales =
-            kScaled ? column_scales(own, span, stream, column) : ChunkScales{};
+    const float scale = token.scales[span], offset = token.offsets[span];
+    for (int column = 0, i = 0; column < columns; column += kLanes) {
+      ChunkScales scales[kStreams];
+      if (kScaled) with_type<ReadColumns>(p.scales.type, p, span, column, scales);
+      HM_UNROLL for (int stream = 0; stream < kStreams; ++stream, ++i) {
         const Floats total =
-            add_span<kScaled>(span ? totals[i] : Floats{}, sums[i], scales, token, span);
+            add_span<kScaled>(span ? totals[i] : Floats{}, sums[i], scales[stream], scale, offset);
         if (is_last)
           add_exactly(token.sums + stream * length + column, total);
         else
           totals[i] = total, sums[i] = Ints{};
       }
+    }
     ++span;
   }
 }
@@ -219,8 +204,9 @@ __attribute__((noinline)) void add_open_rows(const OpenColumns& open, const RowS
         }
       }
       HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-        HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] = add_span<kScaled>(
-            totals[t][v], sums[t][v], open.scales[span][stream + v], tokens[t], span);
+        HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] =
+            add_span<kScaled>(totals[t][v], sums[t][v], open.scales[span][stream + v],
+                              tokens[t].scales[span], tokens[t].offsets[span]);
       }
     }
     HM_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -252,9 +238,8 @@ HM_INLINE void add_shared(const RowSum& p) {
     if (open.column * 4 % kLine == 0) soon.allow(count, 1 + steps * kLine / kVectorBytes);
     for (const RowSum::Run& run : p.runs)
       with_code<OpenRun>(kScaled, run.reading.depth, p, run, open, soon);
-    for (int i = 0; kScaled && i < open.spans * kStreams; ++i)
-      open.scales[i / kStreams][i % kStreams] =
-          column_scales(p, i / kStreams, i % kStreams, open.column);
+    for (int span = 0; kScaled && span < open.spans; ++span)
+      with_type<ReadColumns>(p.scales.type, p, span, open.column, open.scales[span]);
     for (int stream = 0; stream < kStreams; stream += kSumVectors)
       add_open_rows<kSumTokens, kScaled>(open, p, 0, stream, soon);
   }

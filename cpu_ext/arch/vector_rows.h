@@ -221,11 +221,8 @@ HM_INLINE void multiply_directly(const RowProduct& given) {
     }
     Ints sums[4][kTokens] = {};
     if constexpr (Code::kScaled) {
-      // Apart, to keep the branches on their type out of the main loop.
       auto* scales = static_cast<ChunkScales(*)[4]>(p.scratch);
-      for (int group = 0; group < p.groups; group += kPieces)
-        HM_UNROLL for (int i = 0; i < 4; ++i)
-            scales[group / kPieces][i] = {p, p.rows[first + i], group};
+      with_type<ReadFourRows>(p.scales.type, given, p.rows + first, 0, p.groups, scales);
       size_t at = 0;
       _Pragma("GCC unroll 1") for (; at + kStep <= row_bytes; at += kStep, ++scales) {
         HM_UNROLL for (int i = 0; i < 4; ++i) {
@@ -264,16 +261,16 @@ struct OpenRows {
   template <class Code>
   HM_INLINE void unpack(const Code& code, const RowProduct& p, const uint8_t* rows, int vector,
                         Paced<Prefetcher>& soon) {
-    const uint8_t *planes[Code::kDepth][kPieces], *scale_rows[2][kPieces];
-    Floats scales[2][kPieces][kOpenGroups / kPieces];
+    const uint8_t *planes[Code::kDepth][kPieces], *scale_rows[kPieces];
+    ChunkScales scales[kOpenGroups / kPieces][4];
+    if (kScaled)
+      with_type<ReadFourRows>(p.scales.type, p, rows + vector * kPieces / 4 * 4, first_group, count,
+                              scales);
     HM_UNROLL for (int i = 0; i < kPieces; ++i) {
+      const int row = vector * kPieces + i;
       HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d][i] =
-          p.reading.planes[d] + (rows[i] * p.groups + first_group) * kGroupBytes;
-      for (int group = 0; kScaled && group < count; group += kPieces) {
-        const ChunkScales own(p, rows[i], first_group + group);
-        scales[0][i][group / kPieces] = own.scales, scales[1][i][group / kPieces] = own.middles;
-      }
-      for (int n : {0, 1}) scale_rows[n][i] = reinterpret_cast<const uint8_t*>(scales[n][i]);
+          p.reading.planes[d] + (rows[row] * p.groups + first_group) * kGroupBytes;
+      scale_rows[i] = reinterpret_cast<const uint8_t*>(scales[0] + row % 4);
     }
     _Pragma("GCC unroll 1") for (ptrdiff_t group = 0; group < count; ++group) {
       Words halves[2][Code::kDepth], steps[8];
@@ -287,8 +284,9 @@ struct OpenRows {
       OpenGroup& open = groups[group][vector];
       HM_UNROLL for (int step = 0; step < 8; ++step) open.steps[step] = steps[step];
       if constexpr (kScaled) {
-        open.scales.scales = Floats(load_pieces(scale_rows[0], group * 16));
-        open.scales.middles = Floats(load_pieces(scale_rows[1], group * 16));
+        const ptrdiff_t at = group / kPieces * sizeof scales[0] + group % kPieces * 16;
+        open.scales = {Floats(load_pieces(scale_rows, at)),
+                       Floats(load_pieces(scale_rows, at + kVectorBytes))};
       }
       soon.step();
     }
@@ -377,7 +375,7 @@ struct MultiplyRows {
         open.count = std::min(kOpenGroups, p.groups - open.first_group);
         soon.allow(open.count * 2 * kPieces * Code::kDepth, open.count * (4 + 2 * blocks));
         _Pragma("GCC unroll 1") for (int v = 0; v < 4; ++v)
-            open.unpack(code, p, p.rows + first + v * kPieces, v, soon);
+            open.unpack(code, p, p.rows + first, v, soon);
         multiply_open_rows<kSumTokens, Code::kScaled, kDotsOf<Code>>(open, p, 0, soon);
       }
       for (int t = 0; t < p.tokens; ++t) open.store_totals(t, p.out[t] + first);

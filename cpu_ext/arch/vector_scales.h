@@ -50,49 +50,109 @@ struct ByWordThenPiece {
   static constexpr int of(int i) { return i % kPieces * 4 + i / kPieces; }
 };
 
-HM_INLINE Floats load_scales(const RowScales& stored, ptrdiff_t index) {
-  if (stored.type == ScaleType::kE8M0) return Floats(widen_bytes(stored.scales + index) << 23);
-  return exact_scales(stored.scales, index, stored.type);
+// Calls Kernel<type>::run, so that no loop branches on the type.
+template <template <ScaleType> class Kernel, class... Arguments>
+HM_INLINE void with_type(ScaleType type, Arguments&&... arguments) {
+  using enum ScaleType;
+  if (type == kE8M0) return Kernel<kE8M0>::run(arguments...);
+  if (type == kFloat16) return Kernel<kFloat16>::run(arguments...);
+  return type == kBfloat16 ? Kernel<kBfloat16>::run(arguments...)
+                           : Kernel<kFloat32>::run(arguments...);
 }
 
-HM_INLINE Floats load_middles(const RowScales& stored, ptrdiff_t index) {
-  return __builtin_convertvector(Ints(widen_bytes(stored.zeros + index) << 1), Floats);
+template <ScaleType kType>
+HM_INLINE Floats load_scales(const uint8_t* scales, int index) {
+  if (kType == ScaleType::kE8M0) return Floats(widen_bytes(scales + index) << 23);
+  return exact_scales(scales, index, kType);
 }
 
-// Of kLanes chunks of a gate or up row. Past its end they are others', since down's come after.
+HM_INLINE Floats load_middles(const uint8_t* zeros, int index) {
+  return __builtin_convertvector(Ints(widen_bytes(zeros + index) << 1), Floats);
+}
+
+// Of kLanes chunks or columns.
 struct ChunkScales {
   Floats scales, middles;
+};
 
-  ChunkScales() = default;
-  HM_INLINE ChunkScales(const RowProduct& p, int row, int group) {
-    const ptrdiff_t index = (row * p.groups + group) * p.scales.spans;
-    scales = by_chunk(load_scales(p.scales, index), p.scales.spans);
-    middles = p.scales.zeros ? by_chunk(load_middles(p.scales, index), p.scales.spans)
-                             : Floats{} + float(p.reading.middle);
+// For `count` groups of four gate or up rows. Past a row's end they are others', since down's come
+// after. `out` is [kPieces groups][row].
+template <ScaleType kType>
+struct ReadFourRows {
+  static void run(const RowProduct& p, const uint8_t* rows, int first_group, int count,
+                  ChunkScales (*out)[4]) {
+    if (p.scales.spans == 1) return read<1>(p, rows, first_group, count, out);
+    return p.scales.spans == 2 ? read<2>(p, rows, first_group, count, out)
+                               : read<kChunks>(p, rows, first_group, count, out);
   }
 
- private:
-  HM_INLINE static Floats by_chunk(Floats values, int spans) {
-    const Words words = Words(values);
-    if (spans == kChunks) return values;
-    return Floats(spans == 1 ? shuffle<uint32_t, Repeat<4>>(words, words)
-                             : shuffle<uint32_t, Repeat<2>>(words, words));
+  template <int kSpans>
+  HM_INLINE static void read(const RowProduct& p, const uint8_t* rows, int first_group, int count,
+                             ChunkScales (*out)[4]) {
+    const RowScales stored = p.scales;
+    const Floats middle = Floats{} + float(p.reading.middle);
+    int starts[4];
+    HM_UNROLL for (int i = 0; i < 4; ++i) starts[i] = (rows[i] * p.groups + first_group) * kSpans;
+    for (int at = 0; at < count * kSpans; at += kPieces * kSpans, ++out) {
+      HM_UNROLL for (int i = 0; i < 4; ++i)(*out)[i].scales =
+          by_chunk<kSpans>(load_scales<kType>(stored.scales, starts[i] + at));
+      if (stored.zeros)
+        HM_UNROLL for (int i = 0; i < 4; ++i)(*out)[i].middles =
+            by_chunk<kSpans>(load_middles(stored.zeros, starts[i] + at));
+      else
+        HM_UNROLL for (int i = 0; i < 4; ++i)(*out)[i].middles = middle;
+    }
+  }
+
+  template <int kSpans>
+  HM_INLINE static Floats by_chunk(Floats values) {
+    return Floats(shuffle<uint32_t, Repeat<kChunks / kSpans>>(Words(values), Words(values)));
+  }
+};
+
+// For one vector of each stream of down's sums. With no zero points, the middles are 1.
+template <ScaleType kType>
+struct ReadColumns {
+  static void run(const RowSum& p, int span, int column, ChunkScales* out) {
+    const RowScales stored = p.scales;
+    const int columns = p.groups * kGroup / kStreams;
+    // Half a vector is loaded with what comes before it, since nothing may come after.
+    const bool is_half = kLanes > 8 && column + kLanes > columns;
+    const int first = span * kStreams * columns + column - is_half * kLanes / 2;
+    HM_UNROLL for (int i = 0; i < kStreams; ++i) out[i].scales =
+        load_scales<kType>(stored.scales, first + i * columns);
+    if (stored.zeros)
+      HM_UNROLL for (int i = 0; i < kStreams; ++i) out[i].middles =
+          load_middles(stored.zeros, first + i * columns);
+    else
+      HM_UNROLL for (int i = 0; i < kStreams; ++i) out[i].middles = Floats{} + 1;
+    for (int i = 0; is_half && i < kStreams; ++i)
+      out[i] = {partners<kLanes / 2>(out[i].scales, kEveryLane),
+                partners<kLanes / 2>(out[i].middles, kEveryLane)};
   }
 };
 
 // It is also the first to read a block's scales, so it asks for them ahead.
-void square_scales(const RowScales& given, int rows, int count, float* out) {
-  const RowScales stored = given;
-  const int size = Format{.scale_type = stored.type}.scale_size();
-  Ints lanes;
-  HM_UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = i;
-  for (int row = 0; row < rows; ++row) {
-    Floats sums{};
-    for (int i = 0; i < count; i += kLanes) {
-      __builtin_prefetch(stored.scales + (row * count + i) * size + kScaleBytesAhead);
-      const Floats scales = load_scales(stored, row * count + i);
-      sums = lanes < count - i ? sums + scales * scales : sums;
+template <ScaleType kType>
+struct SquareScales {
+  static void run(const uint8_t* scales, int rows, int count, float* out) {
+    constexpr int kSize = Format{.scale_type = kType}.scale_size();
+    const int whole = count / kLanes * kLanes;
+    Ints is_left;
+    HM_UNROLL for (int i = 0; i < kLanes; ++i) is_left[i] = -(whole + i < count);
+    for (int row = 0; row < rows; ++row, scales += count * kSize) {
+      Floats sums =
+          whole < count ? Floats(Ints(load_scales<kType>(scales, whole)) & is_left) : Floats{};
+      sums *= sums;
+      for (int i = 0; i < whole; i += kLanes) {
+        __builtin_prefetch(scales + i * kSize + kScaleBytesAhead);
+        sums += load_scales<kType>(scales, i) * load_scales<kType>(scales, i);
+      }
+      out[row] = sum_of_lanes(sums) * (1.f / count);
     }
-    out[row] = sum_of_lanes(sums) / count;
   }
+};
+
+void square_scales(const RowScales& stored, int rows, int count, float* out) {
+  with_type<SquareScales>(stored.type, stored.scales, rows, count, out);
 }

@@ -238,7 +238,7 @@ HM_CLONED void BlockRunner::refine_inputs() {
       if (!size) continue;
       picks[count] = {m, plane, reading(matrices_[m], plane, plane + 1), rows[count], size};
       list(picks[count].reading, rows[count], (size + 3) & -4);
-      if (!count++) lead(tile_rows());
+      if (!count++) lead(tile_rows() * picks[0].reading.depth);
     }
   for (const Pick& pick : std::span(picks, count)) {
     multiply(pick);

@@ -31,7 +31,7 @@ from vllm_hybrid_moe.routing.usage import Usage
 # Far beyond any CPU's cache.
 COLD_BYTES = 2**29
 # Bits read for each routed weight. At the first of each, Granite is as accurate as with Q4_K.
-ROW_PROFILES, PROFILES = {"neurons": 2.8}, {"matched": 4.28, "fast": 2.63}
+ROW_PROFILES, PROFILES = {"neurons": 2.55}, {"matched": 4.28, "fast": 2.63}
 # A longer batch is a prefill, which reads every plane of a row.
 MAX_DECODING_TOKENS = 64
 # The pool's share when a device holds every base, and a quarter of the pairs are critical.

@@ -24,7 +24,7 @@ from vllm_hybrid_moe.routing.usage import Usage
 logger = logging.getLogger(__name__)
 
 # With no target, decoding reads so many bits a weight beyond as many as the bases and scales take.
-DEFAULT_EXTRA_BITS = 0.78
+DEFAULT_EXTRA_BITS = 0.56
 # From reading nearly everything to reading little more than the base of gate and up.
 LOWEST_PRICE, HIGHEST_PRICE = 1e-6, 1.0
 # What a price reads is found by running every so many of the held-out tokens again.

@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
     settings, name = parse_settings(args.set), _model_name(args.model)
     forecast = _forecast(name, args, settings)
     family, is_recorded = forecast.model.family, bool(args.record or args.routing)
-    rule = fixed_rule(family.top_k, settings, forecast.shapes[0].format)
+    rule = fixed_rule(family.top_k, settings, forecast.shapes[0])
     rules, critical = [rule] * len(family.layers), f"{rule.count} of {family.top_k} critical"
     if rule.price:
         critical = "precision for each neuron"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import QuantFormat
+from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
@@ -18,8 +18,9 @@ logger = logging.getLogger(__name__)
 
 # When decoding, with no profile to say better: the share of a token's experts that is critical,
 SAFE_CRITICAL_SHARE = 5 / 8
-# or with a row for each neuron, Rule.price.
-SAFE_PRICE = 0.008
+# or with a row for each neuron, Rule.price. A trellis that lacks some planes makes up for part of
+# that by reading more of the others.
+SAFE_PRICE, SHORT_PACK_PRICE = 0.0115, 0.0046
 
 
 def follows_profile(settings: Settings) -> bool:
@@ -56,11 +57,12 @@ def _with_count(rule: Rule, count: int) -> Rule:
     return Rule(count, width_thresholds=rule.width_thresholds, width_weights=rule.width_weights)
 
 
-def fixed_rule(top_k: int, settings: Settings, format: QuantFormat) -> Rule:
+def fixed_rule(top_k: int, settings: Settings, shape: LayerShape) -> Rule:
     """Every layer's rule when there is no profile."""
     if settings.critical == "auto":
-        if format.by_neuron:
-            return Rule(top_k, price=SAFE_PRICE)
+        if shape.format.by_neuron:
+            is_whole = (shape.bits == shape.format.bits).all()
+            return Rule(top_k, price=SAFE_PRICE if is_whole else SHORT_PACK_PRICE)
         return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE), prefill_threshold=0.0)
     count = top_k if settings.critical == "all" else settings.critical
     if count > top_k:
@@ -91,12 +93,12 @@ def with_averaging(rules: dict[int, Rule], top_k: int, settings: Settings) -> di
 def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict[int, Rule]:
     critical, width = settings.critical, settings.width
     top_k = checkpoint.family.top_k
-    rules = {n: fixed_rule(top_k, settings, layer.shape.format) for n, layer in pack.layers.items()}
+    rules = {n: fixed_rule(top_k, settings, layer.shape) for n, layer in pack.layers.items()}
     by_neuron = any(layer.shape.format.by_neuron for layer in pack.layers.values())
     if by_neuron and isinstance(critical, int) and critical < top_k:
         logger.warning(
-            "With `critical` at %d, a token's other experts read only this pack's 2-bit base. Leave "
-            'it out for more accuracy from fewer bytes, or use recipe="3+2".',
+            "With `critical` at %d, a token's other experts read only this pack's 2-bit base. "
+            'Leave it out for more accuracy from fewer bytes, or use recipe="3+2".',
             critical,
         )
     # Calibration cannot run prediction layers, so they keep the fixed rule.
