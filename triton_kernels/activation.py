@@ -57,11 +57,17 @@ def neuron_inputs(products, gates, biases, expert, block, rows, LAYER: tl.conste
 
 
 @triton.jit
+def down_biases(biases, expert, rows, LAYER: tl.constexpr):
+    """The shard with block 0 adds them."""
+    first = (expert + 1) * LAYER.bias_floats - LAYER.groups * GROUP
+    return tl.load(biases + first + rows, whole_block(expert, 0, LAYER) == 0, 0.0)
+
+
+@triton.jit
 def weighted_outputs(products, gates, biases, expert, rows, LAYER: tl.constexpr):
-    """From the bare products of these rows of down. The shard with block 0 adds the bias."""
-    if biases is not None:
-        first = (expert + 1) * LAYER.bias_floats - LAYER.groups * GROUP
-        products += tl.load(biases + first + rows, whole_block(expert, 0, LAYER) == 0, 0.0)
+    """From the bare products of these rows of down. `combine` adds the trellis's biases."""
+    if biases is not None and not LAYER.trellis:
+        products += down_biases(biases, expert, rows, LAYER)
     if not LAYER.gate_on_input:
         products *= tl.load(gates)
     return products

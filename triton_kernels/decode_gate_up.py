@@ -5,6 +5,7 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import activation, gated, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.planes import CHUNKS, FINISH, GATE_UP, GROUP, whole_block
+from vllm_hybrid_moe.triton_kernels.row_planes import for_down
 
 
 @triton.jit
@@ -51,4 +52,6 @@ def decode_gate_up(
             neurons = gated(gate, up, LAYER)
         else:
             neurons = activation(inputs, LAYER)
-        tl.store(out + (start + block) * GROUP + first + tl.arange(0, NEURONS), neurons)
+        numbers = first + tl.arange(0, NEURONS)
+        neurons = for_down(neurons, bases.arena + offset, block, numbers, LAYER)
+        tl.store(out + (start + block) * GROUP + numbers, neurons)

@@ -9,6 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.rotation import hartley
 from vllm_hybrid_moe.layout import CHUNK, DOWN, GATE_UP, GROUP, Work, groups_in
 from vllm_hybrid_moe.triton_kernels.combine import combine
 from vllm_hybrid_moe.triton_kernels.decode_down import decode_down
@@ -28,6 +29,9 @@ from vllm_hybrid_moe.triton_kernels.operands import (
     require_rows,
 )
 from vllm_hybrid_moe.triton_kernels.rotate import rotate
+from vllm_hybrid_moe.triton_kernels.rotate_row import SIDE, rotate_row
+from vllm_hybrid_moe.triton_kernels.row_tile_product import rows_times_tile
+from vllm_hybrid_moe.triton_kernels.row_vector_product import rows_times_vector
 from vllm_hybrid_moe.triton_kernels.settings import (
     TILE_TOKENS,
     LaunchSettings,
@@ -81,6 +85,7 @@ class ExpertPass:
         max_tiles = pairs // min(TILE_TOKENS) + experts
         self.tiles = allocate(KINDS_OF_WORK * max_tiles * 3, torch.int32)
         self.byte_shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=device)
+        self.hartley = hartley(groups_in(hidden), self.byte_shifts.device)
 
     def begin(
         self,
@@ -124,8 +129,20 @@ class Step(ABC):
     in_halves: ClassVar[bool] = False
 
     def prepare(self, x: Tensor, pool_x: Tensor | None) -> None:
-        arguments = (x, x.stride(0), self.layer.input_scale, pool_x, None, None)
-        self._rotate(arguments, self.scratch.inputs, len(x), self.layer.hidden, Work.SKIP)
+        scratch, layer = self.scratch, self.layer
+        source = (x, x.stride(0), layer.input_scale, pool_x)
+        if not layer.constants.depth:
+            self._rotate((*source, None, None), scratch.inputs, len(x), layer.hidden, Work.SKIP)
+            return
+        launch(
+            rotate_row,
+            (len(x), cdiv(layer.groups, SIDE.value)),
+            *(*source, scratch.hartley, None),
+            _as_halves(scratch.inputs) if self.in_halves else scratch.inputs,
+            COLUMNS=layer.hidden,
+            LAYER=layer.constants,
+            RUN=scratch.settings.run,
+        )
 
     def write_partials(self, bases: Store, partial: Tensor) -> None:
         """The base gate/up of FINISH pairs, as [tokens, top_k, blocks, gate or up, GROUP].
@@ -159,15 +176,20 @@ class Step(ABC):
         if pool_y is not None:
             require_buffer("pool_y[0]", pool_y[0], torch.float32, tokens, self.layer.groups * GROUP)
             units, unit_stride = len(pool_y), pool_y.stride(0)
+        scratch, layer = self.scratch, self.layer
+        output_scale = layer.row_tables and layer.row_tables.output_scale
+        size = SIDE.value * GROUP if layer.constants.trellis else STRIP
         launch(
             combine,
-            (tokens, cdiv(hidden, STRIP)),
-            *(self.scratch.pair_outputs, self.routes.device_work, pool_y, unit_stride),
-            *(out, out.stride(0)),
+            (tokens, cdiv(hidden, size)),
+            *(scratch.pair_outputs, self.routes, scratch.hartley, output_scale, layer.biases),
+            *(pool_y, unit_stride, out, out.stride(0)),
             UNITS=units,
             TOP_K=top_k,
             HIDDEN=hidden,
-            SIZE=STRIP,
+            LAYER=layer.constants,
+            SIZE=size,
+            num_stages=1,  # Each further stage would hold every pair in shared memory.
         )
 
     @property
@@ -177,7 +199,8 @@ class Step(ABC):
     @property
     def _tables(self) -> Tables:
         layer = self.layer
-        return Tables(layer.bits, layer.biases, layer.codebook, self.scratch.byte_shifts)
+        base_gain = layer.row_tables and layer.row_tables.base_gain
+        return Tables(layer.bits, layer.biases, layer.codebook, base_gain, self.scratch.byte_shifts)
 
     def _neurons(self, tiling: Tiling) -> int:
         """In one program of gate/up."""
@@ -237,7 +260,8 @@ class DecodeStep(Step):
         )
 
     def _down(self, work: Work, bases: Store, residuals: Store | None) -> None:
-        scratch, tiling = self.scratch, self.scratch.settings.decode_down
+        scratch, settings = self.scratch, self.scratch.settings
+        tiling = settings.decode_down_rows if self.layer.constants.depth else settings.decode_down
         launch(
             decode_down,
             (self.layer.groups * GROUP // tiling.rows, self._pairs),
@@ -250,13 +274,14 @@ class DecodeStep(Step):
 
     def _reading(self, projection: int) -> dict[str, Any]:
         constants, recipes = self.layer.constants, self.layer.recipes[projection]
-        product = ggml_times_vector if constants.superblocks else tiles_times_vector
+        product = rows_times_vector if constants.depth else tiles_times_vector
+        product = ggml_times_vector if constants.superblocks else product
         bits = tuple(sorted({base for base, _ in recipes}))
         return {"LAYER": constants, "PRODUCT": product, "BITS_IN_LAYER": bits}
 
 
 class GroupedStep(Step):
-    """The pairs of an expert share its weights, in tiles, on tensor cores."""
+    """The pairs of an expert share its weights, in tiles, on tensor cores. Prices are not read."""
 
     in_halves = True
 
@@ -294,13 +319,14 @@ class GroupedStep(Step):
     def _down(self, work: Work, bases: Store, residuals: Store | None) -> None:
         neurons, out = _as_halves(self.scratch.rotated_neurons), self.scratch.pair_outputs
         tiling = self.scratch.settings.grouped_down
+        rows = GROUP if self.layer.constants.depth else tiling.rows
         for recipe in self._recipes(DOWN, work):
             launch(
                 grouped_down,
-                (self.layer.groups * GROUP // tiling.rows, self._tile_count),
+                (self.layer.groups * GROUP // rows, self._tile_count),
                 *(neurons, *self._operands(work, bases, residuals), out),
                 **recipe,
-                ROWS=tiling.rows,
+                ROWS=rows,
                 **tiling.options,
             )
 
@@ -311,7 +337,8 @@ class GroupedStep(Step):
     def _recipes(self, projection: int, work: Work) -> list[dict[str, Any]]:
         """One launch for each mix of bits that is read: it passes over the other experts."""
         settings, constants = self.scratch.settings, self.layer.constants
-        product = ggml_times_tile if constants.superblocks else tiles_times_tile
+        product = rows_times_tile if constants.depth else tiles_times_tile
+        product = ggml_times_tile if constants.superblocks else product
         shared = {"LAYER": constants, "PRODUCT": product, "TOKENS": settings.tile_tokens}
         shared |= {"RUN": settings.run, "DOTS": settings.dots}
         read = {(base, low * (work == Work.FULL)) for base, low in self.layer.recipes[projection]}

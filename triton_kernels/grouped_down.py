@@ -28,7 +28,9 @@ def grouped_down(
     DOTS: tl.constexpr,
 ):
     """`out` is [pair, padded hidden]."""
-    expert, start, count = open_tile(tiles, bases, residuals, tables.bits, DOWN, BITS, LOW_BITS)
+    expert, start, count = open_tile(
+        tiles, bases, residuals, tables.bits, LAYER, DOWN, BITS, LOW_BITS
+    )
     if count <= 0:
         return
     slots = tl.arange(0, TOKENS)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import activation, gated, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.planes import FINISH, GATE_UP, GROUP, whole_block
+from vllm_hybrid_moe.triton_kernels.row_planes import for_down
 from vllm_hybrid_moe.triton_kernels.tile_product import open_tile
 
 # A thread's results come in rows this far apart, so gate and up meet in its registers.
@@ -34,7 +35,9 @@ def grouped_gate_up(
     DOTS: tl.constexpr,
 ):
     """`out` is [pair, block, gate or up, GROUP] for FINISH, else activated [pair, block, GROUP]."""
-    expert, start, count = open_tile(tiles, bases, residuals, tables.bits, GATE_UP, BITS, LOW_BITS)
+    expert, start, count = open_tile(
+        tiles, bases, residuals, tables.bits, LAYER, GATE_UP, BITS, LOW_BITS
+    )
     if count <= 0:
         return
     block = tl.program_id(0) // (GROUP // NEURONS)
@@ -70,5 +73,7 @@ def grouped_gate_up(
             neurons = gated(gate, up, LAYER)
         else:
             neurons = activation(inputs, LAYER)
-        at = (starts + block) * GROUP + first + tl.arange(0, NEURONS)[:, None]
-        tl.store(out + at, neurons, wanted[None, :])
+        numbers = first + tl.arange(0, NEURONS)[:, None]
+        slot = bases.arena + tl.load(bases.offsets + expert)
+        neurons = for_down(neurons, slot, block, numbers, LAYER)
+        tl.store(out + (starts + block) * GROUP + numbers, neurons, wanted[None, :])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.base import RowTables
-from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, TILE_ROWS, groups_in
+from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, PLANE_BITS, TILE_ROWS, groups_in
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 
 ROUTES_DTYPES = (torch.int32, torch.float32, torch.int32, torch.float32, torch.uint8, torch.uint8)
@@ -81,6 +81,7 @@ class Tables(NamedTuple):
     bits: Tensor
     biases: Tensor | None
     codebook: Tensor | None
+    base_gain: Tensor | None
     byte_shifts: Tensor  # int32: 0, 8, 16 and 24
 
 
@@ -103,6 +104,14 @@ class LayerConstants(NamedTuple):
     base_levels: int
     even_levels: int
     odd_levels: int
+    # With a row for each neuron, the most planes that one may have; or 0.
+    depth: int
+    trellis: bool
+    # For each plane: its first eight levels, its last eight, and the level of 0.
+    low_levels: tuple[int, ...]
+    high_levels: tuple[int, ...]
+    middles: tuple[int, ...]
+    joined_middle: int  # of all planes together
     spans: int  # scales in a group
     scale_type: int
     scale_size: int  # bytes of one scale
@@ -161,8 +170,14 @@ class DeviceLayer:
 
     @cached_property
     def recipes(self) -> tuple[tuple[tuple[int, int], ...], ...]:
-        """For each projection, the (base, residual) bits that some expert has."""
-        by_projection = (self.shape.bits[:, projection].tolist() for projection in (GATE_UP, DOWN))
+        """For each projection, the (base, residual) bits that some expert has.
+
+        With a row for each neuron there is one mix, that of the rows with the most planes.
+        """
+        bits = self.shape.bits
+        if self.shape.format.by_neuron:
+            return tuple(((PLANE_BITS, PLANE_BITS * n),) for n in bits.any(0).sum(-1).tolist())
+        by_projection = (bits[:, projection].tolist() for projection in (GATE_UP, DOWN))
         return tuple(tuple(sorted(set(map(tuple, bits)))) for bits in by_projection)
 
     @cached_property
@@ -171,8 +186,10 @@ class DeviceLayer:
         gpu, spans, matrices = format.gpu, GROUP // format.span, spec.input_matrices
         zero = -min(gpu.levels + gpu.base_levels) if gpu.levels else gpu.zero
 
-        def table(levels: tuple[int, ...]) -> int:
-            return int.from_bytes(bytes(level + zero for level in levels), "little")
+        def table(levels: tuple[int, ...], lift: int = zero) -> int:
+            return int.from_bytes(bytes(level + lift for level in levels), "little")
+
+        lifted = [(levels, max(0, -min(levels))) for levels in gpu.row_levels]
 
         return LayerConstants(
             groups=self.groups,
@@ -189,6 +206,12 @@ class DeviceLayer:
             base_levels=table(gpu.base_levels),
             even_levels=table(gpu.levels[::2]),
             odd_levels=table(gpu.levels[1::2]),
+            depth=len(lifted),
+            trellis=gpu.trellis,
+            low_levels=tuple(table(levels[:8], lift) for levels, lift in lifted),
+            high_levels=tuple(table(levels[8:], lift) for levels, lift in lifted),
+            middles=tuple(zero + lift for _, lift in lifted),
+            joined_middle=zero + sum(lift for _, lift in lifted),
             spans=spans,
             scale_type=int(format.scale_type),
             scale_size=format.scale_type.nbytes,

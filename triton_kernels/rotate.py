@@ -32,13 +32,14 @@ def butterflies(values):
 
 
 @triton.jit
-def store_integers(values, out, start, end, NORM: tl.constexpr):
+def store_integers(values, out, places, start, end, NORM: tl.constexpr):
+    """`values` are the columns from `start` on, which go to `places` as far as `end`."""
     SIZE: tl.constexpr = values.shape[0]
     chunks = values.reshape(SIZE // CHUNK, CHUNK)
     step = tl.maximum(tl.max(tl.abs(chunks), 1), SMALLEST_PEAK) / 32767
     integers = tl.floor(chunks * (1 / step)[:, None] + 0.5)
-    at = start + tl.arange(0, SIZE)
-    tl.store(out.numbers + at, integers.to(tl.int16).reshape(SIZE), at < end)
+    inside = start + tl.arange(0, SIZE) < end
+    tl.store(out.numbers + places, integers.to(tl.int16).reshape(SIZE), inside)
     chunk = start // CHUNK + tl.arange(0, SIZE // CHUNK)
     tl.store(out.factors + chunk * 2, step * NORM, chunk < end // CHUNK)
     tl.store(out.factors + chunk * 2 + 1, tl.sum(integers, 1), chunk < end // CHUNK)
@@ -108,8 +109,8 @@ def rotate(
             values = swap_middles(values) if HALVES else interleave_halves(values)
         if HALVES:
             halves = values.to(tl.float16)
-            if not LAYER.superblocks:
+            if not LAYER.superblocks and not LAYER.depth:
                 halves = in_unpacking_order(halves, RUN)
             tl.store(out.numbers + start + columns, halves, columns < PADDED)
         else:
-            store_integers(values, out, start + first, start + PADDED, NORM)
+            store_integers(values, out, start + columns, start + first, start + PADDED, NORM)

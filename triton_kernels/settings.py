@@ -31,6 +31,8 @@ class Tiling:
 class LaunchSettings:
     decode_gate_up: Tiling = Tiling(rows=32, warps=4, slices=32)
     decode_down: Tiling = Tiling(rows=64, warps=4, slices=16)
+    # With a row for each neuron, a program of down takes a whole group of outputs in both forms.
+    decode_down_rows: Tiling = Tiling(rows=128, warps=4, slices=64)
     grouped_gate_up: Tiling = Tiling(rows=128, warps=4, stages=3)
     grouped_down: Tiling = Tiling(rows=128, warps=4, stages=3)
     tile_tokens: int = 64
@@ -43,13 +45,14 @@ class LaunchSettings:
     grouped_above: float = 2.0
 
     def __post_init__(self) -> None:
-        decode = self.decode_gate_up, self.decode_down
+        decode = self.decode_gate_up, self.decode_down, self.decode_down_rows
         grouped = self.grouped_gate_up, self.grouped_down
         if not (
             all(t.rows in (16, 32, 64, 128) for t in (self.decode_down, self.grouped_down))
             and all(t.rows in (16, 32, 64, 128, 256) for t in decode + grouped)
             and all(t.warps in (1, 2, 4, 8, 16) and t.stages > 0 for t in decode + grouped)
             and all(t.slices in (4, 8, 16, 32, 64, 128) for t in decode)
+            and self.decode_down_rows.rows == 128
             and self.tile_tokens in TILE_TOKENS
             and self.run in (2, 4, 8)
             and self.dots in (1, 2)

@@ -80,15 +80,20 @@ def load_levels(
 
 
 @triton.jit
-def dequantise(levels, zero, scale, IS_MIDWAY: tl.constexpr, RUN: tl.constexpr):
-    """float16 [rows, GROUP / 2], with no conversion: 0x6400 | level is the float16 1024 + level.
+def biased_halves(levels):
+    """[..., 2, 2] from bytes 0, 2, 1 and 3, with no conversion: the float16 1024 + level."""
+    pairs = tl.join(levels, levels >> 8) & 0x00FF00FF | 0x64006400
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
 
-    `zero` has that 1024 too. With IS_MIDWAY, a weight lies half a step above its level.
+
+@triton.jit
+def dequantise(levels, zero, scale, IS_MIDWAY: tl.constexpr, RUN: tl.constexpr):
+    """float16 [rows, GROUP / 2]. `zero` is 1024 too large, as `biased_halves` are.
+
+    With IS_MIDWAY, a weight lies half a step above its level.
     """
     ROWS: tl.constexpr = levels.shape[0]
-    pairs = tl.join(levels, levels >> 8) & 0x00FF00FF | 0x64006400
-    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
-    weights = (halves.reshape(ROWS, CHUNKS, CHUNK // 2) - zero) * scale[:, :, None]
+    weights = (biased_halves(levels).reshape(ROWS, CHUNKS, CHUNK // 2) - zero) * scale[:, :, None]
     if IS_MIDWAY:
         weights += (scale * 0.5)[:, :, None]
     ordered = weights.reshape(ROWS, CHUNKS, CHUNK // 2 // RUN, RUN).permute(0, 2, 1, 3)
@@ -101,6 +106,7 @@ def open_tile(
     bases,
     residuals,
     bits,
+    LAYER: tl.constexpr,
     PROJECTION: tl.constexpr,
     BITS: tl.constexpr,
     LOW_BITS: tl.constexpr,
@@ -108,10 +114,14 @@ def open_tile(
     """This program's expert, its start in the order, and a count: none if not for this launch."""
     entry = tiles + tl.program_id(1) * 3
     expert = tl.load(entry)
-    own_bits = bits + expert * 4 + PROJECTION * 2
-    wanted = (tl.load(bases.offsets + expert) >= 0) & (tl.load(own_bits) == BITS)
+    wanted = tl.load(bases.offsets + expert) >= 0
     if residuals is not None:
-        wanted &= (tl.load(residuals.offsets + expert) >= 0) & (tl.load(own_bits + 1) == LOW_BITS)
+        wanted &= tl.load(residuals.offsets + expert) >= 0
+    if not LAYER.depth:
+        own_bits = bits + expert * 4 + PROJECTION * 2
+        wanted &= tl.load(own_bits) == BITS
+        if residuals is not None:
+            wanted &= tl.load(own_bits + 1) == LOW_BITS
     return expert, tl.load(entry + 1), tl.where(wanted, tl.load(entry + 2), 0)
 
 

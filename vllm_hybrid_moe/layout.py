@@ -134,8 +134,12 @@ class GpuDescriptor(NamedTuple):
     levels: tuple[int, ...] = ()
     base_levels: tuple[int, ...] = ()
     base_unit: float = 1.0
-    # Tensor cores take the scales times this, so that the largest weight fits float16.
+    # Tensor cores take tiles' scales times this, so that the largest weight fits float16.
     headroom: float = 0.5
+    # With a row for each neuron: each plane's levels, of which `zero` stands for 0.
+    row_levels: tuple[tuple[int, ...], ...] = ()
+    # Those planes add up, and a row is rotated as a whole and has one scale.
+    trellis: bool = False
 
 
 SWIGLU = ActivationSpec()

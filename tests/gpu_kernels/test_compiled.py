@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.layers import WEIGHT_FORMATS
+from support.layers import ROW_FORMATS, WEIGHT_FORMATS
 from support.servers import user_environment
 from vllm_hybrid_moe import triton_kernels
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
@@ -19,8 +19,8 @@ TENSOR_CORE_OPCODE = {80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100: "UTC
 WEIGHTS_IN_A_DOT_INSTRUCTION = 2
 
 
-# Every run checks these two. The slow tests check each code for each generation.
-QUICK = [(89, "nested"), (89, "mxfp4")]
+# Every run checks these. The slow tests check each code for each generation.
+QUICK = [(89, "nested"), (89, "mxfp4"), (89, "trellis")]
 
 
 @pytest.fixture(
@@ -65,7 +65,8 @@ def test_every_kernel_is_compiled(kernels, code):
     written = {file.stem for file in files if f"\ndef {file.stem}(" in file.read_text()}
     helpers = {"launch", "activation"}
     routers = set() if code == "nested" else {"route", "average_shares"}
-    assert {kernel["kernel"] for kernel in kernels} == written - helpers - routers
+    for_rows = set() if code in ROW_FORMATS else {"rotate_row"}
+    assert {kernel["kernel"] for kernel in kernels} == written - helpers - routers - for_rows
 
 
 def test_one_warm_up_serves_every_token_count(kernels):
@@ -85,10 +86,15 @@ def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture,
         if code == "paper":
             continue  # Its kernels are plain: any loop on tensor cores will do.
         assert not count(inner, "I2F", "LDG.")
-        # Only the scales pass through shared memory once unpacked.
+        products = count(inner, TENSOR_CORE_OPCODE[architecture])
+        if code in ROW_FORMATS and kernel["kernel"] == "grouped_down":
+            # It is stored transposed, so its weights pass through shared memory, in wide stores.
+            assert count(inner, "STS") == count(inner, "STS.128") <= 8 or architecture == 100
+            continue
+        # Only the scales pass through shared memory once unpacked, and no weight is shuffled.
         # On sm_100 the weights change threads there too, on their way to tensor memory.
-        assert count(inner, "STS") <= 4 or architecture == 100
-        assert count(inner, "WARPGROUP") < count(inner, TENSOR_CORE_OPCODE[architecture])
+        assert max(count(inner, "STS"), count(inner, "SHFL")) <= 4 or architecture == 100
+        assert count(inner, "WARPGROUP") < products
 
 
 def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
@@ -98,6 +104,8 @@ def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
         pytest.skip("its kernels are plain")
     for kernel in (kernel for kernel in kernels if kernel["kernel"].startswith("decode")):
         loops = [loop for loop in kernel["loops"] if count(loop, "IDP")]
+        if code in ROW_FORMATS:
+            loops = [min(loops, key=len)]  # Down's lies within another, in which threads meet.
         loops.sort(key=lambda loop: count(loop, "LDG.E.128"))  # By bits.
         costs = [len(loop) / (count(loop, "IDP") * WEIGHTS_IN_A_DOT_INSTRUCTION) for loop in loops]
         bits = kernel["constants"]["BITS_IN_LAYER"]

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from support.layers import ACTIVATION_SPECS, WEIGHT_FORMATS
+from support.layers import ACTIVATION_SPECS, ROW_FORMATS, WEIGHT_FORMATS
 from vllm_hybrid_moe.layout import GROUP, SWIGLU
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.counts import counts_size
@@ -36,7 +36,9 @@ OTHER_CODES = {
     "int4-64-fp32-zeros": (2688, 1856, ACTIVATION_SPECS["ungated"]),
     "int4-128-fp16-zeros": (4096, 1536, ACTIVATION_SPECS["gelu"]),
     "paper": (7168, 2048, SWIGLU),
+    "trellis": (7168, 2048, SWIGLU),
 }
+OTHER_CODES |= {name: OTHER_CODES[name.removesuffix("-rows")] for name in ROW_FORMATS}
 
 
 def pretend(architecture):
@@ -74,7 +76,10 @@ def layer_launches(tokens, settings, shape, grouped, dtype=torch.bfloat16):
     biases = empty(experts, shape.bias_floats) if shape.activation_spec.biased else None
     table = shape.format.codebook_shape
     codebook = table and empty(*table, dtype=torch.int8)
-    layer = DeviceLayer.of("meta", PackedLayer(shape, empty(hidden), (), biases, codebook))
+    packed = PackedLayer(
+        shape, empty(hidden), (), biases, codebook, shape.format.row_tables(hidden)
+    )
+    layer = DeviceLayer.of("meta", packed)
     scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings)
     store = Store(empty(16, dtype=torch.uint8), empty(experts, dtype=torch.int64))
     x, padded = empty(tokens, hidden, dtype=dtype), empty(tokens, layer.groups * GROUP)

@@ -35,7 +35,6 @@ class FourBitRows(RowFormat, FourBit):
     bits = (GROUP, 0)
     errors = FOUR_BIT_ERRORS
     row_levels: ClassVar[RowLevels]
-    gpu = GpuDescriptor()
     # A row that is refined is read again from its base, but the others need not be.
     splits = True
 
@@ -94,6 +93,11 @@ class Int4Rows(FourBitRows, Int4):
     number, name = 5, "int4 rows"
     row_levels = INT4_ROW_LEVELS
     cpu_kernels = FormatKind.INT4_ROWS
+    # Halved, so that levels count as zero points do.
+    gpu = GpuDescriptor(
+        zero=Int4.zero,
+        row_levels=tuple(tuple(level // 2 for level in plane) for plane in INT4_ROW_LEVELS[:2]),
+    )
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,7 @@ class Mxfp4Rows(FourBitRows, Mxfp4):
     number, name = 6, "mxfp4 rows"
     row_levels = MXFP4_ROW_LEVELS
     cpu_kernels = FormatKind.MXFP4_ROWS
+    gpu = GpuDescriptor(unit=0.5, zero=row_levels.middle, row_levels=row_levels[:2])
 
 
 def in_rows(tiled: FourBit) -> FourBitRows:

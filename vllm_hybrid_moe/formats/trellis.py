@@ -44,7 +44,7 @@ class Trellis(RowFormat):
     bits = (GROUP, GROUP)
     errors, base_gain = TRELLIS_ERRORS, 1.1
     cpu_kernels = FormatKind.TRELLIS
-    gpu = GpuDescriptor(rotated=True)
+    gpu = GpuDescriptor(row_levels=TRELLIS_LEVELS, trellis=True)
     conversion_seconds = 20e-9
 
     def row_scale_bytes(self, groups: int) -> int:
