@@ -37,12 +37,17 @@ def activation(values, LAYER: tl.constexpr):
 
 
 @triton.jit
-def gated(gate, up, LAYER: tl.constexpr):
+def multiplier(up, LAYER: tl.constexpr):
     if LAYER.limit < INFINITY:
         up = tl.maximum(tl.minimum(up, LAYER.limit), -LAYER.limit)
     if LAYER.beta != 0:
         up += LAYER.beta
-    return activation(gate, LAYER) * up
+    return up
+
+
+@triton.jit
+def gated(gate, up, LAYER: tl.constexpr):
+    return activation(gate, LAYER) * multiplier(up, LAYER)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from triton import cdiv
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.rotation import hartley
 from vllm_hybrid_moe.layout import CHUNK, DOWN, GATE_UP, GROUP, Work, groups_in
+from vllm_hybrid_moe.triton_kernels.choose_depths import choose_depths
 from vllm_hybrid_moe.triton_kernels.combine import combine
 from vllm_hybrid_moe.triton_kernels.decode_down import decode_down
 from vllm_hybrid_moe.triton_kernels.decode_gate_up import decode_gate_up
@@ -20,6 +21,7 @@ from vllm_hybrid_moe.triton_kernels.grouped_down import grouped_down
 from vllm_hybrid_moe.triton_kernels.grouped_gate_up import grouped_gate_up
 from vllm_hybrid_moe.triton_kernels.launch import launch
 from vllm_hybrid_moe.triton_kernels.operands import (
+    Choices,
     DeviceLayer,
     Rotated,
     Routes,
@@ -32,6 +34,8 @@ from vllm_hybrid_moe.triton_kernels.rotate import rotate
 from vllm_hybrid_moe.triton_kernels.rotate_row import SIDE, rotate_row
 from vllm_hybrid_moe.triton_kernels.row_tile_product import rows_times_tile
 from vllm_hybrid_moe.triton_kernels.row_vector_product import rows_times_vector
+from vllm_hybrid_moe.triton_kernels.selected_down import selected_down
+from vllm_hybrid_moe.triton_kernels.selected_gate_up import selected_gate_up
 from vllm_hybrid_moe.triton_kernels.settings import (
     TILE_TOKENS,
     LaunchSettings,
@@ -59,7 +63,9 @@ class ExpertPass:
         dtype: torch.dtype,
         device: torch.device | str,
         settings: LaunchSettings | None = None,
+        selects: bool = False,
     ) -> None:
+        """With `selects`, there is room for the decode form to run FULL pairs."""
         self.max_num_tokens, self.top_k, self.experts = max_num_tokens, top_k, experts
         self.hidden, self.max_blocks = hidden, max_blocks
         self.settings = settings or settings_for(device)
@@ -86,6 +92,17 @@ class ExpertPass:
         self.tiles = allocate(KINDS_OF_WORK * max_tiles * 3, torch.int32)
         self.byte_shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=device)
         self.hartley = hartley(groups_in(hidden), self.byte_shifts.device)
+        self.choices = None
+        if selects:
+            neurons = pairs * max_blocks * GROUP
+            self.choices = Choices(
+                squares=allocate(max_num_tokens, torch.float32),
+                partial=allocate(2 * neurons, torch.float32),
+                gate_up_depths=allocate(2 * neurons, torch.uint8),
+                down_spreads=allocate(neurons, torch.float32),
+                down_depths=allocate(neurons, torch.uint8),
+                bars=allocate(pairs * max_blocks, torch.float32),
+            )
 
     def begin(
         self,
@@ -137,7 +154,7 @@ class Step(ABC):
         launch(
             rotate_row,
             (len(x), cdiv(layer.groups, SIDE.value)),
-            *(*source, scratch.hartley, None),
+            *(*source, scratch.hartley, scratch.choices and scratch.choices.squares),
             _as_halves(scratch.inputs) if self.in_halves else scratch.inputs,
             COLUMNS=layer.hidden,
             LAYER=layer.constants,
@@ -207,11 +224,14 @@ class Step(ABC):
         return min(tiling.rows // self.layer.constants.matrices, GROUP)
 
     def _run(self, work: Work, bases: Store, residuals: Store | None) -> None:
-        neurons, columns = self.scratch.neurons, self.layer.blocks * GROUP
-        self._gate_up(work, bases, residuals, neurons, self.layer.blocks)
-        arguments = (neurons, columns, None, None, self.routes, (residuals or bases).offsets)
-        self._rotate(arguments, self.scratch.rotated_neurons, self._pairs, columns, work)
+        self._gate_up(work, bases, residuals, self.scratch.neurons, self.layer.blocks)
+        self._round_neurons(work, residuals or bases)
         self._down(work, bases, residuals)
+
+    def _round_neurons(self, work: Work, store: Store) -> None:
+        columns = self.layer.blocks * GROUP
+        arguments = (self.scratch.neurons, columns, None, None, self.routes, store.offsets)
+        self._rotate(arguments, self.scratch.rotated_neurons, self._pairs, columns, work)
 
     def _rotate(
         self, arguments: tuple[Any, ...], out: Rotated, rows: int, columns: int, work: Work
@@ -240,7 +260,43 @@ class DecodeStep(Step):
     """Every pair reads its expert for itself, at the speed of memory."""
 
     def run_full(self, bases: Store, residuals: Store) -> None:
-        raise HybridMoEError("The decode kernels read no residual: begin with grouped=True.")
+        """Each row is read as deep as its pair's price allows."""
+        scratch, layer, choices = self.scratch, self.layer, self.scratch.choices
+        if choices is None or layer.row_tables is None:
+            raise HybridMoEError(
+                "The decode kernels read a residual only with a row for each neuron, and an "
+                "ExpertPass made with selects=True. Otherwise begin with grouped=True."
+            )
+        operands = (choices, self.routes, bases, residuals, self._tables)
+        self._gate_up(Work.FULL, bases, None, choices.partial, layer.blocks)
+        launch(
+            choose_depths,
+            (layer.blocks, self._pairs),
+            *(*operands, layer.row_tables.energy),
+            TOP_K=scratch.top_k,
+            LAYER=layer.constants,
+        )
+        tiling = scratch.settings.decode_gate_up
+        launch(
+            selected_gate_up,
+            (layer.blocks * GROUP // self._neurons(tiling), self._pairs),
+            *(scratch.inputs, *operands, scratch.neurons),
+            TOP_K=scratch.top_k,
+            LAYER=layer.constants,
+            NEURONS=self._neurons(tiling),
+            SLICES=tiling.slices,
+            **tiling.options,
+        )
+        self._round_neurons(Work.FULL, residuals)
+        tiling = scratch.settings.decode_down_rows
+        launch(
+            selected_down,
+            (layer.groups, self._pairs),
+            *(scratch.rotated_neurons, *operands, scratch.pair_outputs),
+            LAYER=layer.constants,
+            SLICES=tiling.slices,
+            **tiling.options,
+        )
 
     def _gate_up(
         self, work: Work, bases: Store, residuals: Store | None, out: Tensor, out_blocks: int

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.base import RowTables
+from vllm_hybrid_moe.formats.rows import RowFormat
 from vllm_hybrid_moe.layout import DOWN, GATE_UP, GROUP, PLANE_BITS, TILE_ROWS, groups_in
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 
@@ -75,6 +76,17 @@ class Rotated(NamedTuple):
     factors: Tensor  # float32
 
 
+class Choices(NamedTuple):
+    """What the kernels of selection hand to one another."""
+
+    squares: Tensor  # float32 [token]: the sum of those of x * input_scale
+    partial: Tensor  # float32 [pair, block, gate or up, GROUP]
+    gate_up_depths: Tensor  # uint8, likewise
+    down_spreads: Tensor  # float32 [pair, block, GROUP]
+    down_depths: Tensor  # uint8, likewise
+    bars: Tensor  # float32 [pair, block]: the least error that a plane must save; -1 to read all
+
+
 class Tables(NamedTuple):
     """What a layer keeps on the device, whichever experts are there."""
 
@@ -112,6 +124,7 @@ class LayerConstants(NamedTuple):
     high_levels: tuple[int, ...]
     middles: tuple[int, ...]
     joined_middle: int  # of all planes together
+    errors: tuple[float, ...]  # by depth
     spans: int  # scales in a group
     scale_type: int
     scale_size: int  # bytes of one scale
@@ -212,6 +225,7 @@ class DeviceLayer:
             high_levels=tuple(table(levels[8:], lift) for levels, lift in lifted),
             middles=tuple(zero + lift for _, lift in lifted),
             joined_middle=zero + sum(lift for _, lift in lifted),
+            errors=tuple(map(float, format.errors)) if isinstance(format, RowFormat) else (),
             spans=spans,
             scale_type=int(format.scale_type),
             scale_size=format.scale_type.nbytes,

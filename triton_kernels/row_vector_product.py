@@ -173,7 +173,8 @@ def down_plane(
             dots, sums = chunk_sums(own, base, couples, None, PLANE, LAYER)
         else:
             dots, sums = chunk_sums(own, base, couples, depths + chunks * CHUNK, PLANE, LAYER)
-        step = tl.load(x.factors + (x_start + chunks) * 2)
+        factors = x.factors + (x_start + chunks) * 2
+        step = tl.load(factors) + 0 * tl.load(factors + 1)  # Only their sum shows a NaN.
         weight, middle = tl.where(slices == chunks, step, 0.0)[:, None], LAYER.middles[PLANE]
         if not LAYER.trellis:
             scales, zeros = span_tables(block, LAYER, DOWN)

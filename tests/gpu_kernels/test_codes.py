@@ -7,7 +7,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.runtime.interpreter import InterpreterBuilder
 
 from support.devices import DEVICES as SPLIT_DEVICES
 from support.devices import make_device, split_model
@@ -16,7 +15,9 @@ from support.kernels import (
     base_store,
     begin,
     both_forms,
+    bytes_touched,
     check,
+    listing_loads,
     plan_for,
     residual_store,
     routes_of,
@@ -28,7 +29,7 @@ from support.layers import (
     random_coded_layer,
     random_input,
 )
-from vllm_hybrid_moe.formats import MXFP4, PAPER
+from vllm_hybrid_moe.formats import MXFP4, PAPER, TRELLIS
 from vllm_hybrid_moe.formats.four_bit import LARGEST_SCALE
 from vllm_hybrid_moe.formats.paper import SUPERBLOCK, Paper
 from vllm_hybrid_moe.layout import DOWN, SWIGLU, Work
@@ -72,17 +73,19 @@ def test_ungated_experts_in_other_codes(device, grouped, name):
 
 @on_devices
 @pytest.mark.parametrize(("grouped", "critical"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp4-rows"])
 @pytest.mark.parametrize("exponent", [-22, round(math.log2(LARGEST_SCALE))])
-def test_the_range_of_mxfp4_scales(device, grouped, critical, exponent):
-    layer = random_coded_layer(MXFP4, 1, 128, 128)
+def test_the_range_of_mxfp4_scales(device, grouped, critical, exponent, name):
+    layer = coded_layer(name, 1, 128, 128)
     layer.planes[Plane.SCALES].fill_(127 + exponent)
     check(layer, random_input(1, 128), one_pair(0, critical, 1), grouped, device)
 
 
 @on_devices
 @both_forms
-def test_int4_scales_may_be_negative(device, grouped):
-    layer = coded_layer("int4-32-bf16", 1, 128, 128)
+@pytest.mark.parametrize("name", ["int4-32-bf16", "int4-32-bf16-rows"])
+def test_int4_scales_may_be_negative(device, grouped, name):
+    layer = coded_layer(name, 1, 128, 128)
     layer.planes[Plane.SCALES].view(torch.bfloat16)[::3] *= -1
     check(layer, random_input(1, 128), one_pair(0, grouped, 1), grouped, device)
 
@@ -98,13 +101,13 @@ def test_mxfp4_sends_the_pool_no_partials(device):
 
 
 @pytest.mark.parametrize("device", SPLIT_DEVICES)
-@pytest.mark.parametrize("code", [MXFP4, PAPER], ids=["mxfp4", "paper"])
+@pytest.mark.parametrize("code", [MXFP4, PAPER, TRELLIS], ids=["mxfp4", "paper", "trellis"])
 def test_the_self_test_passes_with_halved_and_skipped_pairs(device, code, monkeypatch):
     """Against the pool, and with a grid of its own, so that it needs no gguf."""
     grid = torch.randint(-1, 2, PAPER.codebook_shape, generator=generator(0), dtype=torch.int8)
     monkeypatch.setattr(Paper, "codebook", lambda _: grid)
     packed = random_coded_layer(code, 2, 128, 256, activation_spec=ACTIVATION_SPECS["gpt-oss"])
-    rule = Rule(count=1, tiers=bytes([0, 0, 1, 0, 0, 1, 2, 0]))
+    rule = Rule(count=1, tiers=bytes([0, 0, 1, 0, 0, 1, 2, 0]), price=0.012 * code.by_neuron)
     with split_model(make_device(device), [packed], 0.5, 100, rule=rule) as (layer,):
         require_sound(layer)
 
@@ -136,39 +139,21 @@ def test_superblocks_decode_bit_for_bit_as_gguf(device, name):
     np.testing.assert_array_equal(out.cpu().numpy(), expected)
 
 
-@pytest.fixture
-def loads(monkeypatch):
-    """The first address and the size of every element that the interpreter loads."""
-    seen, original = [], InterpreterBuilder.create_masked_load
-
-    def load(builder, pointers, mask, *rest):
-        size = pointers.get_element_ty().primitive_bitwidth // 8
-        seen.append((pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], size))
-        return original(builder, pointers, mask, *rest)
-
-    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", load)
-    return seen
-
-
-def bytes_touched(arena, loads):
-    touched = np.zeros(len(arena), bool)
-    for addresses, size in loads:
-        places = addresses.astype(np.int64) - arena.data_ptr()
-        touched[places[(places >= 0) & (places < len(arena)), None] + np.arange(size)] = True
-    return touched
-
-
 @pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's loads can be listed")
 @pytest.mark.parametrize(("grouped", "critical"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize("name", ["nested", "mxfp4", "int4-128-fp16-zeros", "paper"])
-def test_a_narrow_pair_reads_its_prefix_and_nothing_else(loads, grouped, critical, name):
+@pytest.mark.parametrize(
+    "name",
+    ["nested", "mxfp4", "int4-128-fp16-zeros", "paper", "trellis", "int4-128-fp16-zeros-rows"],
+)
+def test_a_narrow_pair_reads_its_prefix_and_nothing_else(grouped, critical, name):
     layer, expert, width = coded_layer(name, 2, 128, 384), 1, 2
     routes = routes_of(one_pair(expert, critical, width), Work.FULL, "cpu")
     stores = base_store(layer, "cpu"), residual_store(layer, "cpu")
     step = begin(layer, random_input(1, 128), routes, grouped)
-    step.run_base(stores[0])
-    if grouped:
-        step.run_full(*stores)
+    with listing_loads() as loads:
+        step.run_base(stores[0])
+        if grouped:
+            step.run_full(*stores)
 
     def needed(plane):
         wanted = np.zeros((layer.shape.blocks, layer.shape.block_bytes[plane, expert]), bool)

@@ -17,6 +17,7 @@ from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_CORE_OPCODE = {80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
 WEIGHTS_IN_A_DOT_INSTRUCTION = 2
+FOR_ROWS = {"rotate_row", "choose_depths", "selected_gate_up", "selected_down"}
 
 
 # Every run checks these. The slow tests check each code for each generation.
@@ -65,7 +66,7 @@ def test_every_kernel_is_compiled(kernels, code):
     written = {file.stem for file in files if f"\ndef {file.stem}(" in file.read_text()}
     helpers = {"launch", "activation"}
     routers = set() if code == "nested" else {"route", "average_shares"}
-    for_rows = set() if code in ROW_FORMATS else {"rotate_row"}
+    for_rows = set() if code in ROW_FORMATS else FOR_ROWS
     assert {kernel["kernel"] for kernel in kernels} == written - helpers - routers - for_rows
 
 

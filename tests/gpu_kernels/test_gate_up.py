@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, routes_of
-from support.layers import ACTIVATION_SPECS, random_input, random_layer, random_plan, relative_error
+from support.layers import (
+    ACTIVATION_SPECS,
+    WEIGHT_FORMATS,
+    random_coded_layer,
+    random_input,
+    random_plan,
+    relative_error,
+)
 from vllm_hybrid_moe.layout import GROUP, SWIGLU, Work
 
 UNTOUCHED = 12345.0
@@ -13,17 +20,20 @@ UNTOUCHED = 12345.0
 @pytest.mark.parametrize("device", DEVICES)
 @both_forms
 @pytest.mark.parametrize(
-    ("hidden", "intermediate", "seed", "activation_spec"),
+    ("code", "hidden", "intermediate", "seed", "activation_spec"),
     [
-        (128, 128, 0, ACTIVATION_SPECS["gate-on-input-biased"]),
-        (128, 256, 0, ACTIVATION_SPECS["ungated-biased"]),
-        (1200, 200, 1, SWIGLU),
+        ("nested", 128, 128, 0, ACTIVATION_SPECS["gate-on-input-biased"]),
+        ("nested", 128, 256, 0, ACTIVATION_SPECS["ungated-biased"]),
+        ("nested", 1200, 200, 1, SWIGLU),
+        ("trellis", 1200, 200, 1, ACTIVATION_SPECS["gate-on-input-biased"]),
+        ("mxfp4-rows", 300, 128, 0, ACTIVATION_SPECS["ungated-biased"]),
     ],
 )
 def test_partials_are_the_bare_base_products(
-    device, grouped, hidden, intermediate, seed, activation_spec
+    device, grouped, code, hidden, intermediate, seed, activation_spec
 ):
-    layer, tokens = random_layer(6, hidden, intermediate, None, seed, activation_spec), 5
+    tokens = 5
+    layer = random_coded_layer(WEIGHT_FORMATS[code], 6, hidden, intermediate, seed, activation_spec)
     x, plan = random_input(tokens, hidden, seed), random_plan(layer, tokens, 3, seed)
     x[0] *= 3000
     step = begin(layer, x.to(device), routes_of(plan, Work.FINISH, device), grouped)

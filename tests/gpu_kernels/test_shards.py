@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, routes_of
-from support.layers import ACTIVATION_SPECS, random_input, random_layer, relative_error
+from support.layers import (
+    ACTIVATION_SPECS,
+    random_input,
+    random_layer,
+    random_trellis_layer,
+    relative_error,
+)
 from vllm_hybrid_moe.layout import GROUP, Work
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Plane
@@ -31,10 +37,9 @@ def shard_store(layer, number, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @both_forms
-def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped):
-    layer = random_layer(
-        3, GROUP, BLOCKS * GROUP, (3, 2), activation_spec=ACTIVATION_SPECS["gpt-oss"]
-    )
+@pytest.mark.parametrize(("make", "bits"), [(random_layer, (3, 2)), (random_trellis_layer, None)])
+def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped, make, bits):
+    layer = make(3, GROUP, BLOCKS * GROUP, bits, activation_spec=ACTIVATION_SPECS["gpt-oss"])
     x = random_input(2, GROUP).to(device)
     rule = Rule(count=1, width_thresholds=(0.0, 0.2, 0.42))
     experts = torch.tensor([[0, 1], [1, 2]], dtype=torch.int32)

@@ -80,14 +80,15 @@ def layer_launches(tokens, settings, shape, grouped, dtype=torch.bfloat16):
         shape, empty(hidden), (), biases, codebook, shape.format.row_tables(hidden)
     )
     layer = DeviceLayer.of("meta", packed)
-    scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings)
+    selects = shape.format.by_neuron and not grouped
+    scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings, selects)
     store = Store(empty(16, dtype=torch.uint8), empty(experts, dtype=torch.int64))
     x, padded = empty(tokens, hidden, dtype=dtype), empty(tokens, layer.groups * GROUP)
     with recording() as launches:
         step = scratch.begin(x, layer, Routes.empty(tokens, top_k, "meta"), padded, grouped)
         step.write_partials(store, empty(tokens, top_k, blocks, 2, GROUP))
         step.run_base(store)
-        if grouped:
+        if grouped or selects:
             step.run_full(store, store)
         step.finish(empty(2, *padded.shape), x)
     return launches

@@ -1,7 +1,12 @@
 """Puts a packed layer and a plan where the Triton kernels can read them."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from support.layers import random_plan, relative_error
 from vllm_hybrid_moe.layout import Work
@@ -52,10 +57,11 @@ def begin(layer, x, routes, grouped, settings=None, pool_x=None):
     """A step whose scratch is larger than it needs, and full of NaN."""
     shape, (tokens, top_k) = layer.shape, routes.experts.shape
     sizes = (tokens + 1, top_k, shape.experts + 1, shape.hidden, shape.blocks + 1)
-    scratch = ExpertPass(*sizes, x.dtype, x.device, settings)
+    scratch = ExpertPass(*sizes, x.dtype, x.device, settings, selects=shape.format.by_neuron)
     for buffer in (
         *scratch.inputs,
         *scratch.rotated_neurons,
+        *(scratch.choices or ()),
         scratch.neurons,
         scratch.pair_outputs,
     ):
@@ -83,3 +89,25 @@ def run(layer, x, plan, grouped, device, settings=None):
 def check(layer, x, plan, grouped, device, settings=None):
     y = run(layer, x, plan, grouped, device, settings)
     assert relative_error(y, reference(x, plan, layer)) < ROUNDING[grouped]
+
+
+@contextmanager
+def listing_loads():
+    """The first address and the size of every element that the interpreter loads."""
+    seen, original = [], InterpreterBuilder.create_masked_load
+
+    def load(builder, pointers, mask, *rest):
+        size = pointers.get_element_ty().primitive_bitwidth // 8
+        seen.append((pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], size))
+        return original(builder, pointers, mask, *rest)
+
+    with patch.object(InterpreterBuilder, "create_masked_load", load):
+        yield seen
+
+
+def bytes_touched(arena, loads):
+    touched = np.zeros(len(arena), bool)
+    for addresses, size in loads:
+        places = addresses.astype(np.int64) - arena.data_ptr()
+        touched[places[(places >= 0) & (places < len(arena)), None] + np.arange(size)] = True
+    return touched
