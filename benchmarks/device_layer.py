@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from statistics import median
 
 import torch
@@ -18,16 +19,27 @@ from torch.nn.functional import grouped_mm, silu
 from torch.profiler import ProfilerActivity, profile
 
 from vllm_hybrid_moe.bench.device import find_device, split_layer
-from vllm_hybrid_moe.bench.synthetic import MODELS, synthetic_layer, synthetic_mxfp4_layer
-from vllm_hybrid_moe.layout import TokenFlag, Work
+from vllm_hybrid_moe.bench.synthetic import (
+    MODELS,
+    synthetic_layer,
+    synthetic_mxfp4_layer,
+    synthetic_trellis_layer,
+)
+from vllm_hybrid_moe.layout import GATE_UP, TokenFlag, Work
 from vllm_hybrid_moe.machine import cpu_name, usable_cores
 from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
+from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import select_experts
-from vllm_hybrid_moe.triton_kernels.operands import Routes
+from vllm_hybrid_moe.triton_kernels.operands import Routes, Store
 
-RULE = Rule(count=2)
+LAYERS = {
+    "trellis": synthetic_trellis_layer,
+    "nested": partial(synthetic_layer, recipes=((2, 2),)),
+    "mxfp4": synthetic_mxfp4_layer,
+}
+PRICE, CRITICAL_EXPERTS = 0.012, 2
 PROBE_BYTES = 2**29
 
 
@@ -78,21 +90,23 @@ def kernel_microseconds(device, steps):
 
 
 class Batch:
-    """Step n favours the n-th run of top_k experts if it has one token, and else none."""
+    """Step n has one token, which favours the n-th run of top_k experts. Longer is a prompt."""
 
     def __init__(self, layer, tokens, number=0):
         self.layer, self.work, shape = layer, layer.workspace, layer.layout.layer.shape
         top_k, place = layer.router.top_k, self.work.device.place
         logits = torch.randn(tokens, shape.experts)
         logits[:, number * top_k : (number + 1) * top_k] += 9 * (tokens == 1)
-        flags = torch.full((tokens,), TokenFlag.DECODE.value, dtype=torch.uint8)
+        flags = torch.full((tokens,), TokenFlag.DECODE.value * (tokens == 1), dtype=torch.uint8)
         self.x = torch.randn(tokens, shape.hidden, dtype=torch.bfloat16)
         self.inputs = [given.to(place) for given in (self.x, logits, flags)]
         chosen = select_experts(logits, layer.router)
-        self.plan = make_plan(*chosen, flags, Rule(top_k), shape.blocks)
-        base = torch.full_like(self.plan.pool_work(), Work.BASE.value)
-        fields = (*chosen, self.plan.blocks, self.plan.prices, base, base)
-        self.routes = Routes(*(field.to(place) for field in fields))
+        self.plan = make_plan(*chosen, flags, Rule(top_k, price=layer.rule.price), shape.blocks)
+        self.routes = {}
+        for work in Work:
+            same = torch.full_like(self.plan.pool_work(), work.value)
+            fields = (*chosen, self.plan.blocks, self.plan.prices, same, same)
+            self.routes[work] = Routes(*(field.to(place) for field in fields))
         self.y = torch.empty_like(self.inputs[0])
 
         by_expert = self.plan.experts.flatten().argsort()
@@ -105,9 +119,22 @@ class Batch:
     def all_cpu(self):
         self.work.pool.run(0, self.x, self.plan)
 
+    def begin(self, scratch, work):
+        return scratch.begin(self.inputs[0], self.layer.device_layer, self.routes[work])
+
     def base_kernels(self):
-        step = self.work.scratch.begin(self.inputs[0], self.layer.device_layer, self.routes)
+        step = self.begin(self.work.scratch, Work.BASE)
         step.run_base(self.work.cache.store(0))
+        step.finish(None, self.y)
+
+    def partial_kernels(self):
+        """Into the channel, as in a round."""
+        step = self.begin(self.work.scratch, Work.FINISH)
+        step.write_partials(self.work.cache.store(0), self.work.partial)
+
+    def whole_kernels(self, scratch, residuals):
+        step = self.begin(scratch, Work.FULL)
+        step.run_full(self.work.cache.store(0), residuals)
         step.finish(None, self.y)
 
     def torch_bf16(self, gate_up, down):
@@ -181,7 +208,7 @@ def compare(batches, weights):
     times = {
         "split": seconds(device, [batch.split for batch in batches]),
         "base_kernels": seconds(device, [batch.base_kernels for batch in batches]),
-        "all_cpu_4_bit": seconds(EmulatedDevice(), [batch.all_cpu for batch in batches], turns=3),
+        "all_cpu": seconds(EmulatedDevice(), [batch.all_cpu for batch in batches], turns=3),
     }
     # On some GPUs torch's grouped product reads its offsets on the CPU, so it has no graph.
     times["torch_bf16"] = seconds(
@@ -189,15 +216,37 @@ def compare(batches, weights):
     )
     work.check()
     return {f"{name}_us": value * 1e6 for name, value in times.items()} | {
-        "split_over_all_cpu": times["all_cpu_4_bit"] / times["split"],
+        "split_over_all_cpu": times["all_cpu"] / times["split"],
         "base_kernels_over_torch": times["torch_bf16"] / times["base_kernels"],
     }
 
 
-def measure(model, mxfp4, long_tokens, threads):
+def row_figures(steps, long, bandwidth):
+    """What a decode step asks of the device, and both phases with whole experts held there."""
+    work, packed, top_k = long.work, long.layer.layout.layer, long.layer.router.top_k
+    device, shape = work.device, packed.shape
+    offsets = torch.from_numpy(shape.offsets[Plane.RESIDUAL, :-1])
+    residuals = Store(packed.planes[Plane.RESIDUAL].to(device.place), offsets.to(device.place))
+    sizes = (1, top_k, shape.experts, shape.hidden, shape.blocks)
+    scratch = device.kernels.expert_pass(*sizes, torch.bfloat16, device.place, selects=True)
+    partials = seconds(device, [step.partial_kernels for step in steps])
+    selected = seconds(device, [partial(step.whole_kernels, scratch, residuals) for step in steps])
+    full = seconds(device, [partial(long.whole_kernels, work.scratch, residuals)])
+    read = top_k * shape.blocks * int(shape.part_bytes[Plane.BASE, 0, GATE_UP])
+    return {
+        "partial_kernels_us": partials * 1e6,
+        "partials_of_bandwidth": read / partials / bandwidth,
+        "selecting_kernels_us": selected * 1e6,
+        "full_prefill_kernels_us": full * 1e6,
+    }
+
+
+def measure(model, format, long_tokens, threads):
     """Yields figures as they come, so that a later fault does not lose them."""
     device = find_device()
-    packed = synthetic_mxfp4_layer(model) if mxfp4 else synthetic_layer(model, ((2, 2),))
+    packed = LAYERS[format](model)
+    by_neuron = packed.shape.format.by_neuron
+    rule = Rule(model.top_k, price=PRICE) if by_neuron else Rule(CRITICAL_EXPERTS)
     device_spec, place = DeviceSpec(device, long_tokens, torch.bfloat16), device.place
     yield {"device": device.name, "cpu": cpu_name(), "threads": threads, **model._asdict()}
     sizes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
@@ -205,10 +254,10 @@ def measure(model, mxfp4, long_tokens, threads):
     probe = torch.ones(PROBE_BYTES // 4, device=place)
     bandwidth = PROBE_BYTES / seconds(device, [probe.sum] * 4)
 
-    with split_layer(device_spec, packed, model.top_k, RULE, 0, threads) as layer:
+    with split_layer(device_spec, packed, model.top_k, rule, 0, threads) as layer:
         streamed = seconds(device, [Batch(layer, long_tokens).split], False)
         yield {"streamed_prefill_us": streamed * 1e6, "costs": layer.workspace.costs._asdict()}
-    with split_layer(device_spec, packed, model.top_k, RULE, 1, threads) as layer:
+    with split_layer(device_spec, packed, model.top_k, rule, 1, threads) as layer:
         work = layer.workspace
         yield {"hand_off": work.handoff.kind, "hand_off_round_us": hand_off_seconds(work) * 1e6}
         steps = [Batch(layer, 1, number) for number in range(model.experts // model.top_k)]
@@ -218,6 +267,8 @@ def measure(model, mxfp4, long_tokens, threads):
         yield {"decode": decode, "read_gb_s": bandwidth / 1e9, "of_bandwidth": speed / bandwidth}
         long = Batch(layer, long_tokens)
         yield {"prefill_tokens": long_tokens, "prefill": compare([long], weights)}
+        if by_neuron:
+            yield row_figures(steps, long, bandwidth)
         # Last, since the profiler slows every later launch.
         yield {"decode_kernels_us": kernel_microseconds(device, [step.split for step in steps])}
         yield {"prefill_kernels_us": kernel_microseconds(device, [long.split])}
@@ -226,7 +277,7 @@ def measure(model, mxfp4, long_tokens, threads):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=MODELS, default="deepseek-v3")
-    parser.add_argument("--mxfp4", action="store_true", help="gpt-oss's experts, not 2+2 bits")
+    parser.add_argument("--format", choices=LAYERS, default="trellis")
     parser.add_argument("--experts", type=int, default=64, help="at most; torch needs them in bf16")
     parser.add_argument("--tokens", type=int, default=1024, help="in the long step")
     parser.add_argument("--threads", type=int, default=max(1, usable_cores() - 1))
@@ -234,7 +285,7 @@ if __name__ == "__main__":
     shape = MODELS[args.shape]
     try:
         shape = shape._replace(experts=min(shape.experts, args.experts))
-        for part in measure(shape, args.mxfp4, args.tokens, args.threads):
+        for part in measure(shape, args.format, args.tokens, args.threads):
             figures |= part
     finally:
         print(json.dumps(figures, indent=2))

@@ -12,8 +12,9 @@ import triton
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import TRELLIS, QuantFormat
 from vllm_hybrid_moe.layout import Work
-from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
 from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
@@ -39,6 +40,11 @@ _GROUPED_TILINGS = [
     for (rows, warps), stages in product(((64, 4), (128, 4), (128, 8)), (2, 3, 4))
 ]
 DECODE_CHOICES: Choices = {"decode_gate_up": _DECODE_TILINGS, "decode_down": _DECODE_TILINGS}
+ROW_DECODE_CHOICES: Choices = {
+    "decode_gate_up": _DECODE_TILINGS,
+    # A thread has one or two rings of a chunk.
+    "decode_down_rows": [Tiling(128, w, w * n) for w, n in product((2, 4, 8), (8, 16))],
+}
 GROUPED_CHOICES: Choices = {
     "tile_tokens": TILE_TOKENS,
     "run": (2, 4, 8),
@@ -53,7 +59,8 @@ BREAK_EVEN_LOADS = (0.5, 1.0, 2.0, 4.0, 8.0)
 MARGIN = 0.98
 # Settings change only the order of sums. Two roundings to bfloat16 stay below this.
 AGREEMENT = 0.01
-SCALE_BYTE = 140
+# Scales of a usual size: a byte of the nested format, and both bytes of a bfloat16.
+SCALE_BYTE, ROW_SCALE_BYTE = 140, 0x3A
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,8 @@ class Workload:
     intermediate: int = 1536
     experts: int = 32
     top_k: int = 8
-    base_bits: int = 3
+    # The trellis, or the nested format's base and residual bits.
+    recipe: QuantFormat | tuple[int, int] = TRELLIS
 
     def tokens(self, load: float) -> int:
         return math.ceil(load * self.experts / self.top_k)
@@ -81,14 +89,23 @@ class Bench:
     def __init__(self, workload: Workload, device: torch.device | str, timer: Timer) -> None:
         self.workload, self.device, self.timer = workload, device, timer
         experts, hidden = workload.experts, workload.hidden
-        shape = LayerShape.uniform(experts, hidden, workload.intermediate, (workload.base_bits, 0))
-        self.layer = DeviceLayer.of(device, PackedLayer(shape, torch.ones(hidden), planes=()))
+        shape = LayerShape.uniform(experts, hidden, workload.intermediate, workload.recipe)
+        packed = PackedLayer(
+            shape, torch.ones(hidden), (), row_tables=shape.format.row_tables(hidden)
+        )
+        self.layer, self.by_neuron = DeviceLayer.of(device, packed), shape.format.by_neuron
         slot = shape.nbytes // experts
         arena = torch.randint(256, (experts, slot), dtype=torch.uint8, device=device)
-        arena[:, : self.layer.constants.scales_in_slot] = SCALE_BYTE
+        arena[:, : self.layer.constants.scales_in_slot] = (
+            ROW_SCALE_BYTE if self.by_neuron else SCALE_BYTE
+        )
         self.bases = Store(arena.flatten(), torch.arange(experts, device=device) * slot)
+        residual_bytes = int(shape.offsets[Plane.RESIDUAL, 1])
+        self.residuals = Store(self.bases.arena, self.bases.offsets + slot - residual_bytes)
 
-    def runner(self, settings: LaunchSettings, tokens: int, grouped: bool) -> Callable[[], Tensor]:
+    def runner(
+        self, settings: LaunchSettings, tokens: int, grouped: bool, work: Work = Work.BASE
+    ) -> Callable[[], Tensor]:
         experts, top_k, layer = self.workload.experts, self.workload.top_k, self.layer
         random = torch.Generator().manual_seed(0)
         x = torch.randn(tokens, layer.hidden, generator=random).to(self.device, torch.bfloat16)
@@ -96,13 +113,16 @@ class Bench:
         routes.experts.copy_(torch.rand(tokens, experts, generator=random).topk(top_k).indices)
         routes.gates.fill_(1 / top_k)
         routes.blocks.fill_(layer.blocks)
-        routes.device_work.fill_(Work.BASE.value)
+        routes.device_work.fill_(work.value)
         sizes = (tokens, top_k, experts, layer.hidden, layer.blocks)
         scratch = ExpertPass(*sizes, x.dtype, self.device, settings)
 
         def run() -> Tensor:
             step = scratch.begin(x, layer, routes, grouped=grouped)
-            step.run_base(self.bases)
+            if work == Work.FULL:
+                step.run_full(self.bases, self.residuals)
+            else:
+                step.run_base(self.bases)
             step.finish(None, y)
             return y
 
@@ -112,13 +132,15 @@ class Bench:
         self, best: LaunchSettings, choices: Choices, tokens: int, grouped: bool
     ) -> tuple[LaunchSettings, tuple[float, float]]:
         """Try each choice of each field in turn, and keep what is faster."""
-        run = self.runner(best, tokens, grouped)
+        # With a row for each neuron, a prompt reads every plane.
+        work = Work.FULL if grouped and self.by_neuron else Work.BASE
+        run = self.runner(best, tokens, grouped, work)
         expected = run().float()
         before = least = self.timer(run)
         for field, values in choices.items():
             for value in [value for value in values if value != getattr(best, field)]:
                 settings = replace(best, **{field: value})
-                run = self.runner(settings, tokens, grouped)
+                run = self.runner(settings, tokens, grouped, work)
                 try:
                     error = (run().float() - expected).norm() / expected.norm()
                 except triton.OutOfResources:
@@ -159,7 +181,8 @@ def retune(workload: Workload | None = None) -> Tuned:
         raise HybridMoEError("Tuning needs a CUDA device, and TRITON_INTERPRET unset.")
     bench = Bench(workload or Workload(), "cuda", time_on_gpu)
     settings = table_settings(torch.cuda.get_device_capability())
-    settings, decode = bench.descend(settings, DECODE_CHOICES, 1, grouped=False)
+    choices = ROW_DECODE_CHOICES if bench.by_neuron else DECODE_CHOICES
+    settings, decode = bench.descend(settings, choices, 1, grouped=False)
     tokens = bench.workload.tokens(PREFILL_LOAD)
     settings, prefill = bench.descend(settings, GROUPED_CHOICES, tokens, grouped=True)
     settings = replace(settings, grouped_above=bench.break_even(settings))

@@ -16,7 +16,7 @@ from support.devices import (
     random_step,
     split_model,
 )
-from support.layers import ACTIVATION_ROUNDING, relative_error
+from support.layers import random_trellis_layer, relative_error, rounding_of
 from vllm_hybrid_moe.bench.device import split_layer
 from vllm_hybrid_moe.bench.synthetic import Model, synthetic_layer
 from vllm_hybrid_moe.moe.gpu import costs
@@ -61,7 +61,7 @@ def test_the_pools_costs_are_told_apart(layer, clock, monkeypatch):
 
 def test_the_device_runs_every_pair_that_it_is_timed_for(layer, clock, monkeypatch):
     def run(step, table, pairs, run=EmulatedStep._run):
-        clock.now += 5 * int((pairs[2] * (pairs[3] > 0)).sum())
+        clock.now += 5 * int((pairs[2] * (pairs[-1] > 0)).sum())
         run(step, table, pairs)
 
     monkeypatch.setattr(EmulatedStep, "_run", run)
@@ -69,12 +69,13 @@ def test_the_device_runs_every_pair_that_it_is_timed_for(layer, clock, monkeypat
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_real_kernels_can_be_timed(device):
+@pytest.mark.parametrize("make", [mixed_layer, random_trellis_layer])
+def test_the_real_kernels_can_be_timed(device, make):
     engine = DeviceSpec(make_device(device), 2, torch.float32)
-    with split_layer(engine, mixed_layer(2, 128, 128), 2, RULE, 0, 1) as layer:
+    with split_layer(engine, packed := make(2, 128, 128), 2, RULE, 0, 1) as layer:
         assert layer.pair_seconds() > 0
         step = random_step(layer, 2)
-        assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
+        assert relative_error(layer(*step), expected(layer, *step)) < rounding_of(packed)
 
 
 @pytest.mark.slow

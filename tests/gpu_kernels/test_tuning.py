@@ -6,11 +6,12 @@ import pytest
 
 from support.kernels import DEVICES
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import TRELLIS
 from vllm_hybrid_moe.triton_kernels import settings, tuning
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED, recording
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS, Tiling
 
-TINY = tuning.Workload(hidden=128, intermediate=128, experts=1, top_k=1)
+TINY = tuning.Workload(hidden=128, intermediate=128, experts=1, top_k=1, recipe=(3, 0))
 
 
 @pytest.fixture
@@ -46,7 +47,8 @@ def test_a_damaged_override_is_named(own_cache, text):
 
 
 def test_every_choice_is_a_valid_setting():
-    for field, values in (tuning.DECODE_CHOICES | tuning.GROUPED_CHOICES).items():
+    choices = tuning.DECODE_CHOICES | tuning.ROW_DECODE_CHOICES | tuning.GROUPED_CHOICES
+    for field, values in choices.items():
         assert len({replace(GENERATIONS[80], **{field: value}) for value in values}) > 1
 
 
@@ -64,6 +66,18 @@ def test_the_search_keeps_the_cheapest_choice(device):
     best, (before, after) = tuning.Bench(TINY, device, programs).descend(start, choices, 1, False)
     assert best == replace(start, decode_down=Tiling(128, 4, 16))
     assert before - after == 1
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("grouped", "field", "value"),
+    [(False, "decode_down_rows", Tiling(128, 2, 16)), (True, "run", 8)],
+)
+def test_the_trellis_gives_one_answer_with_either_setting(device, grouped, field, value):
+    costs = iter([2, 1])
+    bench = tuning.Bench(replace(TINY, recipe=TRELLIS), device, lambda run: next(costs))
+    best, _ = bench.descend(settings.INTERPRETER, {field: [value]}, 1, grouped)
+    assert getattr(best, field) == value
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -2,13 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from vllm_hybrid_moe.bench.synthetic import Model, synthetic_layer, synthetic_mxfp4_layer
+from vllm_hybrid_moe.bench.synthetic import (
+    Model,
+    synthetic_layer,
+    synthetic_mxfp4_layer,
+    synthetic_trellis_layer,
+)
 from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
 from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
 from vllm_hybrid_moe.moe.gpu.interface import Device
@@ -24,6 +30,7 @@ from vllm_hybrid_moe.routing.router import Router
 SELF_TEST_MODEL = Model(hidden=512, intermediate=256, experts=8, top_k=4)
 SELF_TEST_RECIPES = ((2, 2), (3, 2))
 SELF_TEST_TOKENS = 64
+SELF_TEST_PRICE = 0.012
 
 
 def find_device() -> Device:
@@ -47,8 +54,12 @@ def self_test(device: Device, threads: int) -> dict[str, Any]:
     tiers = np.random.default_rng(0).integers(3, size=2 * model.experts**2, dtype=np.uint8)
     rule = Rule(model.top_k // 2, tiers=tiers.tobytes())
     errors: dict[str, float] = {}
-    layers = {"": synthetic_layer(model, SELF_TEST_RECIPES), "mxfp4 ": synthetic_mxfp4_layer(model)}
-    for name, packed in layers.items():
+    layers = {
+        "": (synthetic_layer(model, SELF_TEST_RECIPES), rule),
+        "mxfp4 ": (synthetic_mxfp4_layer(model), rule),
+        "trellis ": (synthetic_trellis_layer(model), replace(rule, price=SELF_TEST_PRICE)),
+    }
+    for name, (packed, rule) in layers.items():
         with split_layer(device_spec, packed, model.top_k, rule, 0.5, threads) as layer:
             paths = try_paths(layer, partial(reference, layer=packed))
             errors |= {name + path: error for path, error in paths}

@@ -84,24 +84,26 @@ def measure_pool(pool: Pool, index: int, layout: SlotLayout, link_byte: float) -
 
 
 def measure_device(
-    device: Device, layout: SlotLayout, routes: Routes, run: Callable[[Store], None]
+    device: Device, layout: SlotLayout, routes: Routes, work: Work, run: Callable[[Store], None]
 ) -> float:
-    """Seconds for a pair. `run` queues the bases' pass over `routes`, which this overwrites."""
+    """Seconds for a pair. `run` queues that work for `routes`, which this overwrites."""
 
     def zeros(size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=device.place)
 
     # No base is on the device yet, and the time does not depend on the weights.
     experts, pairs = layout.layer.shape.experts, routes.experts.numel()
-    bases = Store(zeros(int(layout.base_bytes.max()), torch.uint8), zeros(experts, torch.int64))
+    size = int(max(layout.base_bytes.max(), layout.residual_bytes.max()))
+    store = Store(zeros(size, torch.uint8), zeros(experts, torch.int64))
     spread = torch.arange(pairs, device=device.place).view_as(routes.experts) % experts
     routes.experts.copy_(spread)
     routes.gates.fill_(1)
     routes.blocks.fill_(layout.blocks)
-    routes.device_work.fill_(Work.BASE.value)
+    routes.prices.zero_()
+    routes.device_work.fill_(work.value)
 
     def run_pairs() -> float:
-        run(bases)
+        run(store)
         device.record_event().synchronize()
         return pairs
 

@@ -86,6 +86,7 @@ class EmulatedPass:
         hidden: int,
         max_blocks: int,
         *_: object,
+        **__: object,
     ) -> None:
         self._native = DevicePass(max_num_tokens, top_k, groups_in(hidden), max_blocks)
         self._biases: dict[DeviceLayer, np.ndarray | None] = {}

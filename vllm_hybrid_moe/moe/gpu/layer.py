@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.layout import TokenFlag, Work
 from vllm_hybrid_moe.moe.gpu.costs import measure_device
 from vllm_hybrid_moe.moe.gpu.streaming import GpuStreamer, divide
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
@@ -109,10 +109,17 @@ class HybridMoELayer:
         size = len(routes.experts), self.device_layer.hidden
         x = torch.zeros(size, dtype=work.device_spec.dtype, device=work.device.place)
 
-        def run(bases: Store) -> None:
-            work.scratch.begin(x, self.device_layer, routes, grouped=True).run_base(bases)
+        # With a row for each neuron, a prompt reads every plane.
+        kind = Work.FULL if self.layout.layer.shape.format.by_neuron else Work.BASE
 
-        return measure_device(work.device, self.layout, routes, run)
+        def run(store: Store) -> None:
+            step = work.scratch.begin(x, self.device_layer, routes, grouped=True)
+            if kind == Work.FULL:
+                step.run_full(store, store)
+            else:
+                step.run_base(store)
+
+        return measure_device(work.device, self.layout, routes, kind, run)
 
     def _warm_up(self) -> None:
         """Compile and load both forms of the kernels, so that no graph or request has to."""
