@@ -58,7 +58,8 @@ def depths_for(loss, bar, cover, numbers, PROJECTION: tl.constexpr, LAYER: tl.co
     """`loss` is the output's squared error at the least depth: 1, or for down 0."""
     LEAST: tl.constexpr = 0 if PROJECTION == DOWN else 1
     depths = tl.full(loss.shape, LEAST, tl.int32)
-    for plane in tl.static_range(LEAST, LAYER.depth):
+    DEPTH: tl.constexpr = LAYER.depth
+    for plane in tl.static_range(LEAST, DEPTH):
         saving = (LAYER.errors[plane] - LAYER.errors[plane + 1]) / LAYER.errors[LEAST]
         is_read = loss * saving > bar
         if plane > 0:

@@ -1,7 +1,7 @@
 """The grouped kernels' inner loops for a row for each neuron, on tensor cores.
 
 A row's planes join into one operand. Gate and up are unpacked in registers, as tiles are. Down is
-stored transposed, so each weight is unpacked once and changes threads in shared memory.
+stored transposed, so it is the right operand: unpacked once, and read from shared memory.
 """
 
 import triton
@@ -156,7 +156,7 @@ def down_sums(
     PARTS: tl.constexpr = GROUP // DOWN_ROWS  # of a block
     SPANS: tl.constexpr = (LAYER.spans + PARTS - 1) // PARTS  # in a part
     base, lanes = as_rings(slot + LAYER.scales_in_slot), tl.arange(0, DOWN_ROWS)
-    total = tl.full((GROUP, x_starts.shape[0]), 0, tl.float32)
+    total = tl.full((x_starts.shape[0], GROUP), 0, tl.float32)
     tl.assume(blocks > 0)
     for part in range(blocks * PARTS):
         block = part // PARTS
@@ -179,9 +179,9 @@ def down_sums(
         if not LAYER.trellis:
             raw = load_down_spans(slot + scales, spans, group, LAYER.scale_size, LAYER)
             weights *= scale_values(raw, LAYER).to(tl.float16)[:, None, :]
-        neurons = tl.load(x_starts[None, :] + lanes[:, None] + part * DOWN_ROWS)
-        total = tl.dot(weights.reshape(DOWN_ROWS, GROUP).trans(), neurons, total)
-    return total
+        neurons = tl.load(x_starts[:, None] + lanes[None, :] + part * DOWN_ROWS)
+        total = tl.dot(neurons, weights.reshape(DOWN_ROWS, GROUP), total)
+    return total.trans()
 
 
 @triton.jit

@@ -19,8 +19,8 @@ from vllm_hybrid_moe.triton_kernels.row_planes import (
 from vllm_hybrid_moe.triton_kernels.vector_product import STEPS, as_scales
 
 LOW_NIBBLES = tl.constexpr(0x0F0F0F0F0F0F0F0F)
-# Rows of down that a thread has in flight.
-ROWS_AHEAD = tl.constexpr(8)
+# The loads of down that a thread has in flight.
+LOADS_AHEAD = tl.constexpr(8)
 
 
 @triton.jit
@@ -113,6 +113,7 @@ def chunk_sums(own, base, couples, depths, PLANE: tl.constexpr, LAYER: tl.conste
     The nibbles of two rows are dealt in turn, so that a look-up gives two columns of both.
     """
     SLICES: tl.constexpr = couples.shape[0]
+    ROWS_AHEAD: tl.constexpr = LOADS_AHEAD // (1 if LAYER.trellis else 1 + PLANE)
     early = tl.full((SLICES, CHUNKS, 2, 2, 2, 2), 0, tl.int32)
     late, sums = early, tl.full((SLICES,), 0, tl.int32)
     for first in range(0, CHUNK, ROWS_AHEAD):

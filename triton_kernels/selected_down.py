@@ -30,7 +30,8 @@ def selected_down(
     group, cover = tl.program_id(0), load_cover(tables.bits, expert)
     depths, width = choices.down_depths + pair * LAYER.blocks * GROUP, tl.load(routes.blocks + pair)
     x_start, y = pair * LAYER.blocks * CHUNKS, tl.full((GROUP,), 0, tl.float32)
-    for plane in tl.static_range(LAYER.depth):
+    DEPTH: tl.constexpr = LAYER.depth
+    for plane in tl.static_range(DEPTH):
         y += down_plane(
             slot, residual, cover, depths, group, neurons, x_start, width, plane, LAYER, SLICES
         )

@@ -37,7 +37,8 @@ def selected_gate_up(
     kept = 1 / tl.load(tables.base_gain) if LAYER.trellis else 0.0
     products = tl.where(depths > 1, products * kept, products)
     x_start = pair // TOP_K * LAYER.groups * CHUNKS
-    for plane in tl.static_range(1, LAYER.depth):
+    DEPTH: tl.constexpr = LAYER.depth
+    for plane in tl.static_range(1, DEPTH):
         wanted = depths > plane
         more = gate_up_plane(
             slot, residual, cover, rows, wanted, block, x, x_start, plane, LAYER, SLICES

@@ -87,15 +87,14 @@ def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture,
         if code == "paper":
             continue  # Its kernels are plain: any loop on tensor cores will do.
         assert not count(inner, "I2F", "LDG.")
-        products = count(inner, TENSOR_CORE_OPCODE[architecture])
+        assert count(inner, "WARPGROUP") < count(inner, TENSOR_CORE_OPCODE[architecture])
         if code in ROW_FORMATS and kernel["kernel"] == "grouped_down":
-            # It is stored transposed, so its weights pass through shared memory, in wide stores.
-            assert count(inner, "STS") == count(inner, "STS.128") <= 8 or architecture == 100
-            continue
-        # Only the scales pass through shared memory once unpacked, and no weight is shuffled.
-        # On sm_100 the weights change threads there too, on their way to tensor memory.
-        assert max(count(inner, "STS"), count(inner, "SHFL")) <= 4 or architecture == 100
-        assert count(inner, "WARPGROUP") < products
+            # It is stored transposed, so each weight passes through shared memory once.
+            assert count(inner, "STS") == count(inner, "STS.128") <= 8
+        else:
+            # Only the scales change threads once unpacked.
+            # On sm_100 the weights do too, on their way to tensor memory.
+            assert max(count(inner, "STS"), count(inner, "SHFL")) <= 4 or architecture == 100
 
 
 def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
