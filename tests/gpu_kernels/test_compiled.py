@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.layers import WEIGHT_FORMATS
+from support.layers import ROW_FORMATS, WEIGHT_FORMATS
 from support.servers import user_environment
 from vllm_hybrid_moe import triton_kernels
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
@@ -17,10 +17,11 @@ from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_CORE_OPCODE = {80: "HMMA", 86: "HMMA", 89: "HMMA", 90: "HGMMA", 100: "UTCHMMA", 120: "HMMA"}
 WEIGHTS_IN_A_DOT_INSTRUCTION = 2
+FOR_ROWS = {"rotate_row", "choose_depths", "selected_gate_up", "selected_down"}
 
 
-# Every run checks these two. The slow tests check each code for each generation.
-QUICK = [(89, "nested"), (89, "mxfp4")]
+# Every run checks these. The slow tests check each code for each generation.
+QUICK = [(89, "nested"), (89, "mxfp4"), (89, "trellis")]
 
 
 @pytest.fixture(
@@ -65,7 +66,8 @@ def test_every_kernel_is_compiled(kernels, code):
     written = {file.stem for file in files if f"\ndef {file.stem}(" in file.read_text()}
     helpers = {"launch", "activation"}
     routers = set() if code == "nested" else {"route", "average_shares"}
-    assert {kernel["kernel"] for kernel in kernels} == written - helpers - routers
+    for_rows = set() if code in ROW_FORMATS else FOR_ROWS
+    assert {kernel["kernel"] for kernel in kernels} == written - helpers - routers - for_rows
 
 
 def test_one_warm_up_serves_every_token_count(kernels):
@@ -85,10 +87,14 @@ def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture,
         if code == "paper":
             continue  # Its kernels are plain: any loop on tensor cores will do.
         assert not count(inner, "I2F", "LDG.")
-        # Only the scales pass through shared memory once unpacked.
-        # On sm_100 the weights change threads there too, on their way to tensor memory.
-        assert count(inner, "STS") <= 4 or architecture == 100
         assert count(inner, "WARPGROUP") < count(inner, TENSOR_CORE_OPCODE[architecture])
+        if code in ROW_FORMATS and kernel["kernel"] == "grouped_down":
+            # It is stored transposed, so each weight passes through shared memory once.
+            assert count(inner, "STS") == count(inner, "STS.128") <= 8
+        else:
+            # Only the scales change threads once unpacked.
+            # On sm_100 the weights do too, on their way to tensor memory.
+            assert max(count(inner, "STS"), count(inner, "SHFL")) <= 4 or architecture == 100
 
 
 def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
@@ -98,6 +104,8 @@ def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
         pytest.skip("its kernels are plain")
     for kernel in (kernel for kernel in kernels if kernel["kernel"].startswith("decode")):
         loops = [loop for loop in kernel["loops"] if count(loop, "IDP")]
+        if code in ROW_FORMATS:
+            loops = [min(loops, key=len)]  # Down's lies within another, in which threads meet.
         loops.sort(key=lambda loop: count(loop, "LDG.E.128"))  # By bits.
         costs = [len(loop) / (count(loop, "IDP") * WEIGHTS_IN_A_DOT_INSTRUCTION) for loop in loops]
         bits = kernel["constants"]["BITS_IN_LAYER"]
