@@ -91,7 +91,7 @@ def test_the_client_example(granite_server):
 
 def test_the_benchmark_drives_a_real_server(granite_server):
     before = metric(granite_server, "vllm:generation_tokens_total")
-    rows = list(compare({"ours": granite_server}, peers=["ours"], turns=1))
+    rows = list(compare({"ours": granite_server}, {}, peers=["ours"], turns=1))
     assert [(row["work"], row["x ours"]) for row in rows] == [(work, 1) for work in WORKLOADS]
     assert all(row["tokens_s"] > 0 and row["first_token_p50_ms"] > 0 for row in rows)
     asked = sum(workload.requests * workload.new_tokens for workload in WORKLOADS.values())

@@ -1,9 +1,10 @@
 """Whole models over HTTP: each server in turn gets the same prompts."""
 
 import json
+import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -41,13 +42,29 @@ WORKLOADS = {
 _TOKEN_IDS = (1000, 20000)
 
 
-def llama_command(build: Path, gguf: Path, threads: int) -> list[str]:
-    if not (program := next((p for p in build.rglob("llama-server") if p.is_file()), None)):
-        raise HybridMoEError(f"There is no llama-server under {build}. Build that target too.")
+# A peer's own timing loop, with no HTTP: its tokens a second for a single request.
+Loop = Callable[[Workload], float]
+
+
+def llama_bench(program: Path, gguf: Path, threads: int, workload: Workload) -> float:
+    _, prompt, new = workload
+    sizes = {"-p": prompt, "-n": 0} if new == 1 else {"-p": 0, "-n": new, "-d": prompt}
+    options = {"-m": gguf, "-t": threads, "-r": 1, "-o": "json", **sizes}
+    result = subprocess.run(_command(program, options), capture_output=True, text=True)
+    if result.returncode:
+        raise HybridMoEError(f"{program} failed: {result.stderr[-500:]}")
+    return float(json.loads(result.stdout)[0]["avg_ts"])
+
+
+def llama_command(program: Path, gguf: Path, threads: int) -> list[str]:
     slots = max(workload.requests for workload in WORKLOADS.values())
     options = {"-m": gguf, "-t": threads, "-tb": threads, "-np": slots, "-c": slots * 1024}
     # Its prompt cache would only copy state that no later request shares.
     options["--cache-ram"] = 0
+    return _command(program, options)
+
+
+def _command(program: Path, options: Mapping[str, object]) -> list[str]:
     return [str(program), *(str(word) for option in options.items() for word in option)]
 
 
@@ -85,35 +102,42 @@ def _percentiles(name: str, seconds: list[float]) -> dict[str, float]:
 
 
 def compare(
-    servers: Mapping[str, Server], peers: Sequence[str], turns: int
+    servers: Mapping[str, Server], loops: Mapping[str, Loop], peers: Sequence[str], turns: int
 ) -> Iterator[dict[str, Any]]:
     for server in servers.values():
         _run(server, Workload(2, 16, 4), seed=0)
     for title, workload in WORKLOADS.items():
         runs: dict[str, list[list[list[float]]]] = defaultdict(list)
+        samples: dict[str, list[float]] = defaultdict(list)
         for turn in range(turns):
+            for name, loop in loops.items() if workload.requests == 1 else ():
+                samples[name].append(loop(workload))
             for name, server in servers.items():
                 runs[name].append(_run(server, workload, turn))
-        speeds = {name: median(map(workload.speed, results)) for name, results in runs.items()}
-        for name, results in runs.items():
-            requests = [arrivals for result in results for arrivals in result]
+                samples[name].append(workload.speed(runs[name][-1]))
+        speeds = {name: median(values) for name, values in samples.items()}
+        for name in speeds:
+            requests = [arrivals for result in runs[name] for arrivals in result]
             gaps = [after - before for times in requests for before, after in pairwise(times)]
             yield {
                 "work": title,
                 "contender": name,
                 "tokens_s": speeds[name],
-                **{f"x {peer}": speeds[name] / speeds[peer] for peer in peers},
+                **{f"x {peer}": speeds[name] / speeds[peer] for peer in peers if peer in speeds},
                 **_percentiles("first_token", [times[0] for times in requests]),
                 **_percentiles("between_tokens", gaps),
             }
 
 
 def serving_rows(
-    commands: Mapping[str, Sequence[str]], peers: Sequence[str], turns: int
+    commands: Mapping[str, Sequence[str]],
+    loops: Mapping[str, Loop],
+    peers: Sequence[str],
+    turns: int,
 ) -> list[dict[str, Any]]:
     with TemporaryDirectory() as logs, ExitStack() as stack:
         servers = {
             name: stack.enter_context(running(command, Path(logs, f"server-{number}.log")))
             for number, (name, command) in enumerate(commands.items())
         }
-        return list(compare(servers, peers, turns))
+        return list(compare(servers, loops, peers, turns))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -12,7 +13,7 @@ from vllm_hybrid_moe.bench.layers import LayerBench
 from vllm_hybrid_moe.bench.peer import Peer, chatter_to_stderr
 from vllm_hybrid_moe.bench.report import plot, table
 from vllm_hybrid_moe.bench.servers import vllm_command
-from vllm_hybrid_moe.bench.serving import llama_command, serving_rows
+from vllm_hybrid_moe.bench.serving import Loop, llama_bench, llama_command, serving_rows
 from vllm_hybrid_moe.bench.synthetic import MODELS
 from vllm_hybrid_moe.cli.options import count
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -58,11 +59,18 @@ def _model_rows(args: argparse.Namespace, peers: list[Ggml]) -> list[dict[str, A
         )
     if peers and not (args.gguf and args.gguf.is_file()):
         raise HybridMoEError("To serve a model with --llama-cpp, name its GGUF file with --gguf.")
-    commands = {
-        **{peer.name: llama_command(peer.build, args.gguf, args.threads) for peer in peers},
-        **{model: vllm_command(expanded(model), threads=args.threads) for model in args.models},
-    }
-    return serving_rows(commands, [peer.name for peer in peers], args.turns)
+    servers: dict[str, list[str]] = {}
+    loops: dict[str, Loop] = {}
+    for peer in peers:
+        programs = {path.name: path for path in peer.build.rglob("llama-*") if path.is_file()}
+        if server := programs.get("llama-server"):
+            servers[peer.name] = llama_command(server, args.gguf, args.threads)
+        if loop := programs.get("llama-bench"):
+            loops[f"{peer.name} llama-bench"] = partial(llama_bench, loop, args.gguf, args.threads)
+        if not (server or loop):
+            raise HybridMoEError(f"Build llama-server or llama-bench under {peer.build} too.")
+    own = {model: vllm_command(expanded(model), threads=args.threads) for model in args.models}
+    return serving_rows(servers | own, loops, [*servers, *loops], args.turns)
 
 
 def run(args: argparse.Namespace) -> None:
