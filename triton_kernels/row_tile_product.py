@@ -48,7 +48,7 @@ def load_planes(
     for plane in tl.static_range(1, DEPTH):
         starts = first_rings(cover, block, rows, plane, LAYER, PROJECTION)
         is_stored = has_plane(cover, rows, plane, PROJECTION)[:, None]
-        planes += (tl.load(residual + starts[:, None] + rings, is_stored),)
+        planes += (tl.load(residual + starts[:, None] + rings, is_stored),)  # type: ignore
     return planes
 
 
@@ -75,7 +75,7 @@ def stored_planes(cover, rows, byte_shifts, DEPTH: tl.constexpr, PROJECTION: tl.
     stored = (tl.full((rows.shape[0], CHUNKS), 1, tl.int32),)
     for plane in tl.static_range(1, DEPTH):
         has = stored[0] * has_plane(cover, rows, plane, PROJECTION)[:, None]
-        stored += (has if byte_shifts is None else tl.load(byte_shifts + has) >> 3,)
+        stored += (has if byte_shifts is None else tl.load(byte_shifts + has) >> 3,)  # type: ignore
     return stored
 
 
