@@ -2,7 +2,7 @@
 
 python benchmarks/conversion.py FOLDER [--experts N]
 
-It writes 11.3 GB of random weights in FOLDER, then a pack of 7.1 GB, and removes both.
+It writes 11.3 GB of random weights in FOLDER, then a pack of 8.5 GB, and removes both.
 """
 
 import argparse

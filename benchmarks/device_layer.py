@@ -208,7 +208,7 @@ def compare(batches, weights):
     times = {
         "split": seconds(device, [batch.split for batch in batches]),
         "base_kernels": seconds(device, [batch.base_kernels for batch in batches]),
-        "all_cpu": seconds(EmulatedDevice(), [batch.all_cpu for batch in batches], turns=3),
+        "all_cpu_4_bit": seconds(EmulatedDevice(), [batch.all_cpu for batch in batches], turns=3),
     }
     # On some GPUs torch's grouped product reads its offsets on the CPU, so it has no graph.
     times["torch_bf16"] = seconds(
@@ -216,7 +216,7 @@ def compare(batches, weights):
     )
     work.check()
     return {f"{name}_us": value * 1e6 for name, value in times.items()} | {
-        "split_over_all_cpu": times["all_cpu"] / times["split"],
+        "split_over_all_cpu": times["all_cpu_4_bit"] / times["split"],
         "base_kernels_over_torch": times["torch_bf16"] / times["base_kernels"],
     }
 
@@ -278,6 +278,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=MODELS, default="deepseek-v3")
     parser.add_argument("--format", choices=LAYERS, default="trellis")
+    parser.add_argument("--mxfp4", dest="format", action="store_const", const="mxfp4")
     parser.add_argument("--experts", type=int, default=64, help="at most; torch needs them in bf16")
     parser.add_argument("--tokens", type=int, default=1024, help="in the long step")
     parser.add_argument("--threads", type=int, default=max(1, usable_cores() - 1))

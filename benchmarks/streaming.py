@@ -66,7 +66,7 @@ def start_engine(model):
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     from vllm import LLM
 
-    settings = {"hybrid_moe": {"host_budget": "10%", "pool": "local"}}
+    settings = {"hybrid_moe": {"recipe": "3+2", "host_budget": "10%", "pool": "local"}}
     options = {"max_model_len": 1024, "enable_prefix_caching": False}
     llm = LLM(model, moe_backend="hybrid", additional_config=settings, **options)
     return llm, llm.apply_model(lambda model: model.hybrid_moe.experts)[0]

@@ -3,7 +3,8 @@
 
 #include <cstddef>
 
-#if defined(__x86_64__) && defined(__GLIBC__)
+// Clang gives such a function no plain symbol for other files to call.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define HM_CLONED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define HM_CLONED

@@ -23,7 +23,7 @@ from support.models import tiny_model
 from support.text import byte_tokenizer, made_up_lines
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.cli import main
-from vllm_hybrid_moe.config import Budget, Recipe, Settings
+from vllm_hybrid_moe.config import Budget, Recipe, RowRecipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.moe.gpu import cuda
@@ -35,11 +35,12 @@ GIB = 2**30
 SIZES = {"0": Budget(), "25%": Budget(share=0.25), "2GB": Budget(2 * 10**9)}
 SIZES |= dict.fromkeys(("2GiB", "2G", "2048 mib", 2 * GIB), Budget(2 * GIB))
 RECIPES = {f"{base}+{rest}": Recipe(base, rest) for base in (2, 3, 4) for rest in range(4)}
+RECIPES |= {"2bit": RowRecipe(2), "4.5bit": RowRecipe(4.5), "6bit": RowRecipe(6)}
 # The default, the other words, and what other values mean.
 SETTINGS = {
     "critical": ("auto", ["all"], {0: 0, "2": 2}),
     "width": ("auto", ["full", "tiers"], {}),
-    "recipe": ("auto", ["source", "paper"], RECIPES),
+    "recipe": ("auto", ["source", "paper", "exact"], RECIPES),
     "host_budget": ("auto", [], SIZES),
     "device_budget": ("auto", [], SIZES),
     "stream_from": ("auto", ["never"], {1: 1}),
@@ -94,6 +95,7 @@ FLAGS = {
         "--no-calibration": SWITCH,
         "--calibration": PATH,
         "--recipe": ("auto", {"2.5+2": "2.5+2"}),
+        "--stored-bits": (None, {"3.5": 3.5}),
         "--quick": SWITCH,
         "--windows": COUNT,
         "--workers": COUNT,
@@ -113,6 +115,7 @@ FLAGS = {
         "--gsm8k": PATH,
         "--windows": (4, {"3": 3}),
         "--window": (512, {"3": 3}),
+        "--phase": (None, {"decode": "decode", "prefill": "prefill"}),
         "--reference": TEXT,
         "--set": SET,
     },
@@ -150,7 +153,7 @@ JSON_KEYS = {
     "tune {prepared} --decode-latency 5": f"""
         {TUNED} estimator_miss prefill_latency decode_latency sigma eta knee""",
     "eval {source} --text {text} --windows 1 --window 16 --gsm8k {problems}": """
-        kl ppl reference_ppl top1 mean_critical stored_bits read_bits window_kl
+        kl ppl reference_ppl top1 mean_critical stored_bits read_bits window_kl phase
         accuracy reference_accuracy accuracy_difference accuracy_interval""",
     "inspect {prepared}": """
         path format_version source identity recipe fingerprint experts hidden intermediate code
@@ -342,6 +345,7 @@ def test_metrics(monkeypatch):
     )
     reading = {
         "routing": dict.fromkeys(routing.split(), 1),
+        "unread_bytes": 0,
         "caches": {"device": (1, 1, 1), "host": (1, 1, 1)},
         "units": [{"busy_ns": 1e9, "waited_ns": 1e9, "restarts": 1}],
     }

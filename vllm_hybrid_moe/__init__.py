@@ -1,3 +1,3 @@
 """Serve Mixture-of-Experts models that do not fit the GPU."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -129,7 +129,7 @@ _Recipe = Annotated[
     Recipe | RowRecipe | str,
     _Form(
         _recipe,
-        '"paper" or a size from "2bit" to "6bit", or base bits (2 to 4) plus residual bits '
+        '"paper", a size from "2bit" to "6bit", or base bits (2 to 4) plus residual bits '
         '(0 to 3), such as "3+2"',
     ),
 ]
@@ -162,7 +162,7 @@ class Settings:
 
         if not isinstance(values, Mapping):
             raise HybridMoEError(
-                f'The {SECTION} settings are {values!r}. Give an object, such as {{"critical": 2}}.'
+                f'The {SECTION} settings are {values!r}. Give an object, such as {{"threads": 8}}.'
             )
         given = {str(key).strip().lower().replace("-", "_"): value for key, value in values.items()}
         names = cls.__annotations__
@@ -193,7 +193,7 @@ class Settings:
             if is_misspelt or key in cls.__annotations__:
                 raise HybridMoEError(
                     f"The additional config has the key {key!r}, which would be ignored. Settings "
-                    f'go under "{SECTION}", as in {{"{SECTION}": {{"critical": 2}}}}.'
+                    f'go under "{SECTION}", as in {{"{SECTION}": {{"threads": 8}}}}.'
                 )
         return cls.parse(config.get(SECTION, {}))
 

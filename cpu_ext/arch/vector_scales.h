@@ -75,8 +75,8 @@ struct ChunkScales {
   Floats scales, middles;
 };
 
-// For `count` groups of four gate or up rows. Past a row's end they are others', since down's come
-// after. `out` is [kPieces groups][row].
+// For `count` groups of four gate or up rows. Past a row's end come others' scales or zero points,
+// which read as finite numbers and meet zeros. `out` is [kPieces groups][row].
 template <ScaleType kType>
 struct ReadFourRows {
   static void run(const RowProduct& p, const uint8_t* rows, int first_group, int count,

@@ -12,7 +12,7 @@ namespace hm {
 // A token's x, rounded. The last two are of a trellis, whose whole row has one step.
 struct RowInput {
   const InputGroups* groups;
-  float square;  // of x * input_scale
+  float square;  // of x * input_scale, which is 1 for 4-bit rows, as is output_scale
   float step, code_sum;
 };
 

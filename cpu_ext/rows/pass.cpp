@@ -90,6 +90,8 @@ void RowPass::round_input(int token, Worker& worker) {
     input.square = sum_of_squares(rotated, hidden);
     input.step = round_to_bytes(rotated, hidden, codes);
     input.code_sum = std::accumulate(codes, codes + hidden, 0);
+    // An odd group is followed by zeros, where another format's layer may have left codes.
+    if (shape_.groups % 2) groups[shape_.groups / 4] = {};
     for (int g = 0; g < shape_.groups; ++g) order_codes(codes + g * kGroup, false, g, groups);
     return;
   }

@@ -11,8 +11,8 @@
 namespace hm {
 
 // A thread takes whole blocks, so that no barrier parts selection from the rows that it chose. The
-// blocks' outputs are added in double precision, where a token's few floats sum exactly. So the
-// result does not depend on which thread took which, or on the batch.
+// blocks' outputs are added in double precision, where a token's few floats sum exactly unless they
+// lie 2^29 apart. So the result does not depend on which thread took which, or on the batch.
 class RowPass {
  public:
   RowPass(const Kernels& kernels, Team& team, const PassShape& shape,

@@ -26,6 +26,7 @@ def test_the_figures_are_those_of_two_whole_models(tiny, command):
             "ppl": variant.loss.exp().item(),
             "reference_ppl": exact.loss.exp().item(),
             "top1": (logs[0].argmax(1) == logs[1].argmax(1)).float().mean().item(),
+            "phase": "prefill",
             "mean_critical": critical,
             "stored_bits": 5.0625,
             "read_bits": 3.0625 + 2 * critical / 4,

@@ -47,7 +47,7 @@ def evaluate(tiny, command):
 def test_it_beats_whole_experts_and_no_calibration_at_fewer_bits(tiny, rows, prepared, evaluate):
     ours, plain = evaluate(rows), evaluate(tiny.folder, "--set", "recipe=5bit")
     assert (ours["phase"], evaluate(prepared)["phase"]) == ("decode", "prefill")
-    assert ours["stored_bits"] <= plain["stored_bits"] <= 5.1
+    assert ours["stored_bits"] <= plain["stored_bits"] == 5 + 16 / 128
     assert ours["read_bits"] < plain["read_bits"] and ours["kl"] < plain["kl"]
     whole = evaluate(tiny.folder, "--set", "recipe=2+2", "--set", "critical=2")
     assert ours["read_bits"] < whole["read_bits"] and 2 * ours["kl"] < whole["kl"]
@@ -117,7 +117,7 @@ def test_a_pack_has_the_size_that_was_asked_for(tiny, command, tmp_path, mode):
 
 def test_impossible_sizes_are_refused(tiny, command, tmp_path):
     for words, message in [
-        (("--stored-bits", 2), "alone take 2.07 bits"),
+        (("--stored-bits", 2), "alone take 2.13 bits"),
         (("--stored-bits", 4, "--recipe", "3+2"), "Leave it or --recipe out"),
         (("--recipe", "7bit"), '"2bit" to "6bit"'),
     ]:
@@ -128,7 +128,8 @@ def test_impossible_sizes_are_refused(tiny, command, tmp_path):
 def test_a_four_bit_source_is_calibrated_and_stays_exact(tiny, command, evaluate, tmp_path):
     save_quantised(tiny.folder, source := tmp_path / "source", FORMATS["gptq"])
     words = "--calibration", tiny.calibration, "--workers", 1
-    assert command("prepare", source, "-o", folder := tmp_path / "out", *words)["price"] > 0
+    folder = tmp_path / "out"
+    assert command("prepare", source, "-o", folder, *words)["price"] > 0
     assert all(layer.row_tables.energy > 0 for layer in Pack(folder / PACK_FILE).layers.values())
     tiled, decoded = evaluate(source, "--set", "recipe=source"), evaluate(folder)
     assert decoded["stored_bits"] == tiled["stored_bits"] and decoded["read_bits"] < 3

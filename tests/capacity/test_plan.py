@@ -105,9 +105,9 @@ def test_the_gpu_that_is_named_has_room_for_its_longer_steps(plan):
 def test_short_ram_streams_and_says_how_much_would_do(plan):
     figures = plan(DEEPSEEK, gpu_memory=48)
     ram = re.search(r"(\d+) GiB would hold", figures["advice"][0])[1]
-    roomy = plan(DEEPSEEK, gpu_memory=48, ram=ram)
+    roomy = plan(DEEPSEEK, "--set", f"recipe={figures['recipe']}", gpu_memory=48, ram=ram)
     assert figures["streamed_bytes"] > 0 == roomy["streamed_bytes"]
-    assert roomy["recipe"] == figures["recipe"]
+    assert plan(DEEPSEEK, gpu_memory=48, ram=ram)["streamed_bytes"] == 0
     assert roomy["simulated"]["decode"]["1"] > 5 * figures["simulated"]["decode"]["1"]
 
 
@@ -132,7 +132,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
         ({}, ["--set", "recipe=source"], "has neither"),
         ({}, ["--set", "token_averaged=true"], "would change nothing"),
         ({}, ["--set", "critical=9"], "Use 0 to 8"),
-        ({}, ["--set", "device_budget=100%", "--gpu-memory", "7"], "to spare"),
+        ({}, ["--set", "device_budget=100%", "--gpu-memory", "6"], "to spare"),
         ({}, ["--ram", "2", "--gpu-memory", "0"], "every expert on disk"),
         ({}, ["--max-model-len", "50000"], "40,960 tokens at most"),
         ({}, ["--gpus", "3", "--split", "tensor"], "cannot share 64 heads"),

@@ -158,6 +158,12 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
     return kept;
   };
   expect_close(add(tested), add(scalar), 1e-5f, "add_rows");
+
+  if (!is_scaled) return;
+  std::vector<float> ours(3), theirs(3);
+  tested.square_scales(stored, 3, 3 * groups, ours.data());
+  scalar.square_scales(stored, 3, 3 * groups, theirs.data());
+  expect_close(ours, theirs, 1e-5f, "square_scales");
 }
 
 void check_activations() {

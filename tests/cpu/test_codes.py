@@ -76,7 +76,7 @@ def test_every_number_of_tokens_gives_each_the_same_bits(monkeypatch, code):
     plan = random_plan(layer, 13, 1)
     for critical in (False, True):
         plan.critical[:] = critical
-        assert worst_error(monkeypatch, layer, x, plan) < ACTIVATION_ROUNDING
+        assert worst_error(monkeypatch, layer, x, plan) < rounding_of(layer)
         together = list(results(monkeypatch, layer, x, plan))
         for tokens in (1, 2, 3, 4, 5, 7):
             apart = results(monkeypatch, layer, x, plan, threads=1, round_tokens=tokens)

@@ -188,3 +188,13 @@ def test_a_price_is_refused_where_no_row_stands_alone():
     layer = random_layer()
     with pytest.raises(HybridMoEError, match="does not have"):
         run(layer, random_input(4, 256), with_prices(random_plan(layer, 4)))
+
+
+def test_a_layer_of_another_format_leaves_nothing_behind(isa):
+    """Three groups, so that the trellis's padding lies where 4-bit rows keep their codes."""
+    layers = {0: random_coded_layer(ROW_FORMATS["mxfp4-rows"], 2, 384, 128)}
+    layers[1] = random_trellis_layer(2, 384, 128)
+    x, plan = random_input(1, 384), random_plan(layers[1], 1)
+    with LocalPool(layers, plan.experts.shape[1], 1) as pool:
+        first, _, again = (pool.run(index, x, plan) for index in (1, 0, 1))
+    assert torch.equal(first, again)

@@ -13,7 +13,7 @@ from support.disks import cache_resident_bytes, page_cache_bytes
 from support.layers import ACTIVATION_ROUNDING, random_input, random_plan, relative_error
 from support.models import tiny_model
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.config import Recipe, Settings
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
@@ -59,20 +59,31 @@ def run(experts, tokens=30):
 @pytest.mark.parametrize(
     ("settings", "spare", "expected"),
     [
-        ({}, 500, (Recipe(3, 2), 500, False)),
-        ({}, 499, (Recipe(2, 2), 400, False)),
-        ({}, 399, (Recipe(3, 2), 399, True)),
-        ({"recipe": "3+2"}, 450, (Recipe(3, 2), 450, True)),
-        ({"host_budget": "90%"}, 0, (Recipe(2, 2), 400, False)),
-        ({"host_budget": "10%"}, 900, (Recipe(3, 2), 50, True)),
-        ({"host_budget": "4GB", "recipe": "2+1"}, 900, (Recipe(2, 1), 40, True)),
-        ({"units": 1, "remote_units": 1}, 300, (Recipe(3, 2), 250, False)),
+        ({}, 600, ("6bit", 600, False)),
+        ({}, 599, ("5.5bit", 550, False)),
+        ({}, 400, ("4bit", 400, False)),
+        ({}, 399, ("3+2", 399, True)),
+        ({"critical": 2}, 600, ("3+2", 500, False)),
+        ({"critical": 2}, 499, ("2+2", 400, False)),
+        ({"recipe": "3+2"}, 450, ("3+2", 450, True)),
+        ({"host_budget": "90%"}, 0, ("5bit", 500, False)),
+        ({"host_budget": "10%"}, 900, ("3+2", 50, True)),
+        ({"host_budget": "4GB", "recipe": "2+1"}, 900, ("2+1", 40, True)),
+        ({"units": 1, "remote_units": 1}, 300, ("6bit", 300, False)),
     ],
 )
 def test_the_choice_of_recipe_and_streaming(settings, spare, expected):
     memory = store.RESERVED_BYTES + spare * UNIT + GB
-    fit = store.fit_host(lambda bits: sum(bits) * 100 * UNIT, Settings.parse(settings), memory, GB)
-    assert (fit.recipe, fit.ram_bytes / UNIT, fit.streams) == expected
+    fit = store.fit_host(
+        lambda bits: int(sum(bits) * 100) * UNIT, Settings.parse(settings), memory, GB
+    )
+    assert (str(fit.recipe), fit.ram_bytes / UNIT, fit.streams) == expected
+
+
+@pytest.mark.parametrize(("spare", "recipe"), [(400, "exact"), (399, "source")])
+def test_a_four_bit_source_streams_as_tiles(spare, recipe):
+    memory = store.RESERVED_BYTES + spare * UNIT
+    assert store.fit_host(lambda _: 400 * UNIT, Settings(), memory, 0, True).recipe == recipe
 
 
 @pytest.mark.parametrize("folder", ["model", "prepared"])
@@ -111,18 +122,30 @@ def test_a_stage_on_a_machine_of_its_own_has_the_whole_budget(model):
     assert short.disk.budget == opened(model, host_budget="30%").disk.budget
 
 
-@pytest.mark.parametrize(("finished", "budget"), [("3+2", "90%"), ("2+2", "auto")])
+@pytest.mark.parametrize(
+    ("finished", "budget", "streams", "said"),
+    [
+        ("3+2", "90%", True, ['start once with recipe="5bit"']),
+        ("2+2", "auto", False, ['start once with recipe="6bit"', "has a smaller pack already"]),
+        ("2+2", "90%", False, ['start once with recipe="5bit"', "RAM is short"]),
+        ("4bit", "auto", False, ["has a smaller pack already"]),
+        ("4bit", "90%", False, ["RAM is short"]),
+        ("6bit", "30%", True, ['start once with recipe="3+2"']),
+    ],
+)
 def test_a_finished_pack_serves_with_nothing_written(
-    model, empty_cache, monkeypatch, log, finished, budget
+    model, empty_cache, monkeypatch, log, finished, budget, streams, said
 ):
     """In an empty cache, this budget would get the other recipe."""
     path = opened(model, recipe=finished).pack.path
     before = sorted(empty_cache.iterdir())
     # A read-only folder would not stop root.
     monkeypatch.setattr(store, "FileLock", None)
-    assert opened(model, host_budget=budget).pack.path == path
+    experts = opened(model, host_budget=budget)
+    assert (experts.pack.path, bool(experts.disk)) == (path, streams)
     assert sorted(empty_cache.iterdir()) == before
-    assert ("has a smaller pack already" in log.text) == (finished == "2+2")
+    assert all(words in log.text for words in said)
+    assert ("less accurate" in log.text) == (finished in ("2+2", "4bit"))
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ import pytest
 from support.models import tiny_model
 from support.sources import FORMATS, save_quantised
 from vllm_hybrid_moe.checkpoint import reader as checkpoint
-from vllm_hybrid_moe.pack.convert import resolve_recipe
 
 
 @pytest.mark.parametrize(("name", "warnings"), [("gptq-reordered", 1), ("fp8-block", 0)])
@@ -16,6 +15,6 @@ def test_four_bits_that_cannot_be_kept_get_a_warning(tmp_path, monkeypatch, name
     monkeypatch.setattr(
         checkpoint.logger, "warning", lambda text, *values: said.append(text % values)
     )
-    assert resolve_recipe(checkpoint.Checkpoint(tmp_path / name), "auto") == "auto"
+    assert checkpoint.Checkpoint(tmp_path / name).four_bit is None
     assert len(said) == warnings
     assert all("activation order" in text for text in said)

@@ -128,7 +128,7 @@ def mutations(frame, count):
         dice, changed = random.Random(seed), bytearray(frame)
         # The header and the plan at the end are what gets parsed.
         for _ in range(dice.randint(1, 3)):
-            place = dice.choice([dice.randrange(wire.HEADER.size), -dice.randint(1, 26 * TOKENS)])
+            place = dice.choice([dice.randrange(wire.HEADER.size), -dice.randint(1, 34 * TOKENS)])
             changed[place] = dice.choice([0, 1, 2, 3, 127, 128, 255, dice.randrange(256)])
         yield bytes(dice.choice([changed] * 3 + [changed[: dice.randrange(40)], changed + b"\0"]))
 

@@ -49,7 +49,7 @@ def test_a_profile_as_people_save_it(load, encoding):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"format": 2, "news": []}, "has format 2.*Upgrade"),
+        ({"format": 3, "news": []}, "has format 3.*Upgrade"),
         ({"format": True}, "in format, True"),
         ({"format": 0}, "in format, 0.0 should be 1 or more"),
         ({"theta": float("nan")}, "in theta, nan"),

@@ -81,7 +81,7 @@ def test_a_second_turn_hits_the_prefix_cache(server):
 
 def test_one_line_says_what_runs_where(server, pool):
     (line,) = re.findall("Hybrid MoE: (.*)", server.log.read_text())
-    sizes = r"recipe 3\+2, 0\.00 GB on the device, 0\.76 GB on the host"
+    sizes = r"recipe 6bit, 0\.00 GB on the device, 0\.91 GB on the host"
     assert re.match(rf"{sizes}, pool {pool}, units \d+, threads \d+, {instruction_set()}", line)
 
 

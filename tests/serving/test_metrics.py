@@ -58,10 +58,10 @@ def check_counts(gained, critical, top_k):
 
 def test_granite(granite_server):
     gained = request_and_wait(granite_server, GRANITE)
-    check_counts(gained, critical=5, top_k=8)
-    pairs, critical = 8 * (PROMPT + NEW - 1), 8 + 5 * (PROMPT + NEW - 2)
-    bits = (3 + 1 / 16) * pairs + 2 * critical
-    assert gained["read_bytes"] == 24 * 3 * 1024 * 512 * bits / 8
+    check_counts(gained, critical=8, top_k=8)
+    bits = gained["read_bytes"] * 8 / (24 * 8 * 3 * 1024 * 512)
+    # The prompt reads every plane, and a decoded token its base and some rows.
+    assert 2.1 < (bits - PROMPT * (6 + 1 / 64)) / (NEW - 1) < 4
     assert ours(granite_server, "unit_restarts") == 0
 
 

@@ -105,6 +105,11 @@ class RowTuner(Tuner):
 
     def for_latency(self, latency: Latency) -> tuple[Point, dict[str, Any]]:
         """A price counts as so many critical experts as read the same bits."""
+        if latency.decode >= 1 > latency.prefill:
+            raise HybridMoEError(
+                "Prefill reads every plane of this pack, so no profile shortens it. Give "
+                "--decode-latency, or prepare a tiled pack with --recipe 2.4+2.1."
+            )
         if latency.prefill < 1:
             logger.warning("Prefill reads every plane of this pack, so its limit is not kept.")
         top_k, (estimator, facts) = self.judge.checkpoint.family.top_k, self.estimator(latency)

@@ -9,7 +9,7 @@ from vllm_hybrid_moe.capacity.forecast import Forecast
 from vllm_hybrid_moe.capacity.sizes import GIB, as_sold, shown
 from vllm_hybrid_moe.config import RowRecipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
-from vllm_hybrid_moe.pack.store import AUTO_RECIPES, STREAMED_RECIPE
+from vllm_hybrid_moe.pack.store import AUTO_RECIPES, TILED_RECIPES
 
 # Best quality first.
 SMALLER_RECIPES = (*AUTO_RECIPES, RowRecipe(3), RowRecipe(2))
@@ -48,10 +48,11 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
         others = [] if forecast.pack else [_with_recipe(forecast, n) for n in SMALLER_RECIPES]
         if held := next((other for other in others if not other.host.streams), None):
             yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
-        elif recipe in (best, STREAMED_RECIPE) and others:
+        elif recipe in (best, TILED_RECIPES[0]) and others:
             smaller = _with_recipe(forecast, AUTO_RECIPES[-1])
             yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
-    elif forecast.settings.recipe == "auto" and recipe in AUTO_RECIPES[1:]:
+    elif forecast.settings.recipe == "auto" and recipe in (*AUTO_RECIPES[1:], *TILED_RECIPES[1:]):
+        best = TILED_RECIPES[0] if recipe in TILED_RECIPES else best
         ram = _ram_to_hold(_with_recipe(forecast, best))
         yield (
             f"RAM is short for recipe {best}, which is more accurate and needs {ram}. "

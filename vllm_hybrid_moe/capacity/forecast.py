@@ -18,7 +18,7 @@ from vllm_hybrid_moe.capacity.sizes import GIB, shown
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.pack.convert import AnyRecipe, resolve_recipe, uniform_shape
+from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import HostFit, fit_host
@@ -93,11 +93,9 @@ class Forecast:
     @cached_property
     def host(self) -> HostFit:
         settings, near = replace(self.settings, remote_units=0), self.hardware.near
-        if not self.pack:
-            settings = replace(settings, recipe=resolve_recipe(self.model, settings.recipe))
         memory = near.number * near.memory or self.hardware.ram
         dense = 0 if self.gpu else self.model.dense.nbytes
-        return fit_host(self.pack_bytes, settings, memory, dense)
+        return fit_host(self.pack_bytes, settings, memory, dense, self.model.four_bit is not None)
 
     def pack_bytes(self, recipe: AnyRecipe) -> int:
         return self.pack.nbytes if self.pack else self.model.pack_bytes(recipe)

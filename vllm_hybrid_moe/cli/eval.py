@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--phase",
         choices=("decode", "prefill"),
-        help="whose precision the text gets (default: decode, or prefill for a tiled pack)",
+        help="whose precision the text gets (default: decode; prefill if that reads less)",
     )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     add_settings(parser)
@@ -32,6 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if not args.text and not args.gsm8k:
         raise HybridMoEError("There is nothing to measure. Give --text FILE or --gsm8k FILE.")
+    if args.phase and not args.text:
+        raise HybridMoEError("--phase is for --text. The problems get both phases, as in serving.")
     if args.window < 2:
         raise HybridMoEError("A window of one token predicts nothing. Raise --window.")
     settings, checkpoint = parse_settings(args.set), Checkpoint(args.model)

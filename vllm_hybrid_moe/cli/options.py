@@ -27,13 +27,13 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="a setting, such as critical=2; may be repeated",
+        help="a setting, such as threads=8; may be repeated",
     )
 
 
 def parse_settings(pairs: list[str]) -> Settings:
     if bare := [pair for pair in pairs if "=" not in pair]:
-        raise HybridMoEError(f"--set {bare[0]} has no value. Write KEY=VALUE, as in critical=2.")
+        raise HybridMoEError(f"--set {bare[0]} has no value. Write KEY=VALUE, as in threads=8.")
     return Settings.parse(dict(pair.split("=", 1) for pair in pairs))
 
 

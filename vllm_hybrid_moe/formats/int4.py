@@ -27,7 +27,7 @@ class Int4(FourBit):
         if span not in _SPANS or dtype not in _FLOAT_SCALES:
             raise HybridMoEError(
                 f"Int4 groups of {group} with {dtype} scales cannot be kept exactly. Choose a "
-                '`recipe` such as "3+2", which rounds the weights again.'
+                '`recipe` such as "6bit", which rounds the weights again.'
             )
         return cls(span, _FLOAT_SCALES[dtype], zero_points)
 

@@ -98,7 +98,7 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
     if by_neuron and isinstance(critical, int) and critical < top_k:
         logger.warning(
             "With `critical` at %d, a token's other experts read only this pack's 2-bit base. "
-            'Leave it out for more accuracy from fewer bytes, or use recipe="3+2".',
+            "Leave it out, for more accuracy from fewer bytes.",
             critical,
         )
     # Calibration cannot run prediction layers, so they keep the fixed rule.

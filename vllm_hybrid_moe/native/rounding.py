@@ -1,4 +1,4 @@
-"""The native quantisers: cpu_ext/grid.h and cpu_ext/trellis.h."""
+"""The native quantisers: cpu_ext/grid.h and cpu_ext/rows/trellis.h."""
 
 import torch
 from torch import Tensor

@@ -44,11 +44,6 @@ class Source(Protocol):
     def inexact(self) -> str: ...
 
 
-def resolve_recipe(source: Source, recipe: AnyRecipe) -> AnyRecipe:
-    """A source that is 4-bit already is not rounded again, unless that is asked for."""
-    return EXACT if recipe == "auto" and source.four_bit else recipe
-
-
 def uniform_shape(source: Source, recipe: AnyRecipe) -> LayerShape:
     family = source.family
     stored: Recipe | QuantFormat

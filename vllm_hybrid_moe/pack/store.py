@@ -2,9 +2,9 @@
 
 import logging
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,8 @@ from filelock import FileLock, Timeout
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import PLANE_BITS
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
-from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, resolve_recipe, uniform_shape
+from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, uniform_shape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder
 
@@ -24,12 +23,9 @@ logger = logging.getLogger(__name__)
 
 # Best quality first.
 AUTO_RECIPES = tuple(map(RowRecipe, (6, 5.5, 5, 4.5, 4)))
-# Of each, over that of the first, when decoding Granite.
+TILED_RECIPES = (Recipe(3, 2), Recipe(2, 2))
+# The KL of each of AUTO_RECIPES over that of the first, when decoding Granite.
 KL_COSTS = (1, 1.2, 1.5, 2, 3)
-# A disk cannot serve scattered rows. Of the formats that read whole planes, this is the best.
-STREAMED_RECIPE = Recipe(3, 2)
-# "auto" serves these too if the cache has them, though they give precision to whole experts.
-TILED_RECIPES = (STREAMED_RECIPE, Recipe(2, 2))
 # For the engine itself and the rest of the machine.
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
@@ -42,24 +38,41 @@ class HostFit(NamedTuple):
     streams: bool  # the rest is read from disk as it is needed
 
 
+def _ladders(settings: Settings, four_bit: bool) -> list[Sequence[AnyRecipe]]:
+    """The recipes that may serve: by format, the faster first, and within it by quality."""
+    if settings.recipe != "auto":
+        return [[settings.recipe]]
+    # A source that is 4-bit already is not rounded again.
+    rows, tiles = ([EXACT], [SOURCE]) if four_bit else (AUTO_RECIPES, TILED_RECIPES)
+    # A count leaves whole experts at their base, and only a tile's is good enough for that.
+    return [tiles] if isinstance(settings.critical, int) else [rows, tiles]
+
+
 def fit_host(
-    pack_bytes: Callable[[AnyRecipe], int], settings: Settings, memory: int, dense_bytes: int
+    pack_bytes: Callable[[AnyRecipe], int],
+    settings: Settings,
+    memory: int,
+    dense_bytes: int,
+    four_bit: bool = False,
+    among: Sequence[AnyRecipe] = (),
 ) -> HostFit:
     """The best recipe that fits the RAM; or if none does, one that suits streaming."""
-    is_auto, budget = settings.recipe == "auto", settings.host_budget
-    candidates = AUTO_RECIPES if is_auto else (settings.recipe,)
+    budget, ladders = settings.host_budget, _ladders(settings, four_bit)
+    among = among or [*chain(*ladders)]
     units = numa_nodes() if settings.units == "auto" else settings.units
 
     def own_bytes(recipe: AnyRecipe) -> int:
         return pack_bytes(recipe) * units // (units + settings.remote_units)
 
     spare = memory - max(RESERVED_BYTES, round(memory * RESERVED_SHARE)) - dense_bytes
-    room = spare if budget == "auto" else budget.of(pack_bytes(candidates[0]))
-    if fitting := [recipe for recipe in candidates if own_bytes(recipe) <= room]:
-        return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
-    best = STREAMED_RECIPE if is_auto else settings.recipe
+    for ladder in ladders:
+        room = spare if budget == "auto" else budget.of(pack_bytes(ladder[0]))
+        if fitting := [r for r in ladder if r in among and own_bytes(r) <= room]:
+            return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
+    # A disk cannot serve scattered rows, so tiles come first.
+    best = next(recipe for recipe in chain(*reversed(ladders)) if recipe in among)
     if budget == "auto":
-        room = max(room, round(memory * MIN_STREAMING_SHARE))
+        room = max(spare, round(memory * MIN_STREAMING_SHARE))
     else:
         room = budget.of(pack_bytes(best))
     return HostFit(best, min(room, own_bytes(best)), streams=room < own_bytes(best))
@@ -78,62 +91,58 @@ def _is_prepared(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / PACK_FILE).exists()
 
 
-def _fit_here(
-    checkpoint: Checkpoint, settings: Settings, pack_bytes: Callable[[AnyRecipe], int]
+def _memory(checkpoint: Checkpoint) -> tuple[int, int]:
+    """The RAM, and what dense weights take of it. Counting GPUs does not initialise CUDA."""
+    return total_memory(), 0 if torch.cuda.device_count() else checkpoint.dense_bytes
+
+
+def _is_four_bit(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Asked only for "auto", since it warns of a source that cannot be kept."""
+    return settings.recipe == "auto" and checkpoint.four_bit is not None
+
+
+def _fit_afresh(
+    checkpoint: Checkpoint, settings: Settings, among: Sequence[AnyRecipe] = ()
 ) -> HostFit:
-    # A GPU holds the dense weights. Counting GPUs does not initialise CUDA.
-    dense_bytes = 0 if torch.cuda.device_count() else checkpoint.dense_bytes
-    return fit_host(pack_bytes, settings, total_memory(), dense_bytes)
-
-
-def _fit_afresh(checkpoint: Checkpoint, settings: Settings) -> HostFit:
-    return _fit_here(checkpoint, settings, partial(_converted_bytes, checkpoint))
+    sizes, four_bit = partial(_converted_bytes, checkpoint), _is_four_bit(checkpoint, settings)
+    return fit_host(sizes, settings, *_memory(checkpoint), four_bit, among)
 
 
 def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
     """Converting can take hours, or be impossible, so "auto" makes do with a finished pack."""
-    resolved = replace(settings, recipe=resolve_recipe(checkpoint, settings.recipe))
-    fit = _fit_afresh(checkpoint, resolved)
-    if settings.recipe != "auto" or _find(checkpoint, fit.recipe):
-        return fit
-    others: tuple[AnyRecipe, ...] = (
-        (SOURCE,) if fit.recipe == EXACT else (*AUTO_RECIPES, *TILED_RECIPES)
-    )
-    finished = (replace(settings, recipe=r) for r in others if _find(checkpoint, r))
-    fits = [_fit_afresh(checkpoint, other) for other in finished]
-    return min(fits, key=lambda other: other.streams, default=fit)
+    recipes = chain(*_ladders(settings, _is_four_bit(checkpoint, settings)))
+    return _fit_afresh(checkpoint, settings, [r for r in recipes if _find(checkpoint, r)])
 
 
 def _explain_auto(checkpoint: Checkpoint, settings: Settings, recipe: AnyRecipe) -> None:
     """Whenever "auto" is not the best that there is."""
-    resolved = replace(settings, recipe=resolve_recipe(checkpoint, "auto"))
-    afresh = _fit_afresh(checkpoint, resolved).recipe
-    if recipe != afresh and recipe in (SOURCE, *TILED_RECIPES):
+    afresh = _fit_afresh(checkpoint, settings)
+    ladder = next(r for r in _ladders(settings, _is_four_bit(checkpoint, settings)) if recipe in r)
+    if afresh.recipe not in ladder:
         logger.warning(
-            "Serving the cached pack of recipe %s. One of recipe %s decodes faster at the same "
-            'accuracy: to convert it, start once with recipe="%s".',
-            *(recipe, afresh, afresh),
+            "Serving the cached pack of recipe %s. One of recipe %s has a format that is faster "
+            'here: to convert it, start once with recipe="%s".',
+            *(recipe, afresh.recipe, afresh.recipe),
         )
-    elif recipe in AUTO_RECIPES[1:]:
-        best = AUTO_RECIPES[0]
+    if recipe != ladder[0]:
+        is_short = afresh.streams or afresh.recipe not in (ladder[0], AUTO_RECIPES[0])
+        cost = dict(zip(AUTO_RECIPES, KL_COSTS, strict=True)).get(recipe)
         logger.warning(
-            "%s. Using recipe %s, which is less accurate: it leaves out %.0f %% of the last plane, "
-            'for about %s times the KL. recipe="%s" takes %.2f GB, and streams from disk whatever '
-            "does not fit.",
-            "The cache has a smaller pack already" if afresh == best else "RAM is short",
-            *(
-                recipe,
-                100 * (best.bits - recipe[0]) / PLANE_BITS,
-                KL_COSTS[AUTO_RECIPES.index(recipe)],
-            ),
-            *(best, _converted_bytes(checkpoint, best) / 1e9),
+            '%s. Using recipe %s, which is less accurate%s. recipe="%s" takes %.2f GB, and streams '
+            "from disk whatever does not fit.",
+            "RAM is short" if is_short else "The cache has a smaller pack already",
+            recipe,
+            f": it lacks rows of the last plane, for {cost} times the KL"
+            if cost
+            else "",
+            *(ladder[0], _converted_bytes(checkpoint, ladder[0]) / 1e9),
         )
 
 
 def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
     """For the pack that `open_pack` gave. If that was prepared, the recipe means nothing."""
     if _is_prepared(checkpoint):
-        return _fit_here(checkpoint, settings, lambda _: pack.nbytes)
+        return fit_host(lambda _: pack.nbytes, settings, *_memory(checkpoint))
     return _fit_conversion(checkpoint, settings)
 
 

@@ -131,13 +131,12 @@ class UnitServer:
 
     def _serve(self) -> None:
         channel = self._channel
-        sizes = {n: (len(table.experts), table.blocks) for n, table in self._job.tables.items()}
         for peer, message in self._messages():
             if message.kind == Kind.PING:
                 self._reply(peer, Message(Kind.DONE, message.serial))
                 continue
             try:
-                wire.load_round(channel, message, sizes)
+                wire.load_round(channel, message, self._job.tables)
             except MalformedError as error:
                 self._refuse(peer, message.serial, error)
                 continue

@@ -9,6 +9,7 @@ import numpy as np
 
 from vllm_hybrid_moe.layout import GROUP, Work
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
+from vllm_hybrid_moe.native.tables import LayerTable
 
 # Kind, serial number, and two numbers whose meaning depends on the kind.
 HEADER = struct.Struct("<IIQQ")
@@ -67,17 +68,21 @@ def fill(arrays: list[np.ndarray], body: memoryview) -> None:
         array.data.cast("B")[:], body = body[: array.nbytes], body[array.nbytes :]
 
 
-def load_round(channel: Channel, message: Message, sizes: Mapping[int, tuple[int, int]]) -> None:
-    """`sizes` has each layer's number of experts and of blocks."""
+def load_round(channel: Channel, message: Message, tables: Mapping[int, LayerTable]) -> None:
+    """Refuses all that would stop the unit for good."""
     layer, tokens = message.place, message.tokens
     if message.kind != Kind.ROUND:
         raise MalformedError(f"{message.kind.name} came in place of a round")
-    if layer not in sizes or not 0 < tokens <= channel.shape.max_num_tokens:
+    if layer not in tables or not 0 < tokens <= channel.shape.max_num_tokens:
         raise MalformedError(f"this unit cannot run {tokens} tokens of layer {layer}")
     arrays = channel.inputs(tokens)
     fill(arrays, message.body)
-    _, experts, _, blocks, _, work = arrays
-    expert_count, block_count = sizes[layer]
+    _, experts, _, blocks, prices, work = arrays
+    expert_count, block_count = len(tables[layer].experts), tables[layer].blocks
     is_outside = (experts.view(np.uint32) >= expert_count) | (blocks.view(np.uint32) > block_count)
+    if tables[layer].output_scale is None:
+        is_outside |= prices > 0
     if work.max() > Work.FULL or work[is_outside].any():
-        raise MalformedError(f"the plan has an expert, width or work that layer {layer} lacks")
+        raise MalformedError(
+            f"layer {layer} lacks an expert, width, price or work of the plan"
+        )
