@@ -14,6 +14,7 @@ from vllm_hybrid_moe.capacity.hardware import Split
 from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.probing import free_disk
 from vllm_hybrid_moe.capacity.report import as_text, figures_of
+from vllm_hybrid_moe.capacity.simulator import DECODING_BITS
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, read_config
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
@@ -97,8 +98,6 @@ def run(args: argparse.Namespace) -> None:
     family, is_recorded = forecast.model.family, bool(args.record or args.routing)
     rule = fixed_rule(family.top_k, settings, forecast.shapes[0])
     rules, critical = [rule] * len(family.layers), f"{rule.count} of {family.top_k} critical"
-    if rule.price:
-        critical = "precision for each neuron"
     if forecast.pack:
         chosen = choose_rules(Checkpoint(name), forecast.pack, settings)
         # A profile's thresholds mean nothing to gates that were drawn.
@@ -106,6 +105,8 @@ def run(args: argparse.Namespace) -> None:
             rules, critical = profiled, "the folder's profile"
     else:
         with_averaging({0: rule}, family.top_k, settings)  # refuses what the server would
+    if rule.price:
+        critical = f"rows chosen at an assumed {DECODING_BITS} bits"
     simulator = forecast.simulator(_trace(name, args, forecast), rules)
     is_here = not (forecast.pack or args.ram or args.gpu_memory)
     figures = figures_of(forecast, simulator) | {
