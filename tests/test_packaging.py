@@ -13,7 +13,17 @@ import numpy as np
 import pytest
 import torch
 
-from support.layers import random_input, random_layer, random_plan, relative_error
+from support.layers import (
+    exact_input,
+    random_input,
+    random_layer,
+    random_plan,
+    random_trellis_layer,
+    relative_error,
+    rounding_of,
+    with_prices,
+    without_ties,
+)
 from vllm_hybrid_moe import __version__
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pool.local import LocalPool
@@ -91,9 +101,15 @@ pickle.dump((instruction_set(), channel.collect(tokens)), sys.stdout.buffer)
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
 )
 @pytest.mark.parametrize(("cpu", "expected"), [("Nehalem", "scalar"), ("Haswell", "avx2")])
-def test_an_older_cpu_meets_no_instruction_that_it_lacks(cpu, expected):
-    layer, x = random_layer(4, 256, 256), random_input(3, 256)
-    pool, plan = LocalPool({0: layer}, 2, 1, round_tokens=4), random_plan(layer, 3)
+@pytest.mark.parametrize("kind", ["tiles", "rows"])
+def test_an_older_cpu_meets_no_instruction_that_it_lacks(cpu, expected, kind):
+    if kind == "tiles":
+        layer, x = random_layer(4, 256, 256), random_input(3, 256)
+        plan = random_plan(layer, 3)
+    else:
+        x = exact_input(layer := random_trellis_layer(4, 256, 256), 3)
+        plan = without_ties(layer, x, with_prices(random_plan(layer, 3)))
+    pool = LocalPool({0: layer}, 2, 1, round_tokens=4)
     pool.load(x, plan, plan.pool_work())
     table, sizes = layer.table(), [0, *map(len, layer.planes[:-1])]
     table.experts["planes"] += np.cumsum(sizes) - [plane.data_ptr() for plane in layer.planes]
@@ -103,4 +119,4 @@ def test_an_older_cpu_meets_no_instruction_that_it_lacks(cpu, expected):
     output = subprocess.check_output(command, input=pickle.dumps(given), env=environment)
     chosen, y = pickle.loads(output)
     assert chosen == expected
-    assert relative_error(torch.from_numpy(y), reference(x, plan, layer)) < 0.02
+    assert relative_error(torch.from_numpy(y), reference(x, plan, layer)) < rounding_of(layer)

@@ -55,6 +55,7 @@ def test_the_interval_is_of_paired_differences():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache")
 def test_word_problems_run_on_both_models(tiny, command, tmp_path):
     problems = [{"question": f"What is {n}+1?", "answer": f"#### {n + 1}"} for n in range(3)]
     (path := tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))

@@ -58,18 +58,21 @@ def test_an_interrupted_run_redoes_no_finished_layer(
 
 
 @pytest.mark.slow
-def test_killed_at_each_stage_and_spread_over_ray_it_is_as_good(tiny, prepared, tmp_path):
+@pytest.mark.parametrize("recipe", [(), NESTED], ids=["rows", "tiles"])
+def test_killed_at_each_stage_and_spread_over_ray_it_is_as_good(tiny, recipe, command, tmp_path):
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    job = "prepare", tiny.folder, *EIGHT_WINDOWS, "--calibration", tiny.calibration, *recipe
+    command(*job, "-o", whole, "--workers", 1)
     program = "from vllm_hybrid_moe.cli import main; main()"
-    words = [sys.executable, "-Pc", program, "prepare", tiny.folder, "-o", tmp_path, *EIGHT_WINDOWS]
-    words += ["--calibration", tiny.calibration, "--json", *NESTED]
+    words = [sys.executable, "-Pc", program, *job, "-o", killed, "--json"]
     for step in ("inputs-0", "gradients-1"):
         with subprocess.Popen([*words, "--workers", "1"]) as process:
-            while process.poll() is None and not (tmp_path / ".work" / step).exists():
+            while process.poll() is None and not (killed / ".work" / step).exists():
                 time.sleep(0.005)
             process.kill()
-        assert not (tmp_path / "profile.json").exists()
+        assert not (killed / "profile.json").exists()
     subprocess.run([*words, "--workers", "2"], check=True)
-    ours, theirs = (json.loads((f / "report.json").read_text()) for f in (tmp_path, prepared))
+    ours, theirs = (json.loads((f / "report.json").read_text()) for f in (killed, whole))
     assert ours["frontier"][-1]["kl"] == pytest.approx(theirs["frontier"][-1]["kl"], rel=0.15)
 
 

@@ -15,15 +15,15 @@ FP8 = "Fp8PerTensorOnlineLinearMethod"
 OVER_A_CHECKPOINT = {"quantization_config": {"linear": "fp8_per_tensor"}}
 # By name: the checkpoint, further arguments, the attention's method and its bits, and the recipe.
 CASES = {
-    "online": ("mixtral", {"quantization": "fp8_per_tensor"}, FP8, 8, "3+2"),
-    "online, old name": ("mixtral", {"quantization": "fp8"}, FP8, 8, "3+2"),
-    "fp8": ("fp8-block", {}, "Fp8LinearMethod", 8, "3+2"),
-    "gptq": ("gptq", {}, "AutoGPTQLinearMethod", 4, "source"),
-    "awq": ("awq", {}, "AutoAWQMarlinLinearMethod", 4, "source"),
-    "compressed-tensors": ("ct-int4", {}, "CompressedTensorsLinearMethod", 4, "source"),
-    "gpt-oss": ("gpt-oss", {}, "UnquantizedLinearMethod", 16, "source"),
-    "gpt-oss, online": ("gpt-oss", OVER_A_CHECKPOINT, FP8, 8, "source"),
-    "deepseek": ("deepseek-fp8", {}, "Fp8LinearMethod", 8, "3+2"),
+    "online": ("mixtral", {"quantization": "fp8_per_tensor"}, FP8, 8, "6bit"),
+    "online, old name": ("mixtral", {"quantization": "fp8"}, FP8, 8, "6bit"),
+    "fp8": ("fp8-block", {}, "Fp8LinearMethod", 8, "6bit"),
+    "gptq": ("gptq", {}, "AutoGPTQLinearMethod", 4, "exact"),
+    "awq": ("awq", {}, "AutoAWQMarlinLinearMethod", 4, "exact"),
+    "compressed-tensors": ("ct-int4", {}, "CompressedTensorsLinearMethod", 4, "exact"),
+    "gpt-oss": ("gpt-oss", {}, "UnquantizedLinearMethod", 16, "exact"),
+    "gpt-oss, online": ("gpt-oss", OVER_A_CHECKPOINT, FP8, 8, "exact"),
+    "deepseek": ("deepseek-fp8", {}, "Fp8LinearMethod", 8, "6bit"),
 }
 HIDDEN = 256
 SIZES = {"hidden_size": HIDDEN, "head_dim": 128, "initializer_range": 0.03}
@@ -88,7 +88,10 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="module")
 def loaded(checkpoints):
     cases = {n: {"model": str(checkpoints / case[0]), **case[1]} for n, case in CASES.items()}
-    return reports(cases, checkpoints)
+    # In the shared cache, "auto" would make do with the tiled packs that the GPU's tests leave.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYBRID_MOE_CACHE", str(checkpoints / "cache"))
+        return reports(cases, checkpoints)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -116,10 +116,16 @@ def test_the_emulated_device_caches_streams_and_decodes(model, monkeypatch):
     assert miss(output, from_reference(model, prompt, output, critical="all")) > ROUNDING
 
 
+# A count of critical experts gets tiles. "auto" gets rows, but only if the cache has no tiles.
 @pytest.mark.slow
-@pytest.mark.parametrize(("budget", "share"), [(0, 0), ("25%", 0.25), ("100%", 1)])
-def test_triton_kernels_and_a_ray_pool(model, budget, share, record_property):
-    with engine(model, pool="ray", device_budget=budget, critical=1, stream_from=12) as llm:
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize(
+    ("budget", "share", "critical"),
+    [(0, 0, 1), ("25%", 0.25, 1), ("100%", 1, 1), ("25%", 0.25, "auto")],
+)
+def test_triton_kernels_and_a_ray_pool(model, budget, share, critical, record_property):
+    with engine(model, pool="ray", device_budget=budget, critical=critical, stream_from=12) as llm:
+        assert served(llm).experts.pack.origin.recipe == ("6bit" if critical == "auto" else "3+2")
         work = served(llm).experts.workspace
         assert "Triton" in work.device.kernels.name and work.pool.kind == "ray"
         assert work.cache.nbytes == share * work.cache.whole_bytes
@@ -130,7 +136,7 @@ def test_triton_kernels_and_a_ray_pool(model, budget, share, record_property):
         assert 0 < work.streamer.sent_bytes - sent <= served(llm).experts.host_bytes
     for prompt, output in (PROMPT, short), (long_prompt, long):
         record_property(
-            "miss", error := miss(output, from_reference(model, prompt, output, critical=1))
+            "miss", error := miss(output, from_reference(model, prompt, output, critical=critical))
         )
         assert error < ROUNDING
     assert miss(short, from_reference(model, PROMPT, short, critical="all")) > ROUNDING
@@ -156,7 +162,7 @@ def test_granite_on_the_emulated_device(budget, share, monkeypatch, record_prope
     right = from_reference(GRANITE, prompt, output)
     divergence = (right.exp() * (right - log_probabilities(output))).sum(-1)
     record_property("kl", divergence.tolist())
-    # Rounding gives 0.00013, and quantising the experts 0.05.
+    # With tiles, rounding gives 0.00013, and quantising the experts 0.05.
     assert divergence.mean() < 0.0005
     assert right.argmax(-1).tolist() == list(output.token_ids)
 
@@ -181,12 +187,14 @@ def test_speculation_gives_greedy_text_and_verifies_as_decode(model, monkeypatch
 
 
 @pytest.mark.slow
-def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, monkeypatch):
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize("critical", [1, "auto"])
+def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "120")
     tiny_model(wide := model.parent / "wide", intermediate_size=384, num_key_value_heads=2)
     options, prompt = {"tensor_parallel_size": 2}, list(range(20, 36))
-    with engine(wide, options, device_budget="50%", critical=1, stream_from=12) as llm:
+    with engine(wide, options, device_budget="50%", critical=critical, stream_from=12) as llm:
         output = generate(llm, prompt, 4)
 
         def lose_pool_in_the_next_step(worker):
@@ -200,7 +208,7 @@ def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, monkeypatch):
         rank = llm.llm_engine.model_executor.workers[1].proc
         rank.join(30)
         assert rank.exitcode == os.EX_SOFTWARE
-    assert miss(output, from_reference(wide, prompt, output, critical=1)) < ROUNDING
+    assert miss(output, from_reference(wide, prompt, output, critical=critical)) < ROUNDING
 
 
 def with_prediction_layer(folder):
@@ -227,6 +235,7 @@ def with_prediction_layer(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache")
 @pytest.mark.parametrize("method", ["mtp", "draft_model"])
 def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkeypatch):
     """The platform with no GPU cannot run these drafts, so the test loads one as a GPU's does."""
@@ -265,6 +274,7 @@ def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkey
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("empty_cache")
 def test_spare_memory_and_a_failed_step(model, monkeypatch):
     """What a GPU's worker does, on the emulated device."""
     from vllm.v1.outputs import AsyncModelRunnerOutput

@@ -14,7 +14,7 @@ import torch
 import triton
 
 from support.devices import GPUS, make_device, mixed_layer, random_step, split_model
-from support.layers import random_input, random_plan
+from support.layers import random_input, random_plan, with_prices
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.cuda import Driver
 
@@ -75,8 +75,10 @@ def test_one_of_several_workers_stops_rather_than_pass_on_a_failed_round(event):
 
 @pytest.mark.slow
 def test_thread_sanitizer_finds_no_race_in_many_rounds(tmp_path):
-    sources = [SOURCES / f"{name}.cpp" for name in ("channel", "unit", "expert_pass", "team")]
-    flags = "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCES}"
+    names = "channel", "unit", "expert_pass", "team", "rows/pass", "rows/block", "rows/math"
+    sources = [SOURCES / f"{name}.cpp" for name in names]
+    # A function's clones would be chosen at load time, before the sanitizer has started.
+    flags = "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCES}", "-Dtarget_clones(...)="
     command = [
         build(tmp_path / "stress", *flags, HERE / "channel_stress.cpp", *sources),
         str(ROUNDS),
@@ -100,10 +102,10 @@ def test_many_rounds_between_processes(tmp_path):
     with experts.pool as pool:
         channel, chance, cases = pool.channel, random.Random(0), []
         handoff = make_device("native").connect(channel)
-        inputs = channel.x, channel.experts, channel.gates, channel.blocks, channel.work
+        inputs = channel.inputs(3)
         for seed in range(32):
             layer, tokens = seed % 2, seed % 3 + 1
-            plan = random_plan(pool.layers[layer], tokens, seed=seed)
+            plan = with_prices(random_plan(pool.layers[layer], tokens, seed=seed), seed)
             pool.load(random_input(tokens, 128, seed), plan, plan.pool_work())
             handoff.post(layer, tokens)
             handoff.wait()

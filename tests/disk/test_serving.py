@@ -28,12 +28,33 @@ def capital_of(server, country):
     return reply.choices[0].message.content
 
 
-@pytest.mark.parametrize("percent", [10, 30, 50, 100])
-def test_right_answers_within_the_budget_until_the_pack_is_truncated(percent, tmp_path):
-    pack = open_pack(Checkpoint(GRANITE), Settings())
+@pytest.fixture(scope="module")
+def tiles(tmp_path_factory):
+    """What a first start that must stream converts. In the shared cache, others would serve it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HYBRID_MOE_CACHE", str(tmp_path_factory.mktemp("tiles")))
+        pack = open_pack(Checkpoint(GRANITE), Settings.parse({"host_budget": "50%"}))
+    assert pack.origin.recipe == "3+2"
+    return pack
+
+
+@pytest.fixture(scope="module")
+def rows():
+    """Streamed only where the cache has it already."""
+    return open_pack(Checkpoint(GRANITE), Settings.parse({"recipe": "6bit"}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "percent"), [("tiles", 10), ("tiles", 30), ("tiles", 50), ("rows", 30), ("rows", 100)]
+)
+def test_right_answers_within_the_budget_until_the_pack_is_truncated(
+    request, kind, percent, tmp_path
+):
+    pack = request.getfixturevalue(kind)
     path, budget = Path(shutil.copy(pack.path, tmp_path)), pack.nbytes * percent / 100
     environment = user_environment(HYBRID_MOE_CACHE=str(tmp_path))
     with serve(GRANITE, tmp_path, environment=environment, host_budget=f"{percent}%") as server:
+        assert f"Hybrid MoE: recipe {pack.origin.recipe}," in server.log.read_text()
         processes = [parent := psutil.Process(server.process.pid), *parent.children(recursive=True)]
         for country, capital in CAPITALS.items():
             assert capital in capital_of(server, country)

@@ -26,6 +26,7 @@ from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.calibrate.source import unquantised
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.config import RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.reader import Pack
 
@@ -129,20 +130,22 @@ def test_inside_a_multimodal_model(kind, tmp_path):
 @pytest.mark.parametrize(
     "name", ["gpt_oss", "llama4_text", "gemma4_text", "minimax_m3_vl_text", "nemotron_h_latent"]
 )
-def test_calibration_keeps_the_mathematics(family, name, tmp_path):
-
+@pytest.mark.parametrize("recipe", [RowRecipe(5), MeanRecipe(3, 2)], ids=str)
+def test_calibration_keeps_the_mathematics(family, name, recipe, tmp_path):
     tiny, text = family(name), tmp_path / "text"
     text.write_text("\n".join(made_up_lines(80)), encoding="utf-8")
-    prepare(str(tiny.folder), tmp_path / "out", text, MeanRecipe(3, 2), windows=8, workers=1)
-    plain = from_pretrained(tiny.folder, threads=1, **PRECISE)
+    prepare(str(tiny.folder), tmp_path / "out", text, recipe, windows=8, workers=1)
+    plain = from_pretrained(tiny.folder, threads=1, **PRECISE | {"recipe": str(recipe)})
     calibrated = from_pretrained(tmp_path / "out", threads=1, critical="all")
     errors = logit_error(calibrated, tiny.source), logit_error(plain, tiny.source)
     # These tokens are unlike the text, so calibration cannot gain on them.
     assert errors[0] < 1.5 * errors[1]
 
 
+# Rows of fewer bits would have their neurons in another order than the source's.
 @pytest.mark.slow
-def test_a_prediction_layer_is_packed_though_no_text_reaches_it(family, tmp_path):
+@pytest.mark.parametrize("recipe", [RowRecipe(6), MeanRecipe(2.4, 2.1)], ids=str)
+def test_a_prediction_layer_is_packed_though_no_text_reaches_it(family, recipe, tmp_path):
     source, text = edited_copy(family("glm4_moe").folder, tmp_path), tmp_path / "text"
     tensors = {key: value.clone() for key, value in load_file(source / "model.safetensors").items()}
     tensors |= {
@@ -150,7 +153,7 @@ def test_a_prediction_layer_is_packed_though_no_text_reaches_it(family, tmp_path
     }
     save_file(tensors, source / "model.safetensors")
     text.write_text("\n".join(made_up_lines(80)), encoding="utf-8")
-    prepare(str(source), tmp_path / "out", text, windows=8, workers=1)
+    prepare(str(source), tmp_path / "out", text, recipe, windows=8, workers=1)
     stored = Pack(tmp_path / "out" / PACK_FILE).layers[2].dequantise(5, precise=True)
     exact = tensors["model.layers.2.mlp.experts.5.down_proj.weight"]
     assert relative_error(stored.down.flatten(), exact.flatten()) < WEIGHT_ERROR

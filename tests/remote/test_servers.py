@@ -30,11 +30,11 @@ def test_granite_with_a_remote_unit_until_its_link_is_cut(granite_server, tmp_pa
         environment = user_environment(RAY_ADDRESS=nodes.address)
         with serve(GRANITE, tmp_path, *SHORT, environment=environment, remote_units=1) as server:
             assert (
-                f"Sending 0.38 GB to remote unit 0 at tcp://{nodes.far}" in server.log.read_text()
+                f"Sending 0.45 GB to remote unit 0 at tcp://{nodes.far}" in server.log.read_text()
             )
             assert_same_up_to_rounding(server, granite_server)
             sizes = [psutil.Process(pid).memory_info() for pid in nodes.far_processes()]
-            assert 0.38e9 < max(size.rss - size.shared for size in sizes) < 0.6e9
+            assert 0 < max(size.rss - size.shared for size in sizes) - 0.45e9 < 0.22e9
 
             nodes.set_link("down")
             start = time.monotonic()
