@@ -38,6 +38,7 @@ LAYERS = {
     "trellis": synthetic_trellis_layer,
     "nested": partial(synthetic_layer, recipes=((2, 2),)),
     "mxfp4": synthetic_mxfp4_layer,
+    "mxfp4-rows": partial(synthetic_mxfp4_layer, by_neuron=True),
 }
 PRICE, CRITICAL_EXPERTS = 0.012, 2
 PROBE_BYTES = 2**29

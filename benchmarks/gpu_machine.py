@@ -31,7 +31,7 @@ raise SystemExit(not figures["passed"])
 LAYERS = {
     "layer": ("--shape", "deepseek-v3"),
     "small_layer": ("--shape", "qwen3-30b", "--experts", "128"),
-    "mxfp4_layer": ("--shape", "gpt-oss", "--experts", "32", "--format", "mxfp4"),
+    "mxfp4_layer": ("--shape", "gpt-oss", "--experts", "32", "--format", "mxfp4-rows"),
 }
 # Side by side, since most of their time goes to compiling.
 PYTEST = (

@@ -91,7 +91,8 @@ class ExpertPass:
         max_tiles = pairs // min(TILE_TOKENS) + experts
         self.tiles = allocate(KINDS_OF_WORK * max_tiles * 3, torch.int32)
         self.byte_shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=device)
-        self.hartley = hartley(groups_in(hidden), self.byte_shifts.device)
+        # Its own copy: one made while tracing must not be cached for real passes.
+        self.hartley = hartley.__wrapped__(groups_in(hidden), self.byte_shifts.device)
         self.choices = None
         if selects:
             neurons = pairs * max_blocks * GROUP

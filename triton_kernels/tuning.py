@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import TRELLIS, QuantFormat
-from vllm_hybrid_moe.layout import Work
+from vllm_hybrid_moe.layout import GROUP, Work
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
@@ -184,7 +184,10 @@ def retune(workload: Workload | None = None) -> Tuned:
     choices = ROW_DECODE_CHOICES if bench.by_neuron else DECODE_CHOICES
     settings, decode = bench.descend(settings, choices, 1, grouped=False)
     tokens = bench.workload.tokens(PREFILL_LOAD)
-    settings, prefill = bench.descend(settings, GROUPED_CHOICES, tokens, grouped=True)
+    # With a row for each neuron, down's tile is always a whole block.
+    tilings = [t for t in _GROUPED_TILINGS if t.rows == GROUP or not bench.by_neuron]
+    choices = GROUPED_CHOICES | {"grouped_down": tilings}
+    settings, prefill = bench.descend(settings, choices, tokens, grouped=True)
     settings = replace(settings, grouped_above=bench.break_even(settings))
     path = store_override(torch.cuda.get_device_name(), settings)
     return Tuned(settings, path, {"decode": decode, "prefill": prefill})

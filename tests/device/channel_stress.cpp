@@ -42,11 +42,12 @@ int main(int, char** arguments) {
   static Mailbox mailboxes[kUnits];
   static float x[kTokens * kGroup], y[kUnits * kTokens * kGroup], gates[kTokens];
   static float partial[kTokens * kBlocks * 2 * kGroup], scales[kLayers][kGroup];
+  static float prices[kTokens];
   static int32_t experts[kTokens], blocks[kTokens];
   static Work work[kTokens];
   static uint8_t plane[1 << 16];
   static const ExpertPlanes expert{{plane, plane, plane}, {{2, 2}, {2, 2}}};
-  Channel channel{mailboxes, {x, experts, gates, blocks, work, partial, y}, kUnits, kTokens, 1, 1,
+  Channel channel{mailboxes, {x, experts, gates, blocks, prices, work, partial, y}, kUnits, kTokens, 1, 1,
                   nullptr};
   Layer layers[kLayers];
   for (int i = 0; i < kLayers; ++i)

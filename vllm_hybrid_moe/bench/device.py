@@ -53,11 +53,13 @@ def self_test(device: Device, threads: int) -> dict[str, Any]:
     device_spec, model = DeviceSpec(device, SELF_TEST_TOKENS, torch.bfloat16), SELF_TEST_MODEL
     tiers = np.random.default_rng(0).integers(3, size=2 * model.experts**2, dtype=np.uint8)
     rule = Rule(model.top_k // 2, tiers=tiers.tobytes())
+    priced = replace(rule, price=SELF_TEST_PRICE)
     errors: dict[str, float] = {}
     layers = {
         "": (synthetic_layer(model, SELF_TEST_RECIPES), rule),
         "mxfp4 ": (synthetic_mxfp4_layer(model), rule),
-        "trellis ": (synthetic_trellis_layer(model), replace(rule, price=SELF_TEST_PRICE)),
+        "mxfp4 rows ": (synthetic_mxfp4_layer(model, by_neuron=True), priced),
+        "trellis ": (synthetic_trellis_layer(model), priced),
     }
     for name, (packed, rule) in layers.items():
         with split_layer(device_spec, packed, model.top_k, rule, 0.5, threads) as layer:

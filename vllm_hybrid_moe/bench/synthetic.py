@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_hybrid_moe.formats import MXFP4, TRELLIS
+from vllm_hybrid_moe.formats import MXFP4, TRELLIS, in_rows
 from vllm_hybrid_moe.formats.rotation import random_signs
 from vllm_hybrid_moe.formats.trellis import even_cover
 from vllm_hybrid_moe.layout import TRELLIS_SPREAD, ActivationSpec
@@ -74,17 +74,24 @@ def synthetic_trellis_layer(model: Model, bits: float = 5, seed: int = 0) -> Pac
     shape = LayerShape.uniform(model.experts, model.hidden, model.intermediate, TRELLIS)
     shape.bits[:] = even_cover(model.experts, bits)
     planes = _random_planes(shape, (0, 1), seed)
-    planes[Plane.SCALES].view(torch.bfloat16).fill_(model.hidden**-0.5 / TRELLIS_SPREAD)
+    # They differ, and so do the two ends' signs, so that a kernel that takes a wrong one shows.
+    scales, random = planes[Plane.SCALES].view(torch.bfloat16), torch.Generator().manual_seed(seed)
+    scales.uniform_(0.7, 1.3, generator=random).mul_(model.hidden**-0.5 / TRELLIS_SPREAD)
     tables = TRELLIS.row_tables(model.hidden)
+    tables = tables._replace(output_scale=tables.output_scale.roll(1))
     return PackedLayer(shape, TRELLIS.input_scale(model.hidden), planes, row_tables=tables)
 
 
-def synthetic_mxfp4_layer(model: Model) -> PackedLayer:
+def synthetic_mxfp4_layer(model: Model, by_neuron: bool = False) -> PackedLayer:
     """As gpt-oss has them: MXFP4, biases and a clamped SwiGLU."""
-    shape = LayerShape.uniform(model.experts, model.hidden, model.intermediate, MXFP4, _GPT_OSS)
+    code = in_rows(MXFP4) if by_neuron else MXFP4
+    shape = LayerShape.uniform(model.experts, model.hidden, model.intermediate, code, _GPT_OSS)
+    tables = code.row_tables(model.hidden)
     biases = np.random.default_rng(0).standard_normal((model.experts, shape.bias_floats), "float32")
     planes = _random_planes(shape, _TYPICAL_E8M0_BYTES, seed=0)
-    return PackedLayer(shape, torch.ones(model.hidden), planes, torch.from_numpy(biases))
+    return PackedLayer(
+        shape, torch.ones(model.hidden), planes, torch.from_numpy(biases), row_tables=tables
+    )
 
 
 def random_routing(model: Model, tokens: int, random: np.random.Generator) -> np.ndarray:

@@ -33,7 +33,7 @@ from vllm_hybrid_moe.native.rounding import search_trellis
 LEVELS = torch.tensor(TRELLIS_LEVELS, dtype=torch.float32, device="cpu")
 # A miss m costs m² + caution × m⁴, since the next plane cannot repair a rare large one.
 CAUTION = torch.tensor([0.0055, 0.12, 0], dtype=torch.float32, device="cpu")
-# With a larger scale, a weight would overflow the float16 of a GPU's prefill.
+# No trained row comes near it, and a pair's output would overflow a GPU's float16.
 LARGEST_SCALE = 2.0**9
 
 

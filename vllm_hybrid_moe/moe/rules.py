@@ -19,8 +19,8 @@ logger = logging.getLogger(__name__)
 # When decoding, with no profile to say better: the share of a token's experts that is critical,
 SAFE_CRITICAL_SHARE = 5 / 8
 # or with a row for each neuron, Rule.price. A trellis that lacks some planes makes up for part of
-# that by reading more of the others.
-SAFE_PRICE, SHORT_PACK_PRICE = 0.0115, 0.0046
+# that by reading more of the others. A source's own 4 bits have no error at full depth.
+SAFE_PRICE, SHORT_PACK_PRICE, FOUR_BIT_PRICE = 0.0115, 0.0046, 0.0142
 
 
 def follows_profile(settings: Settings) -> bool:
@@ -61,6 +61,8 @@ def fixed_rule(top_k: int, settings: Settings, shape: LayerShape) -> Rule:
     """Every layer's rule when there is no profile."""
     if settings.critical == "auto":
         if shape.format.by_neuron:
+            if shape.format.keeps_codes:
+                return Rule(top_k, price=FOUR_BIT_PRICE)
             is_whole = (shape.bits == shape.format.bits).all()
             return Rule(top_k, price=SAFE_PRICE if is_whole else SHORT_PACK_PRICE)
         return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE), prefill_threshold=0.0)

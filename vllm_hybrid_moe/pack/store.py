@@ -132,9 +132,7 @@ def _explain_auto(checkpoint: Checkpoint, settings: Settings, recipe: AnyRecipe)
             "from disk whatever does not fit.",
             "RAM is short" if is_short else "The cache has a smaller pack already",
             recipe,
-            f": it lacks rows of the last plane, for {cost} times the KL"
-            if cost
-            else "",
+            f": it lacks rows of the last plane, for {cost} times the KL" if cost else "",
             *(ladder[0], _converted_bytes(checkpoint, ladder[0]) / 1e9),
         )
 

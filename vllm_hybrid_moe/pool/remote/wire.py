@@ -83,6 +83,4 @@ def load_round(channel: Channel, message: Message, tables: Mapping[int, LayerTab
     if tables[layer].output_scale is None:
         is_outside |= prices > 0
     if work.max() > Work.FULL or work[is_outside].any():
-        raise MalformedError(
-            f"layer {layer} lacks an expert, width, price or work of the plan"
-        )
+        raise MalformedError(f"layer {layer} lacks an expert, width, price or work of the plan")
