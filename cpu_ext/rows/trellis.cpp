@@ -27,22 +27,37 @@ struct Search {
   int32_t digits[kChunk + 1][kLanes];
 
   // Fills costs[count - 1] to costs[0], for the weights from `first` on.
-  HM_INLINE void go_back(int first, int count) {
+  template <bool kIsCautious>
+  HM_INLINE void go_back_with(int first, int count) {
     float table[kStates * kStates];
     std::copy_n(levels, kStates * kStates, table);
     const float weight = caution;
-    for (int k = count - 1; k >= 0; --k)
-      for (int digit = 0; digit < kStates; ++digit) HM_EACH_LANE {
+    for (int k = count - 1; k >= 0; --k) {
+      const float* own = aims[unsigned(first + k) % kChunk];
+#pragma GCC ivdep
+      HM_EACH_LANE {
+        const float aim = own[lane];
+        float ahead[kStates];
+#pragma GCC unroll 4
+        for (int after = 0; after < kStates; ++after)
+          ahead[after] = std::bit_cast<float>(costs[k + 1][after][lane]);
+#pragma GCC unroll 4
+        for (int digit = 0; digit < kStates; ++digit) {
           int32_t least = INT32_MAX;
 #pragma GCC unroll 4
           for (int after = 0; after < kStates; ++after) {
-            const float miss = aims[(first + k) % kChunk][lane] - table[kStates * after + digit];
-            const float cost = std::bit_cast<float>(costs[k + 1][after][lane]) +
-                               miss * miss * (1 + weight * (miss * miss));
+            const float miss = aim - table[kStates * after + digit], square = miss * miss;
+            const float cost = ahead[after] + square * (kIsCautious ? 1 + weight * square : 1);
             least = std::min(least, (std::bit_cast<int32_t>(cost) & -kStates) | after);
           }
           costs[k][digit][lane] = least;
         }
+      }
+    }
+  }
+
+  HM_INLINE void go_back(int first, int count) {
+    caution ? go_back_with<true>(first, count) : go_back_with<false>(first, count);
   }
 
   HM_INLINE void follow(int count) {

@@ -52,7 +52,7 @@ def llama_bench(program: Path, gguf: Path, threads: int, workload: Workload) -> 
     options = {"-m": gguf, "-t": threads, "-r": 1, "-o": "json", **sizes}
     result = subprocess.run(_command(program, options), capture_output=True, text=True)
     if result.returncode:
-        raise HybridMoEError(f"{program} failed: {result.stderr[-500:]}")
+        raise HybridMoEError(f"{program} ended with {result.returncode}: {result.stderr[-500:]}")
     return float(json.loads(result.stdout)[0]["avg_ts"])
 
 

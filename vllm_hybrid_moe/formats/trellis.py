@@ -5,6 +5,7 @@ digit and the next, so there are 16 levels for 2 bits, and the encoder searches 
 """
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -19,6 +20,8 @@ from vllm_hybrid_moe.formats.rows import CodedRows, RowFormat, digits, neuron_ro
 from vllm_hybrid_moe.layout import (
     CHUNK,
     COVER_STEP,
+    DOWN,
+    GATE_UP,
     GROUP,
     PLANE_BITS,
     TRELLIS_ERRORS,
@@ -131,10 +134,16 @@ def lay_out(coded: list[tuple[Tensor, Tensor]], bits: np.ndarray) -> ExpertPlane
 def encode_plainly(
     expert: Expert, bits: np.ndarray, input_scale: Tensor, output_scale: Tensor
 ) -> ExpertPlanes:
-    def encode(rows: Tensor, covered: np.ndarray) -> tuple[Tensor, Tensor]:
-        levels = LEVELS[: 1 + np.count_nonzero(covered)]
-        values, scales = zip(*map(in_levels, rows.split(GROUP)), strict=True)
-        planes = [search_trellis(block.cpu(), levels, CAUTION) for block in values]
+    """A block at a time, which stays in the cache, and needs no copy of the expert."""
+
+    def encode(matrices: list[Tensor], scale: Tensor, covered: np.ndarray) -> tuple[Tensor, Tensor]:
+        levels, planes, scales = LEVELS[: 1 + np.count_nonzero(covered)], [], []
+        for rows in chain(*zip(*(m.split(GROUP) for m in matrices if len(m)), strict=True)):
+            whole = rows.contiguous() if len(rows) == GROUP else neuron_rows(rows)
+            values, own_scales = in_levels(whole.float() / scale)
+            planes.append(search_trellis(values.cpu(), levels, CAUTION))
+            scales.append(own_scales)
         return torch.cat(planes, 1), torch.cat(scales)
 
-    return lay_out(list(map(encode, scaled_rows(expert, input_scale, output_scale), bits)), bits)
+    gate_up = encode([expert.gate, expert.up], input_scale, bits[GATE_UP])
+    return lay_out([gate_up, encode([expert.down.T], output_scale, bits[DOWN])], bits)

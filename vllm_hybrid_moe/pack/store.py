@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 AUTO_RECIPES = tuple(map(RowRecipe, (6, 5.5, 5, 4.5, 4)))
 TILED_RECIPES = (Recipe(3, 2), Recipe(2, 2))
 # The KL of each of AUTO_RECIPES over that of the first, when decoding Granite.
-KL_COSTS = (1, 1.2, 1.5, 2, 3)
+KL_COSTS = (1, 1.1, 1.5, 1.8, 3.1)
 # For the engine itself and the rest of the machine.
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
