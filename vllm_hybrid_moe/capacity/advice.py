@@ -35,7 +35,9 @@ def _with_recipe(forecast: Forecast, recipe: AnyRecipe) -> Forecast:
 
 
 def _on_ram(forecast: Forecast) -> Iterator[str]:
-    recipe, best = forecast.host.recipe, AUTO_RECIPES[0]
+    recipe = forecast.host.recipe
+    ladder = TILED_RECIPES if recipe in TILED_RECIPES else AUTO_RECIPES
+    best = ladder[0]
     taken = forecast.expert_ram + forecast.dense_ram + forecast.engine_ram
     if not forecast.hardware.near.number and taken > forecast.hardware.ram:
         excess = shown(taken - forecast.hardware.ram)
@@ -48,11 +50,10 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
         others = [] if forecast.pack else [_with_recipe(forecast, n) for n in SMALLER_RECIPES]
         if held := next((other for other in others if not other.host.streams), None):
             yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
-        elif recipe in (best, TILED_RECIPES[0]) and others:
+        elif recipe == best and others:
             smaller = _with_recipe(forecast, AUTO_RECIPES[-1])
             yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
-    elif forecast.settings.recipe == "auto" and recipe in (*AUTO_RECIPES[1:], *TILED_RECIPES[1:]):
-        best = TILED_RECIPES[0] if recipe in TILED_RECIPES else best
+    elif forecast.settings.recipe == "auto" and recipe in ladder[1:]:
         ram = _ram_to_hold(_with_recipe(forecast, best))
         yield (
             f"RAM is short for recipe {best}, which is more accurate and needs {ram}. "

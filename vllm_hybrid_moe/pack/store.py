@@ -126,7 +126,7 @@ def _explain_auto(checkpoint: Checkpoint, settings: Settings, recipe: AnyRecipe)
         )
     if recipe != ladder[0]:
         is_short = afresh.streams or afresh.recipe not in (ladder[0], AUTO_RECIPES[0])
-        cost = dict(zip(AUTO_RECIPES, KL_COSTS, strict=True)).get(recipe)
+        cost = KL_COSTS[AUTO_RECIPES.index(recipe)] if recipe in AUTO_RECIPES else None
         logger.warning(
             '%s. Using recipe %s, which is less accurate%s. recipe="%s" takes %.2f GB, and streams '
             "from disk whatever does not fit.",
