@@ -20,13 +20,13 @@ def test_the_figures_are_those_of_two_whole_models(tiny, command):
     logs = [output.logits.log_softmax(-1).flatten(0, 1) for output in (variant, exact)]
     kl = torch.nn.functional.kl_div(*logs, log_target=True, reduction="batchmean")
     critical = (4 + 149) / 150
+    assert figures.pop("phase") == "prefill"
     assert figures.pop("window_kl") and figures == pytest.approx(
         {
             "kl": kl.item(),
             "ppl": variant.loss.exp().item(),
             "reference_ppl": exact.loss.exp().item(),
             "top1": (logs[0].argmax(1) == logs[1].argmax(1)).float().mean().item(),
-            "phase": "prefill",
             "mean_critical": critical,
             "stored_bits": 5.0625,
             "read_bits": 3.0625 + 2 * critical / 4,

@@ -131,7 +131,8 @@ def test_a_four_bit_source_is_calibrated_and_stays_exact(tiny, command, evaluate
     folder = tmp_path / "out"
     assert command("prepare", source, "-o", folder, *words)["price"] > 0
     assert all(layer.row_tables.energy > 0 for layer in Pack(folder / PACK_FILE).layers.values())
-    tiled, decoded = evaluate(source, "--set", "recipe=source"), evaluate(folder)
+    tiled = evaluate(source, "--set", "recipe=source", "--phase", "prefill")
+    decoded = evaluate(folder)
     assert decoded["stored_bits"] == tiled["stored_bits"] and decoded["read_bits"] < 3
     assert evaluate(folder, "--phase", "prefill")["kl"] < 2 * tiled["kl"] < decoded["kl"]
 
