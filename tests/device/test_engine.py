@@ -144,13 +144,16 @@ def test_triton_kernels_and_a_ray_pool(model, budget, share, critical, record_pr
 
 # A budget of 0 would leave the emulated device out altogether, and one byte holds no base either.
 @pytest.mark.slow
-@pytest.mark.parametrize(("budget", "share"), [("1b", 0), ("25%", 0.25), ("100%", 1)])
-def test_granite_on_the_emulated_device(budget, share, monkeypatch, record_property):
+@pytest.mark.parametrize(
+    ("budget", "share", "recipe"),
+    [("1b", 0, "3+2"), ("25%", 0.25, "3+2"), ("100%", 1, "3+2"), ("25%", 0.25, "6bit")],
+)
+def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, record_property):
     from transformers import AutoTokenizer
 
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     prompt = AutoTokenizer.from_pretrained(GRANITE)("The capital of France is").input_ids
-    with engine(GRANITE, device_budget=budget, stream_from=len(prompt)) as llm:
+    with engine(GRANITE, recipe=recipe, device_budget=budget, stream_from=len(prompt)) as llm:
         work = served(llm).experts.workspace
         work.costs, sent = FREE_LINK, work.streamer.sent_bytes
         output = generate(llm, prompt, 4)
@@ -159,11 +162,12 @@ def test_granite_on_the_emulated_device(budget, share, monkeypatch, record_prope
         assert work.cache.nbytes / work.cache.whole_bytes == pytest.approx(share, abs=0.01)
         if 0 < share < 1:
             assert work.cache.copies and work.cache.hits > work.cache.lookups * share
-    right = from_reference(GRANITE, prompt, output)
+    right = from_reference(GRANITE, prompt, output, recipe=recipe)
     divergence = (right.exp() * (right - log_probabilities(output))).sum(-1)
     record_property("kl", divergence.tolist())
     # With tiles, rounding gives 0.00013, and quantising the experts 0.05.
-    assert divergence.mean() < 0.0005
+    # Rows round coarser and can tip: the pool is 0.001 from itself when its inputs move by 0.1 %.
+    assert divergence.mean() < {"3+2": 0.0005, "6bit": 0.005}[recipe]
     assert right.argmax(-1).tolist() == list(output.token_ids)
 
 
