@@ -38,8 +38,7 @@ add_library(kernels OBJECT ${sources})
 target_include_directories(kernels PUBLIC cpu_ext)
 target_compile_options(kernels PUBLIC -pthread -fno-math-errno -Wall -Wextra -Wno-psabi)
 target_link_options(kernels PUBLIC -pthread)
-set_source_files_properties(cpu_ext/rounding.cpp cpu_ext/rows/trellis.cpp
-                            PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+set_source_files_properties(cpu_ext/rounding.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 # Not for size, since the linker may take the bindings' copy of an inline function for all.
 nanobind_add_module(cpu_ext NOMINSIZE NOSTRIP NB_DOMAIN vllm_hybrid_moe ${bindings})

@@ -9,8 +9,6 @@
 namespace hm {
 namespace {
 
-typedef float Line __attribute__((vector_size(kLine)));
-
 // Seven of these are the Hadamard transform.
 HM_INLINE void butterflies(const float* __restrict in, float* __restrict out) {
   for (int i = 0; i < kGroup / 2; ++i)
@@ -27,12 +25,11 @@ HM_CLONED void rotate(const float* values, const float* factors, const float* ac
   }
   for (int first = 0; first < kGroup; first += 64)
     for (int to = 0; to < groups; ++to) {
-      Line sums[4] = {};
+      float sums[64] = {};
       for (int from = 0; from < groups; ++from)
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i)
-          sums[i] += across[to * groups + from] *
-                     *reinterpret_cast<const Line*>(spare + from * kGroup + first + 16 * i);
+#pragma GCC unroll 16
+        for (int i = 0; i < 64; ++i)
+          sums[i] += across[to * groups + from] * spare[from * kGroup + first + i];
       std::memcpy(out + to * kGroup + first, sums, sizeof sums);
     }
 }
@@ -50,6 +47,13 @@ RowRotation::RowRotation(int groups) : groups_(groups) {
 void RowRotation::operator()(const float* values, const float* factors, float* spare,
                              float* out) const {
   rotate(values, factors, across_.data(), groups_, spare, out);
+}
+
+void rotate_rows(const float* values, const float* factors, int64_t rows, int groups, float* out) {
+  const RowRotation rotation(groups);
+  std::vector<float> spare(groups * kGroup);
+  for (size_t at = 0; at < rows * spare.size(); at += spare.size())
+    rotation(values + at, factors, spare.data(), out + at);
 }
 
 HM_CLONED float round_to_bytes(const float* values, int count, int8_t* __restrict codes) {
@@ -79,12 +83,10 @@ HM_CLONED void order_codes(const int8_t* codes, bool is_scaled, int group, Input
 }
 
 HM_CLONED float sum_of_squares(const float* values, int count) {
-  Line sums{};
-  for (int first = 0; first < count; first += 16) {
-    Line line;
-    std::memcpy(&line, values + first, sizeof line);
-    sums += line * line;
-  }
+  float sums[16] = {};
+  for (int first = 0; first < count; first += 16)
+#pragma GCC unroll 4
+    for (int i = 0; i < 16; ++i) sums[i] += values[first + i] * values[first + i];
   float total = 0;
   for (int i = 0; i < 16; ++i) total += sums[i];
   return total;

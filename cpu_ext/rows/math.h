@@ -11,14 +11,16 @@ namespace hm {
 class RowRotation {
  public:
   explicit RowRotation(int groups);
-  // out = rotate(values * factors), with null for no factors. It overwrites `spare`, which is
-  // aligned.
+  // out = rotate(values * factors), with null for no factors. It overwrites `spare`.
   void operator()(const float* values, const float* factors, float* spare, float* out) const;
 
  private:
   int groups_;
   std::vector<float> across_;  // [group][group]
 };
+
+// The same for many rows, as the encoder takes them.
+void rotate_rows(const float* values, const float* factors, int64_t rows, int groups, float* out);
 
 // To -127..127. `count` is a multiple of kChunk. Returns the step, which a NaN reaches.
 float round_to_bytes(const float* values, int count, int8_t* codes);

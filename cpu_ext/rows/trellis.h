@@ -5,9 +5,8 @@
 
 namespace hm {
 
-// Gives each kChunk of `values` a word for each of `planes` in turn, and subtracts its levels.
-// `levels` is [plane][16] and `words` [plane][chunk]. A miss m costs m² + caution[plane] m⁴.
-void search_trellis(float* values, int64_t chunks, int planes, const float* levels,
-                    const float* caution, uint64_t* words);
+// Gives each kChunk of `values` a word for each plane from `first` to `end`, and subtracts its
+// levels. `words` is [plane][chunk].
+void search_trellis(float* values, int64_t chunks, int first, int end, uint64_t* words);
 
 }  // namespace hm

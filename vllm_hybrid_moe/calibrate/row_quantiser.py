@@ -22,7 +22,8 @@ from vllm_hybrid_moe.formats import TRELLIS
 from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.expert import Biases
 from vllm_hybrid_moe.formats.rotation import rotate_row
-from vllm_hybrid_moe.formats.trellis import encode_plainly, in_places, lay_out, scaled_rows
+from vllm_hybrid_moe.formats.rows import neuron_rows
+from vllm_hybrid_moe.formats.trellis import encode_plainly, in_places, lay_out
 
 
 @dataclass(frozen=True)
@@ -55,8 +56,8 @@ class RowJob(LayerJob):
         else:
             inputs = ring_feedback(rotated_moment(self._inputs(routed), scales[0], rotate_row))
             feedback = inputs.weights, self.outputs.weights.to(order.device)
-            planes = lay_out(
-                list(map(round_rows, scaled_rows(expert, *scales), feedback, bits)), bits
-            )
+            rows = neuron_rows(expert.gate, expert.up), neuron_rows(expert.down.T)
+            coded = map(round_rows, map(torch.div, rows, scales), feedback, bits)
+            planes = lay_out(list(coded), bits)
         biases = expert.biases and Biases(*map(Tensor.cpu, expert.biases))
         return Quantised(planes, biases, in_shares(arranged.worth[order], routed.gates))

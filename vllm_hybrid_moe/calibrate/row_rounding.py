@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.calibrate.rounding import Feedback, factor
-from vllm_hybrid_moe.formats.trellis import CAUTION, LEVELS, in_levels
+from vllm_hybrid_moe.formats.rotation import rotate_row
+from vllm_hybrid_moe.formats.trellis import in_levels
 from vllm_hybrid_moe.layout import CHUNK, GROUP
 from vllm_hybrid_moe.native.rounding import search_trellis
 
@@ -38,14 +39,14 @@ def _round_plane(left: Tensor, feedback: Tensor, plane: int) -> Tensor:
             ring = slice(at := start + number * CHUNK, at + CHUNK)
             passed = torch.addmm(earlier, left[:, start:at], feedback[ring, start:at].T)
             aims = (left[:, ring] + passed).cpu()
-            words.append(search_trellis(aims, LEVELS[plane : plane + 1], CAUTION[plane:])[0])
+            words.append(search_trellis(aims, range(plane, plane + 1))[0])
             left[:, ring] = aims.to(left.device) - passed
     return torch.cat(words, 1)
 
 
 def round_rows(rows: Tensor, feedback: Tensor, covered: np.ndarray) -> tuple[Tensor, Tensor]:
-    """What `lay_out` takes for one projection, from what `scaled_rows` gives."""
-    left, scales = in_levels(rows, SPREAD)
+    """What `lay_out` takes for one projection, from its rows over their columns' scale."""
+    left, scales = in_levels(rotate_row(rows), SPREAD)
     left = left.unflatten(0, (-1, GROUP))
     counts = [count for count in (GROUP, *covered.tolist()) if count]
     planes = torch.zeros(len(counts), len(left), GROUP, left.shape[2] // 4, dtype=torch.uint8)

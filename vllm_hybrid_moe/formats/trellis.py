@@ -31,11 +31,9 @@ from vllm_hybrid_moe.layout import (
     GpuDescriptor,
     ScaleType,
 )
-from vllm_hybrid_moe.native.rounding import search_trellis
+from vllm_hybrid_moe.native.rounding import rotate_rows, search_trellis
 
 LEVELS = torch.tensor(TRELLIS_LEVELS, dtype=torch.float32, device="cpu")
-# A miss m costs m² + caution × m⁴, since the next plane cannot repair a rare large one.
-CAUTION = torch.tensor([0.0055, 0.12, 0], dtype=torch.float32, device="cpu")
 # No trained row comes near it, and a pair's output would overflow a GPU's float16.
 LARGEST_SCALE = 2.0**9
 
@@ -106,15 +104,8 @@ def in_places(worth: Tensor, steps: np.ndarray) -> Tensor:
     return worth.argsort(descending=True, stable=True)[torch.from_numpy(by_rank.argsort())]
 
 
-def scaled_rows(expert: Expert, input_scale: Tensor, output_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Gate/up and down [rows, hidden], as `in_levels` takes them."""
-    gate_up, down = neuron_rows(expert.gate, expert.up), neuron_rows(expert.down.T)
-    return gate_up.float().div_(input_scale), down.float().div_(output_scale)
-
-
-def in_levels(rows: Tensor, spread: float = TRELLIS_SPREAD) -> tuple[Tensor, Tensor]:
-    """The rotated rows over their scales, and those scales."""
-    rotated = rotate_row(rows)
+def in_levels(rotated: Tensor, spread: float = TRELLIS_SPREAD) -> tuple[Tensor, Tensor]:
+    """The rotated rows over their scales, in place, and those scales."""
     scales = (rotated.norm(dim=1) / (spread * rotated.shape[1] ** 0.5)).bfloat16()
     if not scales.le(LARGEST_SCALE).all():
         raise HybridMoEError("a weight is NaN, infinite or absurdly large")
@@ -137,11 +128,13 @@ def encode_plainly(
     """A block at a time, which stays in the cache, and needs no copy of the expert."""
 
     def encode(matrices: list[Tensor], scale: Tensor, covered: np.ndarray) -> tuple[Tensor, Tensor]:
-        levels, planes, scales = LEVELS[: 1 + np.count_nonzero(covered)], [], []
+        depth, planes, scales = 1 + np.count_nonzero(covered), [], []
         for rows in chain(*zip(*(m.split(GROUP) for m in matrices if len(m)), strict=True)):
-            whole = rows.contiguous() if len(rows) == GROUP else neuron_rows(rows)
-            values, own_scales = in_levels(whole.float() / scale)
-            planes.append(search_trellis(values.cpu(), levels, CAUTION))
+            # Torch transposes quickly only what is contiguous.
+            rows = rows if rows.is_contiguous() else rows.T.contiguous().T
+            whole = rows if len(rows) == GROUP else neuron_rows(rows)
+            values, own_scales = in_levels(rotate_rows(whole, 1 / scale))
+            planes.append(search_trellis(values, range(depth)))
             scales.append(own_scales)
         return torch.cat(planes, 1), torch.cat(scales)
 

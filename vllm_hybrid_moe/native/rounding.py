@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import CHUNK, GROUP, TILE_ROWS
+from vllm_hybrid_moe.layout import CHUNK, GROUP, MAX_DEPTH, TILE_ROWS
 from vllm_hybrid_moe.native.library import cpu_ext
 
 
@@ -33,13 +33,21 @@ def round_groups(
     return codes, scales
 
 
-def search_trellis(values: Tensor, levels: Tensor, caution: Tensor) -> Tensor:
-    """uint8 [plane, rows, columns / 4], for `levels` [plane, 16]. `values` become the error."""
+def rotate_rows(rows: Tensor, factors: Tensor) -> Tensor:
+    """rotate_row(rows * factors), on the CPU, with a third of its arithmetic."""
+    values, factors = _whole_groups(rows), _whole_groups(factors.expand(rows.shape[1]))
+    out = torch.empty_like(values)
+    cpu_ext.rotate_rows(values, factors, len(values), values.shape[1] // GROUP, out)
+    return out
+
+
+def search_trellis(values: Tensor, planes: range) -> Tensor:
+    """uint8 [plane, rows, columns / 4]. `values` become the error."""
     rows, columns = values.shape
-    if columns % CHUNK or values.dtype != torch.float32 or len(caution) < len(levels):
-        raise ValueError(f"cannot round {values.dtype} {rows, columns} in {len(levels)} planes")
-    words = torch.empty(len(levels), rows, columns // 4, dtype=torch.uint8, device="cpu")
-    cpu_ext.search_trellis(values, values.numel() // CHUNK, len(levels), levels, caution, words)
+    if columns % CHUNK or values.dtype != torch.float32 or planes.stop > MAX_DEPTH:
+        raise ValueError(f"cannot round {values.dtype} {rows, columns} in planes {planes}")
+    words = torch.empty(len(planes), rows, columns // 4, dtype=torch.uint8, device="cpu")
+    cpu_ext.search_trellis(values, values.numel() // CHUNK, planes.start, planes.stop, words)
     return words
 
 
