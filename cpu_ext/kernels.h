@@ -52,6 +52,8 @@ struct Kernels {
   // The mean square of each of `rows` runs of `count` scales.
   void (*square_scales)(const RowScales& scales, int rows, int count, float* out);
   const engine::EngineKernels* for_engine;
+  // Only where sums are narrow: the least that 127 must stand for, to keep to kLargestRun.
+  float (*least_range)(const float* values, int count, bool is_down) = nullptr;
 };
 
 // Each is null where the CPU lacks the instructions.

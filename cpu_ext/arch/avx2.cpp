@@ -25,6 +25,7 @@ constexpr int dots_before_widening(int bits) {
   return bits <= 4 ? 32 : bits == 5 ? 16 : 128 >> bits;
 }
 static_assert(2 * kLargestHalfSum * 15 <= INT16_MAX);
+static_assert(kLargestRun * INT8_MAX <= INT16_MAX);
 static_assert(dots_before_widening(7) * 2 * 127 * 127 <= INT16_MAX);
 HM_INLINE Ints widen(Ints sums) {
   return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
@@ -64,12 +65,29 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 
 #include "arch/vector_kernels.h"
 
+HM_INLINE Floats size_of(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
+// Lanes 0 and 2 get the sums of the two runs.
+HM_INLINE Floats by_run(Floats a, Floats b, bool is_down) {
+  return by_column_pair(is_down ? a + b : Floats(_mm256_hadd_ps(__m256(a), __m256(b))));
+}
+
+float least_range(const float* values, int count, bool is_down) {
+  Floats twice{};
+  for (int i = 0; i < count; i += 2 * kLanes) {
+    const Floats a = load<Floats>(values + i), b = load<Floats>(values + i + kLanes);
+    const Floats own = by_run(size_of(a), size_of(b), is_down) + size_of(by_run(a, b, is_down));
+    twice = own > twice ? own : twice;
+  }
+  // Rounding adds at most a half to each of the eight.
+  return std::max(twice[0], twice[2]) * (127.f / 2 / (kLargestRun - 5));
+}
+
 }  // namespace
 }  // namespace hm
 HM_END_TARGET
 
 const hm::Kernels* hm::avx2_kernels() {
-  static constexpr Kernels kernels = vector_kernels("avx2", quantise<kLargestHalfSum>);
+  static constexpr Kernels kernels = vector_kernels("avx2", quantise<kLargestHalfSum>, least_range);
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? &kernels : nullptr;
 }
 #else

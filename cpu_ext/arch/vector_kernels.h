@@ -19,7 +19,8 @@ using namespace engine;
 
 constexpr EngineKernels kEngineKernels{multiply_bytes, multiply_panel, attend};
 
-consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = quantise<>) {
+consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = quantise<>,
+                                 decltype(Kernels::least_range) least_range = nullptr) {
   return {.name = name,
           .multiply = multiply,
           .quantise = quantise<>,
@@ -33,5 +34,6 @@ consteval Kernels vector_kernels(const char* name, Quantise quantise_operand = q
           .multiply_rows = by_nibble::multiply_rows,
           .add_rows = by_nibble::add_rows,
           .square_scales = square_scales,
-          .for_engine = &kEngineKernels};
+          .for_engine = &kEngineKernels,
+          .least_range = least_range};
 }

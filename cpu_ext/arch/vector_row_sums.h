@@ -178,8 +178,25 @@ struct OpenRun {
   }
 };
 
-// Quads of rows between two steps of the prefetcher.
+// Quads of rows between two steps of the prefetcher, and in one narrow sum.
 constexpr int kQuadsAStep = 4;
+
+template <int kQuads, int kTokens>
+HM_INLINE void add_quads(const OpenColumns& open, const RowSum::Token* tokens, size_t stream,
+                         size_t first, Ints (&sums)[kTokens][kSumVectors]) {
+  Ints narrow[kTokens][kSumVectors] = {};
+  auto& own = kHasNarrowSums ? narrow : sums;
+  HM_UNROLL for (size_t i = 0; i < kQuads; ++i) {
+    HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Words x = Words{} + load<uint32_t>(tokens[t].codes + 4 * (first + i));
+      HM_UNROLL for (int v = 0; v < kSumVectors; ++v) own[t][v] =
+          dot(own[t][v], open.levels[stream + v][first + i], x);
+    }
+  }
+  HM_UNROLL for (int t = 0; t < kTokens * kHasNarrowSums; ++t) {
+    HM_UNROLL for (int v = 0; v < kSumVectors; ++v) sums[t][v] += widen(narrow[t][v]);
+  }
+}
 
 template <int kTokens, bool kScaled>
 __attribute__((noinline)) void add_open_rows(const OpenColumns& open, const RowSum& p, size_t first,
@@ -195,13 +212,13 @@ __attribute__((noinline)) void add_open_rows(const OpenColumns& open, const RowS
     Floats totals[kTokens][kSumVectors] = {};
     for (int span = 0, quad = 0; span < (kScaled ? open.spans : 1); ++span) {
       Ints sums[kTokens][kSumVectors] = {};
-      _Pragma("GCC unroll 1") for (const int end = open.span_ends[span]; quad < end; ++quad) {
+      const int end = open.span_ends[span];
+      if (kHasNarrowSums && (kScaled || p.is_in_order))
+        _Pragma("GCC unroll 1") for (; quad + kQuadsAStep <= end; quad += kQuadsAStep) soon.step(),
+            add_quads<kQuadsAStep>(open, tokens, stream, quad, sums);
+      _Pragma("GCC unroll 1") for (; quad < end; ++quad) {
         if (quad % kQuadsAStep == 0) soon.step();
-        HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-          const Words x = Words{} + load<uint32_t>(tokens[t].codes + 4 * quad);
-          HM_UNROLL for (int v = 0; v < kSumVectors; ++v) sums[t][v] =
-              wide_dot(sums[t][v], open.levels[stream + v][quad], x);
-        }
+        add_quads<1>(open, tokens, stream, quad, sums);
       }
       HM_UNROLL for (int t = 0; t < kTokens; ++t) {
         HM_UNROLL for (int v = 0; v < kSumVectors; ++v) totals[t][v] =

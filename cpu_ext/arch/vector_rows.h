@@ -1,8 +1,8 @@
 // From the rows of planes to levels, and the product of gate/up rows. Included inside a target
 // stretch, after vector_scales.h and after the instruction set has also defined:
-//   kSumVectors, kSumTokens         the sums that fit in registers: vectors for each of so many
-//   tokens load_pieces(addresses, offset)  16 bytes from each of kPieces addresses
-//   kLookUpBits, look_up_low_bits(table, bytes)  each byte from the table, by its low 4 or 6 bits
+//   kSumVectors, kSumTokens         the sums that fit in registers: vectors for so many tokens
+//   load_pieces(addresses, offset)  16 bytes from each of kPieces addresses
+//   look_up_low_bits(table, bytes)  each byte from the table, by its low kLookUpBits: 4 or 6
 //   repeat_piece(address)           16 bytes, kPieces times
 
 // A byte's four weights are its steps. Each plane gives two vectors of windows, and each of those
@@ -11,8 +11,8 @@ template <bool kIsScaled, int kPlanes>
 struct RowCode {
   static constexpr bool kScaled = kIsScaled, kIsJoined = kScaled && kPlanes == 2;
   static constexpr int kDepth = kPlanes, kTables = kScaled ? 1 : kDepth;
-  // Six bits hold the windows of two neighbours, so a second table takes the place of a shift.
-  static constexpr bool kPairsNeighbours = kLookUpBits == 6 && !kIsJoined;
+  // Where a look-up sees the windows of two neighbours, a second table takes the place of a shift.
+  static constexpr bool kPairsNeighbours = (kLookUpBits == 6 || kScaled) && !kIsJoined;
   Words tables[kTables][2];
 
   HM_INLINE explicit RowCode(const RowReading& reading) {
@@ -62,7 +62,7 @@ HM_INLINE Words load_columns(const uint8_t* address, bool is_half) {
   return load_pieces(pieces, 0);
 }
 
-// The lines of four rows that go with `at`, or with narrower vectors a share of them.
+// The lines of four rows that go with `at`. With narrower vectors, `ask` takes a share of them.
 template <int kDepth>
 struct FourRowsAhead {
   // In memory, where a load is cheaper than the vector register that the compiler would take.
@@ -71,8 +71,10 @@ struct FourRowsAhead {
   HM_INLINE void take(Prefetcher& soon, const uint8_t* own) {
     HM_UNROLL for (auto& row : rows) row = soon.take(own);
   }
-  HM_INLINE void ask(int row, ptrdiff_t at) const {
-    if (at % kLine != row * kVectorBytes % kLine) return;
+  HM_INLINE void ask(size_t row, size_t at) const {
+    if (at % kLine == row * kVectorBytes % kLine) ask_line(row, at);
+  }
+  HM_INLINE void ask_line(size_t row, size_t at) const {
     HM_UNROLL for (int d = 0; d < kDepth; ++d)
         __builtin_prefetch(rows[row * kDepth + d] + at, 0, 2);
   }
@@ -149,65 +151,109 @@ HM_INLINE void store_four(const Ints (&totals)[4], float* out) {
   __builtin_memcpy(out, &values, 4 * sizeof(float));
 }
 
-// The dots that a narrow sum holds. A single table's levels are at most 32.
+// The dots that a narrow sum holds: a run of kLargestRun, or two with one plane's smaller levels.
 template <class Code>
-constexpr int kDotsOf = !kHasNarrowSums      ? kWide
-                        : Code::kTables == 1 ? 4
-                                             : 1;
+constexpr int kDotsOf = !kHasNarrowSums                        ? kWide
+                        : Code::kTables == 1 && !Code::kScaled ? 8
+                                                               : 4;
 
-// A vector of a trellis's row for each plane, times each token.
+// With few registers, x is better read again for each row than kept.
+HM_INLINE const int8_t* anew(const int8_t* codes) {
+  if (kHasNarrowSums) asm volatile("" : "+r"(codes));
+  return codes;
+}
+
+// A line of a trellis's row for each plane, times each token. `left` bytes of it start at `at`.
 template <class Code, int kTokens>
-HM_INLINE void multiply_vector(const Code& code, const RowProduct& p, const uint8_t* const* row,
-                               size_t at, Ints (&sums)[kTokens]) {
-  Words planes[Code::kDepth], steps[4];
-  HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d] =
-      load_columns(row[d] + at, at + kVectorBytes > size_t(p.groups * kGroupBytes));
-  code.open(planes, steps);
-  const size_t group = at / kGroupBytes, place = piece_place(group, at / 16 % 2, 0, false);
-  HM_UNROLL for (int t = 0; t < kTokens; ++t) {
-    Ints narrow{};
-    Ints& sum = kHasNarrowSums ? narrow : sums[t];
-    HM_UNROLL for (int step = 0; step < 4; ++step) {
-      sum = dot(sum, steps[step], load<Words>(p.x[t][group / 4].codes + place + step * kLine));
-      if ((step + 1) % kDotsOf<Code> == 0) sums[t] += widen(narrow), narrow = Ints{};
+HM_INLINE void multiply_line(const Code& code, const RowProduct& p, const uint8_t* const* row,
+                             size_t at, size_t left, Ints (&sums)[kTokens]) {
+  const size_t group = at / kLine * 2;
+  const int8_t* x[kTokens];
+  HM_UNROLL for (int t = 0; t < kTokens; ++t) x[t] =
+      anew(p.x[t][group / 4].codes + piece_place(group, 0, 0, false));
+  Ints narrow[kTokens] = {};
+  HM_UNROLL for (size_t part = 0; part < kLine; part += kVectorBytes) {
+    Words planes[Code::kDepth], steps[4];
+    HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) planes[d] =
+        load_columns(row[d] + at + part % left, left < kVectorBytes);
+    code.open(planes, steps);
+    HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+      Ints& sum = kHasNarrowSums ? narrow[t] : sums[t];
+      HM_UNROLL for (int step = 0; step < 4; ++step) sum =
+          dot(sum, steps[step], load<Words>(x[t] + part + step * kLine));
+      if ((part / kVectorBytes + 1) * 4 % kDotsOf<Code> == 0 && kHasNarrowSums)
+        sums[t] += widen(sum), sum = Ints{};
     }
   }
 }
 
-// The same for two vectors of a 4-bit code, which are dealt out so that each lane has one chunk.
-// `left` bytes of the row start at `at`.
+// Two vectors of a row, dealt out so that each lane has the two halves of one chunk.
+HM_INLINE void deal_chunks(const uint8_t* row, size_t left, Words& first, Words& second) {
+  if constexpr (kPieces <= 2) {
+    const uint8_t* groups[] = {row, row + kGroupBytes % left};
+    const Words a = load_pieces(groups, 0), b = load_pieces(groups, 16);
+    first = shuffle<uint32_t, Unzip<0>>(a, b), second = shuffle<uint32_t, Unzip<1>>(a, b);
+  } else {
+    const Words a = load_columns(row, left < kVectorBytes);
+    const Words b =
+        left > kVectorBytes ? load_columns(row + kVectorBytes, left < 2 * kVectorBytes) : a;
+    first = shuffle<uint32_t, EveryOther<0>>(a, b), second = shuffle<uint32_t, EveryOther<1>>(a, b);
+  }
+}
+
+// As `multiply_line`, for two vectors of a 4-bit code.
 template <class Code, int kTokens>
 HM_INLINE void multiply_chunks(const Code& code, const RowProduct& p, const uint8_t* const* row,
                                const ChunkScales& scales, size_t at, size_t left,
                                Ints (&sums)[kTokens]) {
-  const size_t group = at / kGroupBytes;
-  Words halves[2][Code::kDepth], steps[8];
-  HM_UNROLL for (int d = 0; d < Code::kDepth; ++d) {
-    const Words a = load_columns(row[d] + at, left < kVectorBytes);
-    const Words b =
-        left > kVectorBytes ? load_columns(row[d] + at + kVectorBytes, left < 2 * kVectorBytes) : a;
-    halves[0][d] = shuffle<uint32_t, EveryOther<0>>(a, b),
-    halves[1][d] = shuffle<uint32_t, EveryOther<1>>(a, b);
+  const size_t group = at / kGroupBytes, chunk = group % 4 * kChunks;
+  Words halves[2][Code::kDepth];
+  HM_UNROLL for (int d = 0; d < Code::kDepth; ++d)
+      deal_chunks(row[d] + at, left, halves[0][d], halves[1][d]);
+  Ints wide[kTokens] = {};
+  HM_UNROLL for (int half = 0; half < 2; ++half) {
+    Words steps[4];
+    code.open(halves[half], steps);
+    HM_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const int8_t* x = anew(p.x[t][group / 4].codes + piece_place(group, 0, 0, true));
+      Ints dots{};
+      HM_UNROLL for (int step = 0; step < 4; ++step) dots =
+          dot(dots, steps[step], load<Words>(x + piece_place(0, half, step, true)));
+      wide[t] += widen(dots);
+    }
   }
-  code.open(halves[0], steps), code.open(halves[1], steps + 4);
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
     const InputGroups& x = p.x[t][group / 4];
-    Ints dots[2] = {};
-    HM_UNROLL for (int step = 0; step < 8; ++step) dots[step / 4] =
-        dot(dots[step / 4], steps[step],
-            load<Words>(x.codes + piece_place(group, step / 4, step % 4, true)));
-    const size_t chunk = group % 4 * kChunks;
-    sums[t] = Ints(add_chunks(Floats(sums[t]), widen(dots[0]) + widen(dots[1]), scales,
-                              load<Floats>(x.scales + chunk), load<Floats>(x.sums + chunk)));
+    sums[t] = Ints(add_chunks(Floats(sums[t]), wide[t], scales, load<Floats>(x.scales + chunk),
+                              load<Floats>(x.sums + chunk)));
   }
 }
 
-// A few tokens: four rows' levels go from registers straight into their sums.
-template <class Code, int kTokens = kSumTokens / 2>
+template <class Code, int kTokens>
+HM_INLINE void multiply_four(const Code& code, const RowProduct& p,
+                             const uint8_t* const (&rows)[4][Code::kDepth],
+                             const FourRowsAhead<Code::kDepth>& ahead, const ChunkScales* scales,
+                             size_t at, size_t left, Ints (&sums)[4][kTokens]) {
+  HM_UNROLL for (int i = 0; i < 4; ++i) {
+    if (2 * kVectorBytes >= kLine || at % kLine == 0) ahead.ask_line(i, at);
+    if constexpr (Code::kScaled) {
+      if (kVectorBytes == kLine) ahead.ask_line(i, at + kLine);
+      multiply_chunks(code, p, rows[i], scales[i], at, left, sums[i]);
+    } else {
+      multiply_line(code, p, rows[i], at, left, sums[i]);
+    }
+  }
+}
+
+// A few tokens: four rows' levels go from registers straight into their sums. Narrow sums are
+// seldom added to those, which may therefore stay in memory.
+constexpr int kDirectTokens = kHasNarrowSums ? kSumTokens : kSumTokens / 2;
+
+template <class Code, int kTokens = kDirectTokens>
 HM_INLINE void multiply_directly(const RowProduct& given) {
   if constexpr (kTokens > 1)
     if (given.tokens < kTokens) return multiply_directly<Code, kTokens - 1>(given);
-  constexpr size_t kStep = kVectorBytes << Code::kScaled;
+  constexpr size_t kStep = Code::kScaled ? 2 * kVectorBytes : kLine;
   const RowProduct p = given;
   const Code code(p.reading);
   const size_t row_bytes = p.groups * kGroupBytes;
@@ -220,27 +266,15 @@ HM_INLINE void multiply_directly(const RowProduct& given) {
           p.reading.planes[d] + p.rows[first + i] * row_bytes;
     }
     Ints sums[4][kTokens] = {};
-    if constexpr (Code::kScaled) {
-      auto* scales = static_cast<ChunkScales(*)[4]>(p.scratch);
+    auto* scales = static_cast<ChunkScales(*)[4]>(p.scratch);
+    if (Code::kScaled)
       with_type<ReadFourRows>(p.scales.type, given, p.rows + first, 0, p.groups, scales);
-      size_t at = 0;
-      _Pragma("GCC unroll 1") for (; at + kStep <= row_bytes; at += kStep, ++scales) {
-        HM_UNROLL for (int i = 0; i < 4; ++i) {
-          ahead.ask(i, at), ahead.ask(i, at + kVectorBytes);
-          multiply_chunks(code, p, rows[i], (*scales)[i], at, kStep, sums[i]);
-        }
-      }
-      HM_UNROLL for (int i = 0; i < 4; ++i) {
-        if (at == row_bytes) break;
-        ahead.ask(i, at), ahead.ask(i, at + kVectorBytes);
-        multiply_chunks(code, p, rows[i], (*scales)[i], at, row_bytes - at, sums[i]);
-      }
-    } else {
-      _Pragma("GCC unroll 1") for (size_t at = 0; at < row_bytes; at += kStep) {
-        HM_UNROLL for (int i = 0; i < 4; ++i) ahead.ask(i, at),
-            multiply_vector(code, p, rows[i], at, sums[i]);
-      }
-    }
+    size_t at = 0;
+    _Pragma("GCC unroll 1") for (; at + kStep <= row_bytes; at += kStep, ++scales)
+        multiply_four(code, p, rows, ahead, *scales, at, kStep, sums);
+    if (at < row_bytes)
+      multiply_four(code, p, rows, ahead, *scales, at, kStep > kLine ? row_bytes - at : kGroupBytes,
+                    sums);
     HM_UNROLL for (int t = 0; t < kTokens; ++t)
         store_four<std::conditional_t<Code::kScaled, Floats, Ints>>(
             {sums[0][t], sums[1][t], sums[2][t], sums[3][t]}, p.out[t] + first);
@@ -363,7 +397,7 @@ __attribute__((noinline)) void multiply_open_rows(OpenRows<kScaled>& open, const
 template <class Code>
 struct MultiplyRows {
   static void run(const RowProduct& p) {
-    if (p.tokens <= kSumTokens / 2) return multiply_directly<Code>(p);
+    if (p.tokens <= kDirectTokens) return multiply_directly<Code>(p);
     const Code code(p.reading);
     OpenRows<Code::kScaled> open;
     // For each group of a tile: one step as each vector is unpacked, and two as it is multiplied.

@@ -12,10 +12,12 @@ struct VectorOf {
 template <class Element, class Order, int... kIndex>
 HM_INLINE Words shuffle_with(Words a, Words b, std::integer_sequence<int, kIndex...>) {
   using Vector = typename VectorOf<Element>::type;
+  // As floats, words from two vectors take AVX2 one instruction and not three.
+  using Moved = std::conditional_t<sizeof(Element) == 4, Floats, Vector>;
 #if defined(__clang__)
-  return Words(__builtin_shufflevector(Vector(a), Vector(b), Order::of(kIndex)...));
+  return Words(__builtin_shufflevector(Moved(a), Moved(b), Order::of(kIndex)...));
 #else
-  return Words(__builtin_shuffle(Vector(a), Vector(b), Vector{Element(Order::of(kIndex))...}));
+  return Words(__builtin_shuffle(Moved(a), Moved(b), Vector{Element(Order::of(kIndex))...}));
 #endif
 }
 

@@ -270,9 +270,11 @@ HM_CLONED void BlockRunner::make_neurons() {
       Selection(errors_, spreads_).choose_down(values, bars_[t], chosen_[t][kDownMatrix]);
     if (!is_scaled_)
       for (int i = 0; i < kGroup; ++i) values[i] *= row_scales_[2 * kGroup + i];
+    const bool is_bounded = kernels_.least_range && !is_scaled_ && !job_.is_priced;
+    const float least = is_bounded ? kernels_.least_range(values, kGroup, true) : 0;
     for (int first = 0; first < kGroup; first += span_)
       down_tokens_[t].scales[first / span_] =
-          round_to_bytes(values + first, span_, codes_[t] + first) *
+          round_to_bytes(values + first, span_, least, codes_[t] + first) *
           (spec.gate_on_input ? 1 : pairs_[t].gate) * (is_scaled_ ? 0.5f : 1);
   }
 }
@@ -327,7 +329,8 @@ HM_CLONED void BlockRunner::add_down(int first, int count) {
                      groups_,
                      scales_of(kDownMatrix),
                      &soon_,
-                     scratch_.get()});
+                     scratch_.get(),
+                     !job_.is_priced});
 }
 
 HM_CLONED int BlockRunner::count_unread_rows() const {

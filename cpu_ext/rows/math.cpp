@@ -56,9 +56,10 @@ void rotate_rows(const float* values, const float* factors, int64_t rows, int gr
     rotation(values + at, factors, spare.data(), out + at);
 }
 
-HM_CLONED float round_to_bytes(const float* values, int count, int8_t* __restrict codes) {
+HM_CLONED float round_to_bytes(const float* values, int count, float least,
+                               int8_t* __restrict codes) {
   // Compared as integers, a NaN is the largest.
-  int32_t bits = 0;
+  int32_t bits = std::bit_cast<int32_t>(least);
   for (int i = 0; i < count; ++i)
     bits = std::max(bits, std::bit_cast<int32_t>(values[i]) & INT32_MAX);
   const float largest = std::bit_cast<float>(bits), inverse = largest > 1e-30f ? 127 / largest : 0;

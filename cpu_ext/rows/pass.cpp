@@ -88,7 +88,8 @@ void RowPass::round_input(int token, Worker& worker) {
     rotation_(x, layer_->input_scale, worker.floats + 0, rotated);
     int8_t* codes = reinterpret_cast<int8_t*>(worker.floats + 0);
     input.square = sum_of_squares(rotated, hidden);
-    input.step = round_to_bytes(rotated, hidden, codes);
+    const float least = kernels_.least_range ? kernels_.least_range(rotated, hidden, false) : 0;
+    input.step = round_to_bytes(rotated, hidden, least, codes);
     input.code_sum = std::accumulate(codes, codes + hidden, 0);
     // An odd group is followed by zeros, where another format's layer may have left codes.
     if (shape_.groups % 2) groups[shape_.groups / 4] = {};

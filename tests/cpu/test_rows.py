@@ -154,9 +154,9 @@ def test_finishing_reads_no_base_row_of_gate_or_up_that_it_need_not(code, tokens
 @pytest.mark.parametrize("price", [0, 1e-9])
 def test_largest_levels_and_activations_do_not_overflow(tokens, price):
     layer = random_trellis_layer(1, 1024, 128, covered=(GROUP, GROUP))
-    # Digits that give every other weight of gate the largest level of each plane.
-    layer.planes[Plane.BASE][: GROUP * 256] = 0x11
-    layer.planes[Plane.RESIDUAL][: 2 * GROUP * 256].view(2, -1)[:] = torch.tensor([[0x77], [0x55]])
+    # Digits that give every other weight the largest level of each plane, and all neurons one sign.
+    layer.planes[Plane.BASE][:] = 0x11
+    layer.planes[Plane.RESIDUAL].view(3, 2, -1)[:] = torch.tensor([[0x77], [0x55]])
     plan = random_plan(layer, tokens, 1)
     plan.critical[:], plan.prices[:] = True, price
     for pattern in ([1, 0], [0, 1], [-1, 0], [1, -1]):

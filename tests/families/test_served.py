@@ -7,7 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 from support.engines import engine, generate, is_replayed, mean_error
-from support.families import PRECISE, as_packed, build, lacking_one_feature, save_multimodal
+from support.families import (
+    IN_ROWS,
+    PRECISE,
+    as_packed,
+    build,
+    lacking_one_feature,
+    save_multimodal,
+)
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
 from vllm_hybrid_moe.errors import HybridMoEError
 
@@ -46,6 +53,13 @@ def test_it_follows_transformers_in_every_feature(family, name):
     for feature, lacking in lacking_one_feature(name, tiny.model):
         assert mean_error(lacking, results) > ERROR, feature
     assert replayed == (name in REPLAYED)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss", "llama4_text", "gemma4_text"])
+def test_with_a_row_for_each_neuron(family, name):
+    tiny = family(name)
+    with engine(tiny.folder, IN_ROWS) as llm:
+        assert served_error(as_packed(tiny.folder, tiny.source, IN_ROWS), llm) < ERROR
 
 
 @pytest.mark.parametrize("name", ["gpt_oss", "llama4_text"])

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from support.families import (
     CONFIGS,
+    IN_ROWS,
     MULTIMODAL,
     PRECISE,
     as_packed,
@@ -67,6 +68,13 @@ def test_the_adapter_follows_transformers_in_every_feature(family, name):
     assert logit_error(split, tiny.model) < LOGIT_ERROR
     for feature, lacking in lacking_one_feature(name, tiny.model):
         assert logit_error(split, lacking) > LOGIT_ERROR, feature
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_and_so_it_does_with_a_row_for_each_neuron(family, name):
+    tiny = family(name)
+    split = from_pretrained(tiny.folder, threads=1, **IN_ROWS)
+    assert logit_error(split, as_packed(tiny.folder, tiny.source, IN_ROWS)) < LOGIT_ERROR
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name != "deepseek_v4"])

@@ -12,6 +12,7 @@ from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.pack.store import open_pack
 
 PRECISE = {"dense": "source", "recipe": "3+2", "critical": "all", "pool": "local"}
+IN_ROWS = PRECISE | {"recipe": "6bit"}
 
 _HEADS = {"head_dim": 64}
 _DEEPSEEK = {**FAMILIES["deepseek_v3"], "routed_scaling_factor": 2.5, "norm_topk_prob": True}
@@ -217,9 +218,9 @@ def weights_of(module, expert):
     return {"gate": gate, "up": up, "down": down}
 
 
-def as_packed(folder, source):
+def as_packed(folder, source, settings=PRECISE):
     """The model with the matrices of the folder's pack for its experts. Biases stay its own."""
-    pack = open_pack(Checkpoint(folder), Settings.parse(PRECISE))
+    pack = open_pack(Checkpoint(folder), Settings.parse(settings))
     model = copy.deepcopy(source)
     for layer, module in expert_modules(model).items():
         for expert in range(len(module.down_proj)):

@@ -253,8 +253,13 @@ def exact_input(layer, tokens, seed=0):
     assert hidden % GROUP == 0
     codes = (random_input(tokens, hidden, seed) * 40).round().clamp(-127, 127)
     codes[:, ::32] = 127 * codes[:, ::32].sign().add(0.5).sign()
-    values = rotate_row(codes) if layer.shape.format == TRELLIS else codes
-    return values / 40 / layer.input_scale
+    if layer.shape.format == TRELLIS:
+        # Or AVX2 would take a coarser step, to keep to kLargestRun.
+        runs = codes.view(-1, 8)
+        runs.mul_((500 / (runs.abs().sum(1) + runs.sum(1).abs())).clamp(max=1)[:, None]).trunc_()
+        codes[:, :8] = torch.tensor([127] + [0] * 7)
+        codes = rotate_row(codes)
+    return codes / 40 / layer.input_scale
 
 
 def relative_error(actual, expected):
