@@ -25,7 +25,6 @@ constexpr int dots_before_widening(int bits) {
   return bits <= 4 ? 32 : bits == 5 ? 16 : 128 >> bits;
 }
 static_assert(2 * kLargestHalfSum * 15 <= INT16_MAX);
-static_assert(kLargestRun * INT8_MAX <= INT16_MAX);
 static_assert(dots_before_widening(7) * 2 * 127 * 127 <= INT16_MAX);
 HM_INLINE Ints widen(Ints sums) {
   return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));

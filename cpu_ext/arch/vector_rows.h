@@ -164,6 +164,7 @@ HM_INLINE const int8_t* anew(const int8_t* codes) {
 }
 
 // A line of a trellis's row for each plane, times each token. `left` bytes of it start at `at`.
+// Past its end they are read again, and meet zeros.
 template <class Code, int kTokens>
 HM_INLINE void multiply_line(const Code& code, const RowProduct& p, const uint8_t* const* row,
                              size_t at, size_t left, Ints (&sums)[kTokens]) {
@@ -272,6 +273,7 @@ HM_INLINE void multiply_directly(const RowProduct& given) {
     size_t at = 0;
     _Pragma("GCC unroll 1") for (; at + kStep <= row_bytes; at += kStep, ++scales)
         multiply_four(code, p, rows, ahead, *scales, at, kStep, sums);
+    // A line's rest is one group, which the compiler is told.
     if (at < row_bytes)
       multiply_four(code, p, rows, ahead, *scales, at, kStep > kLine ? row_bytes - at : kGroupBytes,
                     sums);

@@ -29,6 +29,10 @@ constexpr Levels from_zero(int plane, int step = 1) {
 }
 constexpr Levels kPlaneLevels[] = {from_zero(0), from_zero(1), from_zero(2)};
 constexpr Levels kBaseSteps = from_zero(0, kBaseStep);
+// A narrow sum holds a run of all planes together, or two runs of one.
+constexpr int top(int plane) { return std::ranges::max(kPlaneLevels[plane]); }
+static_assert(kLargestRun * (top(0) + top(1) + top(2)) <= INT16_MAX);
+static_assert(2 * kLargestRun * std::max({top(0) / kBaseStep, top(1), top(2)}) <= INT16_MAX);
 
 // A 4-bit base is looked up by its digit alone, whatever the next is.
 constexpr Levels by_digit(const RowLevels& code) {

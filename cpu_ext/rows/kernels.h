@@ -18,8 +18,9 @@ constexpr int kScaleBytesAhead = 2048;
 constexpr int kMaxRuns = 2 * kChunks;
 // For fewer tokens than this, the rows of down are read for each token apart.
 constexpr int kSharedDownTokens = 4;
-// A 16-bit sum of a trellis's products takes runs of eight codes: neighbours in x, and in down two
-// of every four. Their positive ones add up to no more than this, nor do their negative ones.
+// AVX2's 16-bit sums of a trellis's products take runs of eight codes: neighbours in x, and two of
+// every four rows of down, if those are in order. Kernels::least_range keeps a run's positive codes
+// from adding up to more than this, and its negative ones too.
 constexpr int kLargestRun = 255;
 
 // Planes that are read together. A trellis has 16 unsigned levels for each, which add up. A 4-bit
@@ -116,7 +117,7 @@ struct RowSum {
   // For one token it is a little ahead in these rows. For several it has what comes after them.
   Prefetcher* soon;
   void* scratch;     // aligned, with room for two floats at each sum_place
-  bool is_in_order;  // all of a block's rows, so that their codes keep to kLargestRun
+  bool is_in_order;  // the rows are all of a block's
 };
 
 }  // namespace hm

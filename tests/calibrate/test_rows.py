@@ -11,6 +11,7 @@ import torch
 from support.layers import generator
 from support.sources import FORMATS, save_quantised
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
+from vllm_hybrid_moe.calibrate import row_tuning
 from vllm_hybrid_moe.calibrate.allocation import allocate_rows
 from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.calibrate.row_rounding import ring_feedback, round_rows
@@ -76,6 +77,16 @@ def test_the_profile_alone_sets_the_bits_that_are_read(own_rows, command, evalua
     assert results[0]["kl"] > 2 * results[1]["kl"]
     limit = 2.5 * json.loads((own_rows / "report.json").read_text())["frontier"][-1]["kl"]
     assert 0.85 * limit < command("tune", own_rows, "--max-kl", limit)["kl"] <= limit
+
+
+def test_no_more_is_read_than_was_asked_where_any_price_saves_much(own_rows, command, monkeypatch):
+    monkeypatch.setattr(row_tuning, "LOWEST_PRICE", 0.01)
+    assert command("tune", own_rows, "--read-bits", 4.5)["read_bits"] <= 4.5
+
+
+def test_a_pack_that_is_nearly_whole_reads_nearly_as_much(tiny, evaluate):
+    whole, nearly = (evaluate(tiny.folder, "--set", f"recipe={n}bit") for n in (6, 5.96))
+    assert nearly["read_bits"] == pytest.approx(whole["read_bits"], abs=0.08)
 
 
 def test_a_latency_limit_is_for_decoding(own_rows, command):

@@ -105,7 +105,8 @@ void check_codes(int tokens, bool along_groups) {
     check_chunks({FormatKind::kGgml}, high, low, tokens, along_groups);
 }
 
-// A trellis of so many planes, or a 4-bit code with or without zero points.
+// A trellis of so many planes, or a 4-bit code with or without zero points. The codes are not held
+// to kLargestRun, which no emulated instruction set needs.
 void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tokens) {
   constexpr int kCount = 20;
   const int row_bytes = groups * kGroupBytes, floats = kStreams * stream_length(groups);

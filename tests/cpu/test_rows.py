@@ -156,7 +156,7 @@ def test_largest_levels_and_activations_do_not_overflow(tokens, price):
     layer = random_trellis_layer(1, 1024, 128, covered=(GROUP, GROUP))
     # Digits that give every other weight the largest level of each plane, and all neurons one sign.
     layer.planes[Plane.BASE][:] = 0x11
-    layer.planes[Plane.RESIDUAL].view(3, 2, -1)[:] = torch.tensor([[0x77], [0x55]])
+    layer.planes[Plane.RESIDUAL].view(3, 2, -1)[:] = torch.tensor([[0xDD], [0x55]])
     plan = random_plan(layer, tokens, 1)
     plan.critical[:], plan.prices[:] = True, price
     for pattern in ([1, 0], [0, 1], [-1, 0], [1, -1]):

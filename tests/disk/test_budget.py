@@ -123,18 +123,19 @@ def test_a_stage_on_a_machine_of_its_own_has_the_whole_budget(model):
 
 
 @pytest.mark.parametrize(
-    ("finished", "budget", "streams", "said"),
+    ("finished", "budget", "streams", "better"),
     [
-        ("3+2", "90%", True, ['start once with recipe="5bit"']),
-        ("2+2", "auto", False, ['start once with recipe="6bit"', "has a smaller pack already"]),
-        ("2+2", "90%", False, ['start once with recipe="5bit"', "RAM is short"]),
-        ("4bit", "auto", False, ["has a smaller pack already"]),
-        ("4bit", "90%", False, ["RAM is short"]),
-        ("6bit", "30%", True, ['start once with recipe="3+2"']),
+        ("3+2", "90%", True, "5bit"),
+        ("2+2", "auto", False, "6bit"),
+        ("2+2", "90%", False, "5bit"),
+        ("4bit", "auto", False, "6bit"),
+        ("4bit", "90%", False, "5bit"),
+        ("6bit", "90%", True, "5bit"),
+        ("6bit", "30%", True, "3+2"),
     ],
 )
 def test_a_finished_pack_serves_with_nothing_written(
-    model, empty_cache, monkeypatch, log, finished, budget, streams, said
+    model, empty_cache, monkeypatch, log, finished, budget, streams, better
 ):
     """In an empty cache, this budget would get the other recipe."""
     path = opened(model, recipe=finished).pack.path
@@ -144,7 +145,7 @@ def test_a_finished_pack_serves_with_nothing_written(
     experts = opened(model, host_budget=budget)
     assert (experts.pack.path, bool(experts.disk)) == (path, streams)
     assert sorted(empty_cache.iterdir()) == before
-    assert all(words in log.text for words in said)
+    assert f'start once with recipe="{better}"' in log.text and "RAM is short" not in log.text
     assert ("less accurate" in log.text) == (finished in ("2+2", "4bit"))
 
 

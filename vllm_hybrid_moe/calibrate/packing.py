@@ -117,7 +117,13 @@ class Packer:
                         energy += result.block_energy
                         bar.update()
                     self.work.save(f"blocks-{layer}", energy=energy)
-                    writer.finish_layer(layer, job.input_scale, row_tables=job.row_tables)
+                    tables = job.row_tables and self._with_energy(layer, record, job.row_tables)
+                    writer.finish_layer(layer, job.input_scale, row_tables=tables)
+
+    def _with_energy(self, layer: int, record: LayerRecord, tables: RowTables) -> RowTables:
+        return tables._replace(
+            energy=typical_energy(self.source, layer, record, tables.output_scale)
+        )
 
     def _round_plainly(self, writer: PackWriter, layer: int, shape: LayerShape) -> None:
         signs = shape.format.input_scale(shape.hidden)
@@ -148,8 +154,7 @@ class Packer:
         def with_energy(layer: int, plain: RowTables) -> RowTables:
             if layer not in recorded_layers(self.source):
                 return plain
-            energy = typical_energy(self.source, layer, record_of(layer), plain.output_scale)
-            return plain._replace(energy=energy)
+            return self._with_energy(layer, record_of(layer), plain)
 
         convert(self.source, path, recipe, importance, with_energy)
 

@@ -15,7 +15,6 @@ from vllm_hybrid_moe.calibrate.statistics import (
     fisher_matrix,
     output_scale,
     rotated_moment,
-    typical_energy,
 )
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.formats import TRELLIS
@@ -37,8 +36,7 @@ class RowJob(LayerJob):
             fisher = fisher_matrix(record.gradients)
             outputs = ring_feedback(rotated_moment(fisher, scale.to(fisher.device), rotate_row))
         gain = torch.tensor([BASE_GAIN if feedback else TRELLIS.base_gain])
-        tables = RowTables(scale, gain, typical_energy(source, layer, record, scale))
-        return cls._with(source, layer, record, outputs, tables)
+        return cls._with(source, layer, record, outputs, RowTables(scale, gain, torch.zeros(1)))
 
     def _down_noise(self, down: Tensor, activations: Tensor, gradients: Tensor) -> Tensor:
         scale = self.row_tables.output_scale.to(down.device)

@@ -85,8 +85,11 @@ class RowTuner(Tuner):
         return self._bits_at(HIGHEST_PRICE)
 
     def at_bits(self, bits: float, omega: float) -> Point | None:
-        if bits >= self._bits_at(LOWEST_PRICE):
+        if bits >= self.usage(self.all_critical.rules(), decode=True).read_bits:
             return self.measure(self.all_critical)
+        # Any price skips the neurons that are 0, which with ReLU are many.
+        if bits >= self._bits_at(LOWEST_PRICE):
+            return self.measure(replace(self.all_critical, price=LOWEST_PRICE))
         if bits < self._bits_at(HIGHEST_PRICE):
             return None
         for _ in range(MAX_REPLAYS):

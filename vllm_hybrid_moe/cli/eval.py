@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--phase",
         choices=("decode", "prefill"),
-        help="whose precision the text gets (default: decode; prefill if that reads less)",
+        help="whose precision the text gets (default: decode; prefill if tiles are skipped in it)",
     )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     add_settings(parser)

@@ -10,13 +10,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.layout import (
-    GROUP,
-    CpuDescriptor,
-    FormatKind,
-    GpuDescriptor,
-    ScaleType,
-)
+from vllm_hybrid_moe.layout import GROUP, CpuDescriptor, FormatKind, GpuDescriptor, ScaleType
 
 # By number. A subclass that states one enters itself.
 FORMATS: dict[int, type["QuantFormat"]] = {}

@@ -5,9 +5,12 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.plan import Rule
@@ -21,6 +24,8 @@ SAFE_CRITICAL_SHARE = 5 / 8
 # or with a row for each neuron, Rule.price. A trellis that lacks some planes makes up for part of
 # that by reading more of the others. A source's own 4 bits have no error at full depth.
 SAFE_PRICE, SHORT_PACK_PRICE, FOUR_BIT_PRICE = 0.0115, 0.0046, 0.0142
+# Of the residual: a pack with no more than this is short.
+SHORT_PACK_SHARE = 7 / 8
 
 
 def follows_profile(settings: Settings) -> bool:
@@ -63,8 +68,9 @@ def fixed_rule(top_k: int, settings: Settings, shape: LayerShape) -> Rule:
         if shape.format.by_neuron:
             if shape.format.keeps_codes:
                 return Rule(top_k, price=FOUR_BIT_PRICE)
-            is_whole = (shape.bits == shape.format.bits).all()
-            return Rule(top_k, price=SAFE_PRICE if is_whole else SHORT_PACK_PRICE)
+            stored = shape.bits.mean() / GROUP
+            price = np.interp(stored, (SHORT_PACK_SHARE, 1), (SHORT_PACK_PRICE, SAFE_PRICE))
+            return Rule(top_k, price=float(price))
         return Rule(math.ceil(top_k * SAFE_CRITICAL_SHARE), prefill_threshold=0.0)
     count = top_k if settings.critical == "all" else settings.critical
     if count > top_k:

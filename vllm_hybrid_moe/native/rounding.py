@@ -44,7 +44,8 @@ def rotate_rows(rows: Tensor, factors: Tensor) -> Tensor:
 def search_trellis(values: Tensor, planes: range) -> Tensor:
     """uint8 [plane, rows, columns / 4]. `values` become the error."""
     rows, columns = values.shape
-    if columns % CHUNK or values.dtype != torch.float32 or planes.stop > MAX_DEPTH:
+    is_plain = values.dtype == torch.float32 and values.is_cpu and values.is_contiguous()
+    if columns % CHUNK or not is_plain or planes != range(MAX_DEPTH)[planes.start : planes.stop]:
         raise ValueError(f"cannot round {values.dtype} {rows, columns} in planes {planes}")
     words = torch.empty(len(planes), rows, columns // 4, dtype=torch.uint8, device="cpu")
     cpu_ext.search_trellis(values, values.numel() // CHUNK, planes.start, planes.stop, words)

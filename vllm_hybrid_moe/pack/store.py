@@ -114,26 +114,34 @@ def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
     return _fit_afresh(checkpoint, settings, [r for r in recipes if _find(checkpoint, r)])
 
 
-def _explain_auto(checkpoint: Checkpoint, settings: Settings, recipe: AnyRecipe) -> None:
+def _described(recipe: AnyRecipe) -> str:
+    if recipe not in AUTO_RECIPES[1:]:
+        return str(recipe)
+    cost = KL_COSTS[AUTO_RECIPES.index(recipe)]
+    return f"{recipe} (it lacks rows of the last plane, for {cost} times the KL)"
+
+
+def _explain_auto(checkpoint: Checkpoint, settings: Settings, fit: HostFit) -> None:
     """Whenever "auto" is not the best that there is."""
-    afresh = _fit_afresh(checkpoint, settings)
-    ladder = next(r for r in _ladders(settings, _is_four_bit(checkpoint, settings)) if recipe in r)
-    if afresh.recipe not in ladder:
+    afresh, ladders = (
+        _fit_afresh(checkpoint, settings),
+        _ladders(settings, _is_four_bit(checkpoint, settings)),
+    )
+    best = next(ladder[0] for ladder in ladders if fit.recipe in ladder)
+    if afresh.recipe != fit.recipe:
+        loss = "" if fit.recipe == best else ", which is less accurate"
         logger.warning(
-            "Serving the cached pack of recipe %s. One of recipe %s has a format that is faster "
-            'here: to convert it, start once with recipe="%s".',
-            *(recipe, afresh.recipe, afresh.recipe),
+            "Serving the cached pack of recipe %s%s. Recipe %s suits this machine better: to "
+            'convert it, start once with recipe="%s".',
+            _described(fit.recipe),
+            ", which streams from disk" if fit.streams else loss,
+            *(_described(afresh.recipe), afresh.recipe),
         )
-    if recipe != ladder[0]:
-        is_short = afresh.streams or afresh.recipe not in (ladder[0], AUTO_RECIPES[0])
-        cost = KL_COSTS[AUTO_RECIPES.index(recipe)] if recipe in AUTO_RECIPES else None
+    elif fit.recipe != best:
         logger.warning(
-            '%s. Using recipe %s, which is less accurate%s. recipe="%s" takes %.2f GB, and streams '
-            "from disk whatever does not fit.",
-            "RAM is short" if is_short else "The cache has a smaller pack already",
-            recipe,
-            f": it lacks rows of the last plane, for {cost} times the KL" if cost else "",
-            *(ladder[0], _converted_bytes(checkpoint, ladder[0]) / 1e9),
+            'RAM is short. Using recipe %s, which is less accurate. recipe="%s" takes %.2f GB, and '
+            "streams from disk whatever does not fit.",
+            *(_described(fit.recipe), best, _converted_bytes(checkpoint, best) / 1e9),
         )
 
 
@@ -158,7 +166,7 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.family.experts)
     path = _find(checkpoint, recipe)
     if settings.recipe == "auto":
-        _explain_auto(checkpoint, settings, recipe)
+        _explain_auto(checkpoint, settings, fit)
     if path:
         return path
     label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).absolute().name)[:64]

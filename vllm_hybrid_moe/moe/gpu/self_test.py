@@ -129,9 +129,11 @@ def try_paths(
 def require_sound(layer: HybridMoELayer) -> None:
     """The short form, for start-up: the model's own layer, against the pool alone."""
     work = layer.workspace
-    # Rounding tips rows that lie near their price, and on noise a calibrated price can make that
-    # cost more than the tolerance. `doctor` tests prices, on a layer that suits them.
-    oracle, decodes = partial(work.pool.run, layer.index), not layer.rule.price
+    # Rounding tips rows that lie near their price. Against a calibrated energy, noise may keep so
+    # few that this costs more than the tolerance.
+    tables = layer.layout.layer.row_tables
+    decodes = not (layer.rule.price and tables and tables.energy)
+    oracle = partial(work.pool.run, layer.index)
     for path, error in try_paths(layer, oracle, decodes):
         if error > TOLERANCE:
             raise HybridMoEError(
