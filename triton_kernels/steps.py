@@ -34,9 +34,7 @@ from vllm_hybrid_moe.triton_kernels.row_tile_product import rows_times_tile
 from vllm_hybrid_moe.triton_kernels.row_vector_product import rows_times_vector
 from vllm_hybrid_moe.triton_kernels.selected_down import selected_down
 from vllm_hybrid_moe.triton_kernels.selected_gate_up import selected_gate_up
-from vllm_hybrid_moe.triton_kernels.settings import (
-    Tiling,
-)
+from vllm_hybrid_moe.triton_kernels.settings import Tiling
 from vllm_hybrid_moe.triton_kernels.tile_product import tiles_times_tile
 from vllm_hybrid_moe.triton_kernels.vector_product import tiles_times_vector
 

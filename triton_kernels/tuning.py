@@ -27,7 +27,7 @@ from vllm_hybrid_moe.triton_kernels.settings import (
 )
 
 Timer = Callable[[Callable[[], Tensor]], float]
-Choices = dict[str, Sequence[Any]]
+Candidates = dict[str, Sequence[Any]]
 
 _DECODE_TILINGS = [
     Tiling(rows, warps, slices)
@@ -39,13 +39,13 @@ _GROUPED_TILINGS = [
     Tiling(rows, warps, stages=stages)
     for (rows, warps), stages in product(((64, 4), (128, 4), (128, 8)), (2, 3, 4))
 ]
-DECODE_CHOICES: Choices = {"decode_gate_up": _DECODE_TILINGS, "decode_down": _DECODE_TILINGS}
-ROW_DECODE_CHOICES: Choices = {
+DECODE_CHOICES: Candidates = {"decode_gate_up": _DECODE_TILINGS, "decode_down": _DECODE_TILINGS}
+ROW_DECODE_CHOICES: Candidates = {
     "decode_gate_up": _DECODE_TILINGS,
     # A thread has one or two rings of a chunk.
     "decode_down_rows": [Tiling(128, w, w * n) for w, n in product((2, 4, 8), (8, 16))],
 }
-GROUPED_CHOICES: Choices = {
+GROUPED_CHOICES: Candidates = {
     "tile_tokens": TILE_TOKENS,
     "run": (2, 4, 8),
     "dots": (1, 2),
@@ -129,7 +129,7 @@ class Bench:
         return run
 
     def descend(
-        self, best: LaunchSettings, choices: Choices, tokens: int, grouped: bool
+        self, best: LaunchSettings, choices: Candidates, tokens: int, grouped: bool
     ) -> tuple[LaunchSettings, tuple[float, float]]:
         """Try each choice of each field in turn, and keep what is faster."""
         # With a row for each neuron, a prompt reads every plane.
@@ -184,7 +184,7 @@ def retune(workload: Workload | None = None) -> Tuned:
     choices = ROW_DECODE_CHOICES if bench.by_neuron else DECODE_CHOICES
     settings, decode = bench.descend(settings, choices, 1, grouped=False)
     tokens = bench.workload.tokens(PREFILL_LOAD)
-    # With a row for each neuron, down's tile is always a whole block.
+    # With a row for each neuron, down's tile is always a whole group of outputs.
     tilings = [t for t in _GROUPED_TILINGS if t.rows == GROUP or not bench.by_neuron]
     choices = GROUPED_CHOICES | {"grouped_down": tilings}
     settings, prefill = bench.descend(settings, choices, tokens, grouped=True)

@@ -47,8 +47,9 @@ int main(int, char** arguments) {
   static Work work[kTokens];
   static uint8_t plane[1 << 16];
   static const ExpertPlanes expert{{plane, plane, plane}, {{2, 2}, {2, 2}}};
-  Channel channel{mailboxes, {x, experts, gates, blocks, prices, work, partial, y}, kUnits, kTokens, 1, 1,
-                  nullptr};
+  Channel channel{
+      mailboxes, {x, experts, gates, blocks, prices, work, partial, y}, kUnits, kTokens, 1, 1,
+      nullptr};
   Layer layers[kLayers];
   for (int i = 0; i < kLayers; ++i)
     scales[i][0] = i + 1, layers[i] = {&expert, scales[i], 1, kBlocks};

@@ -215,6 +215,7 @@ def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeyp
     # Rounding tips some choices of rows: one unit with no device misses by 0.04 here.
     bound = 2 * ROUNDING if critical == "auto" else ROUNDING
     assert miss(output, from_reference(wide, prompt, output, critical=critical)) < bound
+    assert miss(output, from_reference(wide, prompt, output, critical="all")) > bound
 
 
 def with_prediction_layer(folder):

@@ -97,7 +97,7 @@ def test_grouped_kernels_feed_tensor_cores_from_registers(kernels, architecture,
             assert max(count(inner, "STS"), count(inner, "SHFL")) <= 4 or architecture == 100
 
 
-def test_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
+def test_inner_decode_loops_take_at_most_two_and_a_half_instructions_a_weight(
     kernels, architecture, code
 ):
     if code == "paper":

@@ -25,9 +25,11 @@ from support.layers import (
     random_input,
     random_layer,
     random_plan,
+    random_trellis_layer,
     relative_error,
 )
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import TRELLIS
 from vllm_hybrid_moe.layout import BASE_BITS, GROUP, LARGEST_SCALE_BYTE, RESIDUAL_BITS, Work
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Expert, LayerShape, Plane
@@ -113,9 +115,10 @@ def test_zero_weights_give_zero(device, grouped):
 
 @both_forms
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_models_whose_neurons_overflow_float16(device, grouped, dtype):
+@pytest.mark.parametrize("recipe", [(3, 2), TRELLIS], ids=["tiles", "rows"])
+def test_16_bit_models_whose_neurons_overflow_float16(device, grouped, dtype, recipe):
     gate, up, down = random_experts(1, 128, 128)[0]
-    shape = LayerShape.uniform(1, 128, 128, (3, 2))
+    shape = LayerShape.uniform(1, 128, 128, recipe)
     layer = quantise_layer([Expert(gate, up, down / 100)], shape)
     x, plan = (random_input(1, 128) * 400).to(dtype), plan_for(layer, 1, grouped, top_k=1)
     assert ((x.float() @ gate.T).relu() * (x.float() @ up.T)).abs().max() > 65504
@@ -155,8 +158,9 @@ def test_experts_may_come_in_waves(device):
 
 
 @both_forms
-def test_a_token_does_not_feel_its_batch(device, grouped):
-    layer = random_layer(2, 128, 128, (3, 1))
+@pytest.mark.parametrize(("make", "bits"), [(random_layer, (3, 1)), (random_trellis_layer, None)])
+def test_a_token_does_not_feel_its_batch(device, grouped, make, bits):
+    layer = make(2, 128, 128, bits)
     x, plan = random_input(3, 128), plan_for(layer, 3, grouped)
     x[0] *= 1e5
     alone = run(layer, x[2:], Plan(*(field[2:] for field in plan)), grouped, device)

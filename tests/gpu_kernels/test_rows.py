@@ -152,6 +152,15 @@ def test_priced_pairs_give_the_references_answer(device, name, activation, energ
     assert relative_error(y, reference(x, unpriced, layer)) > 100 * ROUNDING[False]
 
 
+@on_devices
+def test_a_priced_token_does_not_feel_its_batch(device):
+    layer, x = random_trellis_layer(1, 128, 128), random_input(2, 128)
+    x[0] *= 1e3
+    plan = lone_pairs([True, True], [1, 1])._replace(prices=torch.tensor([[0.002], [0.05]]))
+    alone = run(layer, x[1:], Plan(*(field[1:] for field in plan)), False, device)
+    assert torch.equal(run(layer, x, plan, False, device)[1:], alone)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ROW_FORMATS)
 def test_a_batch_of_priced_pairs(name):

@@ -11,7 +11,7 @@ from support.layers import (
     random_trellis_layer,
     relative_error,
 )
-from vllm_hybrid_moe.layout import GROUP, Work
+from vllm_hybrid_moe.layout import GROUP, TokenFlag, Work
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
@@ -41,9 +41,10 @@ def shard_store(layer, number, device):
 def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped, make, bits):
     layer = make(3, GROUP, BLOCKS * GROUP, bits, activation_spec=ACTIVATION_SPECS["gpt-oss"])
     x = random_input(2, GROUP).to(device)
-    rule = Rule(count=1, width_thresholds=(0.0, 0.2, 0.42))
+    rule = Rule(count=1, width_thresholds=(0.0, 0.2, 0.42), price=0.01)
     experts = torch.tensor([[0, 1], [1, 2]], dtype=torch.int32)
-    gates, flags = torch.tensor([[0.9, 0.1], [0.55, 0.45]]), torch.zeros(2, dtype=torch.uint8)
+    gates = torch.tensor([[0.9, 0.1], [0.55, 0.45]])
+    flags = torch.tensor([0, TokenFlag.DECODE], dtype=torch.uint8)
     plan = make_plan(experts, gates, flags, rule, BLOCKS)
     partial, whole_partial = torch.zeros(2, 2, 2, BLOCKS, 2, GROUP, device=device)
     whole = routes_of(plan, Work.FINISH, device)
@@ -55,7 +56,7 @@ def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped, make, b
         routes, sent = Routes.empty(2, 2, device), Routes.empty(2, 2, device)
         router = DeviceRouter(None, rule, 3, 2, BLOCKS, device, shard)
         router.plan(whole.experts, whole.gates, flags.to(device), bases.offsets, routes, None, sent)
-        assert all(map(torch.equal, sent[:4], whole[:4]))
+        torch.testing.assert_close(sent[:4], whole[:4], rtol=1e-6, atol=0)
         assert torch.equal(sent.pool_work.cpu(), plan.critical.byte() * Work.FINISH.value)
         own = DeviceLayer.of(device, layer, shard)
         scratch = ExpertPass(2, 2, 3, GROUP, OWN_BLOCKS, x.dtype, device)

@@ -63,7 +63,7 @@ def quantise_layer(experts, shape, input_scale=None):
     if input_scale is None:
         input_scale = random_signs(shape.hidden)
     quantised = [
-        NESTED.encode(expert, bits, input_scale, None)
+        shape.format.encode(expert, bits, input_scale, None)
         for expert, bits in zip(experts, shape.bits, strict=True)
     ]
     return assemble_layer(shape, input_scale, quantised, [expert.biases for expert in experts])
