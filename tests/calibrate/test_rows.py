@@ -1,6 +1,7 @@
 """`prepare`, `tune` and `eval` with a row for each neuron, which is their default."""
 
 import json
+import logging
 import shutil
 from itertools import product
 
@@ -124,6 +125,15 @@ def test_a_pack_has_the_size_that_was_asked_for(tiny, command, tmp_path, mode):
     text = ["--calibration", tiny.calibration] * (len(mode) > 1)
     command("prepare", tiny.folder, "-o", tmp_path, "--stored-bits", 3.44, *text, *mode)
     assert 3.4 < command("inspect", tmp_path)["stored_bits"] <= 3.44
+
+
+@pytest.mark.parametrize("tools", [None, [], [{"type": "function", "function": {"name": "f"}}]])
+def test_text_with_no_tools_gets_a_warning(tiny, tmp_path, monkeypatch, caplog, tools):
+    monkeypatch.setattr(logging.getLogger("vllm_hybrid_moe"), "handlers", [caplog.handler])
+    chat = {"messages": [{"role": "user", "content": "Hello. " * 1000}], "tools": tools}
+    (text := tmp_path / "chats.jsonl").write_text(json.dumps(chat))
+    prepare(str(tiny.folder), tmp_path / "out", text, quick=True, workers=1)
+    assert ("no chats with tools" in caplog.text) == (not tools)
 
 
 def test_impossible_sizes_are_refused(tiny, command, tmp_path):

@@ -1,6 +1,7 @@
 """The steps of `prepare`, in order."""
 
 import hashlib
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from vllm_hybrid_moe.calibrate.record import record_gradients, record_inputs, re
 from vllm_hybrid_moe.calibrate.row_tuning import tuner_for
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.source import best_device, unquantised
-from vllm_hybrid_moe.calibrate.text import calibration_windows
+from vllm_hybrid_moe.calibrate.text import calibration_windows, has_tools
+from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
@@ -33,6 +35,8 @@ from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import relabel
 from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
+
+logger = logging.getLogger(__name__)
 
 FULL_RECIPE, QUICK_RECIPE = RowRecipe(5), RowRecipe(6)
 FULL_WINDOWS, QUICK_WINDOWS, MIN_WINDOWS = 40, 8, 2 * HELD_OUT
@@ -165,6 +169,16 @@ def prepare(
     tokenizer, given = load_tokenizer(source), None
     if calibration:
         given = calibration_windows(calibration, tokenizer, WINDOW, count, MIN_WINDOWS)
+        if (
+            not isinstance(chosen, str)
+            and any(tool_prompts(tokenizer))
+            and not has_tools(calibration)
+        ):
+            logger.warning(
+                "%s has no chats with tools, so this pack may call tools less reliably. For an "
+                'agent, add JSON Lines records with "tools", or leave --calibration out.',
+                calibration,
+            )
     text = count if given is None else hashlib.sha256(given.numpy().tobytes()).hexdigest()
 
     with alone_in(folder):

@@ -95,6 +95,10 @@ def read_text(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
     return "\n".join(lines) + "\n"
 
 
+def has_tools(path: Path) -> bool:
+    return any(re.search(r'"tools"\s*:\s*\[\s*\{', line) for _, line in read_lines(path))
+
+
 def read_windows(
     path: Path, tokenizer: PreTrainedTokenizerBase, length: int, most: int, least: int = 1
 ) -> Tensor:
