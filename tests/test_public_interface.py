@@ -344,8 +344,8 @@ def test_metrics(monkeypatch):
         "layers prefill_tokens decode_tokens prefill_critical decode_critical bytes_read drift"
     )
     reading = {
-        "routing": dict.fromkeys(routing.split(), 1),
-        "unread_bytes": 0,
+        "routing": dict.fromkeys(routing.split(), 1) | {"bytes_read": 4},
+        "unread_bytes": 3,
         "caches": {"device": (1, 1, 1), "host": (1, 1, 1)},
         "units": [{"busy_ns": 1e9, "waited_ns": 1e9, "restarts": 1}],
     }
