@@ -47,7 +47,7 @@ class Trellis(RowFormat):
     errors, base_gain = TRELLIS_ERRORS, 1.1
     cpu_kernels = FormatKind.TRELLIS
     gpu = GpuDescriptor(row_levels=TRELLIS_LEVELS, trellis=True)
-    conversion_seconds = 33e-9
+    conversion_seconds = 20e-9
 
     def row_scale_bytes(self, groups: int) -> int:
         return self.scale_type.nbytes
