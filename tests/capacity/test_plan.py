@@ -102,6 +102,12 @@ def test_the_gpu_that_is_named_has_room_for_its_longer_steps(plan):
     assert plan(DEEPSEEK, "--max-model-len", 32768, gpu_memory=size)
 
 
+@pytest.mark.parametrize(("critical", "recipe"), [("auto", "3bit"), (2, "2+1")])
+def test_a_count_is_advised_smaller_tiles_and_not_rows(plan, critical, recipe):
+    figures = plan(DEEPSEEK, "--set", f"critical={critical}", gpu_memory=48, ram=272)
+    assert f"recipe={recipe}." in figures["advice"][1]
+
+
 def test_short_ram_streams_and_says_how_much_would_do(plan):
     figures = plan(DEEPSEEK, gpu_memory=48)
     ram = re.search(r"(\d+) GiB would hold", figures["advice"][0])[1]

@@ -75,3 +75,13 @@ def test_a_priced_pair_selects_its_rows_wherever_its_base_is(device, stream_from
         unpriced = reference(x.cpu(), Plan.unpriced(*plan[:4]), packed)
         assert relative_error(y, unpriced) > 4 * rounding_of(packed)
         require_sound(layer)
+
+
+@pytest.mark.parametrize(("price", "energy"), [(0.01, 0), (1, 0), (0.01, 1e3)])
+def test_start_up_tries_a_price_unless_it_leaves_few_rows(price, energy):
+    packed = random_coded_layer(WEIGHT_FORMATS["trellis"], 4, 256, 256)
+    packed.row_tables.energy.fill_(energy)
+    rule = Rule(count=2, price=price)
+    with split_model(make_device(FAST_DEVICES[0]), [packed], 0.5, rule=rule) as (layer,):
+        require_sound(layer)
+        assert (layer.workspace.pool.channel.unread_bytes() > 0) == (price < 1 and not energy)

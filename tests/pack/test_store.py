@@ -110,7 +110,7 @@ def test_short_ram_drops_to_the_smaller_recipe_and_says_so(model, monkeypatch, c
     monkeypatch.setattr(store, "total_memory", lambda: store.RESERVED_BYTES + 2**21 + 2**19)
     assert open_pack(model).origin.recipe == "4.5bit"
     assert "RAM is short" in caplog.text
-    assert "Using recipe 4.5bit" in caplog.text
+    assert "Using recipe 4.5bit" in caplog.text and "1.8 times the KL" in caplog.text
 
 
 @pytest.mark.parametrize("old", ["3+2", "2+2"])

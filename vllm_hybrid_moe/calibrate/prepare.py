@@ -175,8 +175,8 @@ def prepare(
             and not has_tools(calibration)
         ):
             logger.warning(
-                "%s has no chats with tools, so this pack may call tools less reliably. For an "
-                'agent, add JSON Lines records with "tools", or leave --calibration out.',
+                "%s has few or no chats with tools, so this pack may call tools less reliably. "
+                'For an agent, add JSON Lines records with "tools", or leave --calibration out.',
                 calibration,
             )
     text = count if given is None else hashlib.sha256(given.numpy().tobytes()).hexdigest()

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from vllm_hybrid_moe.errors import HybridMoEError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+TOOLS_SHARE = 1 / 20
 RECORD_FORMS = 'a string, {"text": "..."} or {"messages": [{"role": ..., "content": ...}]}'
 
 
@@ -96,7 +97,10 @@ def read_text(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def has_tools(path: Path) -> bool:
-    return any(re.search(r'"tools"\s*:\s*\[\s*\{', line) for _, line in read_lines(path))
+    """In enough of the file for some of its windows to have them."""
+    lines = [line for _, line in read_lines(path)]
+    chats = (line for line in lines if re.search(r'"tools"\s*:\s*\[\s*\{', line))
+    return sum(map(len, chats)) >= TOOLS_SHARE * sum(map(len, lines))
 
 
 def read_windows(

@@ -131,8 +131,8 @@ def _explain_auto(checkpoint: Checkpoint, settings: Settings, fit: HostFit) -> N
     if afresh.recipe != fit.recipe:
         loss = "" if fit.recipe == best else ", which is less accurate"
         logger.warning(
-            "Serving the cached pack of recipe %s%s. Recipe %s suits this machine better: to "
-            'convert it, start once with recipe="%s".',
+            "Serving the cached pack of recipe %s%s. With an empty cache it would be %s: to "
+            'convert that, start once with recipe="%s".',
             _described(fit.recipe),
             ", which streams from disk" if fit.streams else loss,
             *(_described(afresh.recipe), afresh.recipe),

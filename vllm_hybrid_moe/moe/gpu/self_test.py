@@ -23,6 +23,8 @@ REPLAYS = 3
 # For each expert: past the point where the kernels change to their grouped form.
 BATCH_PAIRS = 3
 NUDGE = 1e-3
+# Above every default.
+HIGHEST_PRICE = 0.05
 _FLAGS = (TokenFlag.DECODE, 0, TokenFlag.FIRST, TokenFlag.DECODE, TokenFlag.PADDING)
 
 Oracle = Callable[[Tensor, Plan], Tensor]
@@ -129,10 +131,10 @@ def try_paths(
 def require_sound(layer: HybridMoELayer) -> None:
     """The short form, for start-up: the model's own layer, against the pool alone."""
     work = layer.workspace
-    # Rounding tips rows that lie near their price. Against a calibrated energy, noise may keep so
-    # few that this costs more than the tolerance.
-    tables = layer.layout.layer.row_tables
-    decodes = not (layer.rule.price and tables and tables.energy)
+    # Rounding tips rows that lie near their price. At a high one, or against a calibrated energy,
+    # noise may keep so few that this costs more than the tolerance.
+    tables, price = layer.layout.layer.row_tables, layer.rule.price
+    decodes = price <= HIGHEST_PRICE and not (price and tables and tables.energy)
     oracle = partial(work.pool.run, layer.index)
     for path, error in try_paths(layer, oracle, decodes):
         if error > TOLERANCE:
