@@ -15,6 +15,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.native.channel import Status
+from vllm_hybrid_moe.native.library import instruction_set
 
 PROMPT = [5, 77, 301, 12, 9, 140]
 # Of a log-probability, as a share of their spread. Running the wrong planes costs over 10 %.
@@ -196,6 +197,8 @@ def test_speculation_gives_greedy_text_and_verifies_as_decode(model, monkeypatch
 def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "120")
+    # The same rounding on every machine. On rows this short AVX2's step is a third coarser.
+    monkeypatch.setenv("HYBRID_MOE_ISA", "scalar" if critical == "auto" else instruction_set())
     tiny_model(wide := model.parent / "wide", intermediate_size=384, num_key_value_heads=2)
     options, prompt = {"tensor_parallel_size": 2}, list(range(20, 36))
     with engine(wide, options, device_budget="50%", critical=critical, stream_from=12) as llm:
@@ -212,7 +215,7 @@ def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeyp
         rank = llm.llm_engine.model_executor.workers[1].proc
         rank.join(30)
         assert rank.exitcode == os.EX_SOFTWARE
-    # Rounding tips some choices of rows: one unit with no device misses by 0.04 here.
+    # Rounding tips some choices of rows: one unit with no device misses by 0.05 here.
     bound = 2 * ROUNDING if critical == "auto" else ROUNDING
     assert miss(output, from_reference(wide, prompt, output, critical=critical)) < bound
     assert miss(output, from_reference(wide, prompt, output, critical="all")) > bound
