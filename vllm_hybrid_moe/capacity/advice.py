@@ -12,7 +12,8 @@ from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.store import AUTO_RECIPES, TILED_RECIPES
 
 # Best quality first.
-SMALLEST_ROWS, SMALLEST_TILES = (RowRecipe(3), RowRecipe(2)), (Recipe(2, 1), Recipe(2, 0))
+SMALLER_ROWS: tuple[AnyRecipe, ...] = (*AUTO_RECIPES, RowRecipe(3), RowRecipe(2))
+SMALLER_TILES: tuple[AnyRecipe, ...] = (*TILED_RECIPES, Recipe(2, 1), Recipe(2, 0))
 RAM_STEP = 16 * GIB
 
 
@@ -49,14 +50,12 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
         yield f"RAM is short, so experts stream from disk, which is slow. {ram} would hold them."
         # A count leaves whole experts at their base, and only a tile's is good enough for that.
         is_counted = isinstance(forecast.settings.critical, int)
-        usual, smallest = (
-            (TILED_RECIPES, SMALLEST_TILES) if is_counted else (AUTO_RECIPES, SMALLEST_ROWS)
-        )
-        others = [] if forecast.pack else [_with_recipe(forecast, n) for n in usual + smallest]
+        smaller_recipes = SMALLER_TILES if is_counted else SMALLER_ROWS
+        others = [] if forecast.pack else [_with_recipe(forecast, n) for n in smaller_recipes]
         if held := next((other for other in others if not other.host.streams), None):
             yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
         elif recipe == best and others:
-            smaller = _with_recipe(forecast, usual[-1])
+            smaller = _with_recipe(forecast, TILED_RECIPES[-1] if is_counted else AUTO_RECIPES[-1])
             yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
     elif forecast.settings.recipe == "auto" and recipe in ladder[1:]:
         ram = _ram_to_hold(_with_recipe(forecast, best))
