@@ -78,7 +78,7 @@ float least_range(const float* values, int count, bool is_down) {
     twice = own > twice ? own : twice;
   }
   // Rounding adds at most a half to each of the eight.
-  return std::max(twice[0], twice[2]) * (127.f / 2 / (kLargestRun - 5));
+  return std::max(twice[0], twice[2]) * (127.f / 2 / (kLargestRun - 4));
 }
 
 }  // namespace

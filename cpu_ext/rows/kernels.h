@@ -21,7 +21,7 @@ constexpr int kSharedDownTokens = 4;
 // AVX2's 16-bit sums of a trellis's products take runs of eight codes: neighbours in x, and two of
 // every four rows of down, if those are in order. Kernels::least_range keeps a run's positive codes
 // from adding up to more than this, and its negative ones too.
-constexpr int kLargestRun = 255;
+constexpr int kLargestRun = 264;
 
 // Planes that are read together. A trellis has 16 unsigned levels for each, which add up. A 4-bit
 // code has 16 in all: by its base's digit and the next weight's, or else by its two digits.
