@@ -73,7 +73,8 @@ _HOPPER = LaunchSettings(
     dots=1,
 )
 GENERATIONS = {
-    80: LaunchSettings(decode_gate_up=_DEEP),
+    # With four warps, int4's selected down spills there.
+    80: LaunchSettings(decode_gate_up=_DEEP, decode_down_rows=Tiling(rows=128, warps=8, slices=64)),
     86: LaunchSettings(),
     89: LaunchSettings(),
     90: _HOPPER,

@@ -64,7 +64,6 @@ HM_INLINE Floats widen_halves(const uint16_t* address) {
 
 #include "arch/vector_kernels.h"
 
-HM_INLINE Floats size_of(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
 // Lanes 0 and 2 get the sums of the two runs.
 HM_INLINE Floats by_run(Floats a, Floats b, bool is_down) {
   return by_column_pair(is_down ? a + b : Floats(_mm256_hadd_ps(__m256(a), __m256(b))));

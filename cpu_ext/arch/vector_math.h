@@ -71,6 +71,7 @@ HM_INLINE Floats exponential(Floats v) {
   }
 }
 
+HM_INLINE Floats size_of(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
 HM_INLINE Floats by_column_pair(Floats v) {
   v += partners<1>(v, kEveryLane);
   if constexpr (kLanes == 8) v += partners<4>(v, kEveryLane);
@@ -84,8 +85,8 @@ HM_INLINE float largest_half_sum(const Floats* group) {
   HM_UNROLL for (int half = 0; half < 2; ++half) {
     Floats sum{}, magnitude{};
     HM_UNROLL for (int i = half * kHalf; i < (half + 1) * kHalf; ++i) sum += group[i],
-        magnitude += Floats(Ints(group[i]) & 0x7fffffff);
-    const Floats twice = by_column_pair(magnitude) + Floats(Ints(by_column_pair(sum)) & 0x7fffffff);
+        magnitude += size_of(group[i]);
+    const Floats twice = by_column_pair(magnitude) + size_of(by_column_pair(sum));
     largest = twice > largest ? twice : largest;
   }
   return std::max(largest[0], largest[2]) / 2;

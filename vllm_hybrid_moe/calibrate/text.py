@@ -98,9 +98,11 @@ def read_text(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
 
 def has_tools(path: Path) -> bool:
     """In enough of the file for some of its windows to have them."""
-    lines = [line for _, line in read_lines(path)]
-    chats = (line for line in lines if re.search(r'"tools"\s*:\s*\[\s*\{', line))
-    return sum(map(len, chats)) >= TOOLS_SHARE * sum(map(len, lines))
+    if not _is_json_lines(path, next(read_lines(path))[1]):
+        return False
+    records = [record for _, record in read_records(path)]
+    chats = [record for record in records if isinstance(record, dict) and record.get("tools")]
+    return len(str(chats)) >= TOOLS_SHARE * len(str(records))
 
 
 def read_windows(

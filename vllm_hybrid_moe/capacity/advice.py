@@ -9,7 +9,7 @@ from vllm_hybrid_moe.capacity.forecast import Forecast
 from vllm_hybrid_moe.capacity.sizes import GIB, as_sold, shown
 from vllm_hybrid_moe.config import Recipe, RowRecipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
-from vllm_hybrid_moe.pack.store import AUTO_RECIPES, TILED_RECIPES
+from vllm_hybrid_moe.pack.store import AUTO_RECIPES, TILED_RECIPES, wants_tiles
 
 # Best quality first.
 SMALLER_ROWS: tuple[AnyRecipe, ...] = (*AUTO_RECIPES, RowRecipe(3), RowRecipe(2))
@@ -48,8 +48,7 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
     elif forecast.host.streams:
         ram = _ram_to_hold(_with_recipe(forecast, recipe))
         yield f"RAM is short, so experts stream from disk, which is slow. {ram} would hold them."
-        # A count leaves whole experts at their base, and only a tile's is good enough for that.
-        is_counted = isinstance(forecast.settings.critical, int)
+        is_counted = wants_tiles(forecast.settings)
         smaller_recipes = SMALLER_TILES if is_counted else SMALLER_ROWS
         others = [] if forecast.pack else [_with_recipe(forecast, n) for n in smaller_recipes]
         if held := next((other for other in others if not other.host.streams), None):

@@ -38,14 +38,18 @@ class HostFit(NamedTuple):
     streams: bool  # the rest is read from disk as it is needed
 
 
+def wants_tiles(settings: Settings) -> bool:
+    """A count leaves whole experts at their base, and only a tile's is good enough for that."""
+    return isinstance(settings.critical, int)
+
+
 def _ladders(settings: Settings, four_bit: bool) -> list[Sequence[AnyRecipe]]:
     """The recipes that may serve: by format, the faster first, and within it by quality."""
     if settings.recipe != "auto":
         return [[settings.recipe]]
     # A source that is 4-bit already is not rounded again.
     rows, tiles = ([EXACT], [SOURCE]) if four_bit else (AUTO_RECIPES, TILED_RECIPES)
-    # A count leaves whole experts at their base, and only a tile's is good enough for that.
-    return [tiles] if isinstance(settings.critical, int) else [rows, tiles]
+    return [tiles] if wants_tiles(settings) else [rows, tiles]
 
 
 def fit_host(
@@ -123,10 +127,8 @@ def _described(recipe: AnyRecipe) -> str:
 
 def _explain_auto(checkpoint: Checkpoint, settings: Settings, fit: HostFit) -> None:
     """Whenever "auto" is not the best that there is."""
-    afresh, ladders = (
-        _fit_afresh(checkpoint, settings),
-        _ladders(settings, _is_four_bit(checkpoint, settings)),
-    )
+    afresh = _fit_afresh(checkpoint, settings)
+    ladders = _ladders(settings, _is_four_bit(checkpoint, settings))
     best = next(ladder[0] for ladder in ladders if fit.recipe in ladder)
     if afresh.recipe != fit.recipe:
         loss = "" if fit.recipe == best else ", which is less accurate"

@@ -24,7 +24,7 @@ REPLAYS = 3
 BATCH_PAIRS = 3
 NUDGE = 1e-3
 # Above every default.
-HIGHEST_PRICE = 0.05
+HIGHEST_TESTED_PRICE = 0.05
 _FLAGS = (TokenFlag.DECODE, 0, TokenFlag.FIRST, TokenFlag.DECODE, TokenFlag.PADDING)
 
 Oracle = Callable[[Tensor, Plan], Tensor]
@@ -134,7 +134,7 @@ def require_sound(layer: HybridMoELayer) -> None:
     # Rounding tips rows that lie near their price. At a high one, or against a calibrated energy,
     # noise may keep so few that this costs more than the tolerance.
     tables, price = layer.layout.layer.row_tables, layer.rule.price
-    decodes = price <= HIGHEST_PRICE and not (price and tables and tables.energy)
+    decodes = price <= HIGHEST_TESTED_PRICE and not (price and tables and tables.energy)
     oracle = partial(work.pool.run, layer.index)
     for path, error in try_paths(layer, oracle, decodes):
         if error > TOLERANCE:
