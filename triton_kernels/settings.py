@@ -74,7 +74,7 @@ _HOPPER = LaunchSettings(
 )
 GENERATIONS = {
     # With four warps, int4's selected down spills there.
-    80: LaunchSettings(decode_gate_up=_DEEP, decode_down_rows=Tiling(rows=128, warps=8, slices=64)),
+    80: LaunchSettings(decode_gate_up=_DEEP, decode_down_rows=Tiling(rows=128, warps=2, slices=32)),
     86: LaunchSettings(),
     89: LaunchSettings(),
     90: _HOPPER,
