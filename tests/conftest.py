@@ -28,6 +28,12 @@ def empty_cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def spawned_ranks(monkeypatch):
+    """A forked rank hangs if it collects an earlier engine's gloo group, whose threads it lacks."""
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+
+
 @pytest.fixture(scope="session")
 def granite_server(tmp_path_factory, session_cache):
     """With no flag but the backend."""

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.text import byte_tokenizer, made_up_lines
-from vllm_hybrid_moe.calibrate.text import read_text, read_windows
+from vllm_hybrid_moe.calibrate.text import has_tools, read_text, read_windows
 from vllm_hybrid_moe.errors import HybridMoEError
 
 LINES = made_up_lines(20)
@@ -81,3 +81,14 @@ def test_unusable_files_are_explained(name, content, message, tokenizer, tmp_pat
         (tmp_path / name).write_bytes(content)
     with pytest.raises(HybridMoEError, match=message):
         read_windows(tmp_path / name, tokenizer, 512, most=4, least=2)
+
+
+@pytest.mark.parametrize(("prose", "expected"), [(17_000, True), (23_000, False)])
+def test_a_twentieth_of_the_text_must_be_chats_with_tools(tmp_path, prose, expected):
+    tools = [{"type": "function"}]
+    chat = {"messages": [{"role": "user", "content": "a" * 950}], "tools": tools}
+    records = [chat, {"text": "a" * prose, "tools": tools}]
+    (path := tmp_path / "mixed").write_text("\n".join(map(json.dumps, records)))
+    assert has_tools(path) == expected
+    path.write_text(CLEAN + json.dumps(chat))
+    assert not has_tools(path)

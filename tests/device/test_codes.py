@@ -24,6 +24,7 @@ from support.layers import (
 )
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.moe.reference import reference
+from vllm_hybrid_moe.moe.rules import FOUR_BIT_PRICE
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.routing.plan import Plan, Rule
 
@@ -77,11 +78,13 @@ def test_a_priced_pair_selects_its_rows_wherever_its_base_is(device, stream_from
         require_sound(layer)
 
 
-@pytest.mark.parametrize(("price", "energy"), [(0.01, 0), (1, 0), (0.01, 1e3)])
+@pytest.mark.parametrize(
+    ("price", "energy"), [(FOUR_BIT_PRICE, 0), (0.05, 0), (0.06, 0), (0.01, 1e3)]
+)
 def test_start_up_tries_a_price_unless_it_leaves_few_rows(price, energy):
     packed = random_coded_layer(WEIGHT_FORMATS["trellis"], 4, 256, 256)
     packed.row_tables.energy.fill_(energy)
     rule = Rule(count=2, price=price)
     with split_model(make_device(FAST_DEVICES[0]), [packed], 0.5, rule=rule) as (layer,):
         require_sound(layer)
-        assert (layer.workspace.pool.channel.unread_bytes() > 0) == (price < 1 and not energy)
+        assert (layer.workspace.pool.channel.unread_bytes() > 0) == (price <= 0.05 and not energy)

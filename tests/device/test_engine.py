@@ -15,7 +15,6 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.native.channel import Status
-from vllm_hybrid_moe.native.library import instruction_set
 
 PROMPT = [5, 77, 301, 12, 9, 140]
 # Of a log-probability, as a share of their spread. Running the wrong planes costs over 10 %.
@@ -192,13 +191,14 @@ def test_speculation_gives_greedy_text_and_verifies_as_decode(model, monkeypatch
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.usefixtures("empty_cache", "spawned_ranks")
 @pytest.mark.parametrize("critical", [1, "auto"])
 def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "120")
-    # The same rounding on every machine. On rows this short AVX2's step is a third coarser.
-    monkeypatch.setenv("HYBRID_MOE_ISA", "scalar" if critical == "auto" else instruction_set())
+    if critical == "auto":
+        # The same rounding on every machine. On rows this short AVX2's step is a third coarser.
+        monkeypatch.setenv("HYBRID_MOE_ISA", "scalar")
     tiny_model(wide := model.parent / "wide", intermediate_size=384, num_key_value_heads=2)
     options, prompt = {"tensor_parallel_size": 2}, list(range(20, 36))
     with engine(wide, options, device_budget="50%", critical=critical, stream_from=12) as llm:

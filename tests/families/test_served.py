@@ -69,9 +69,8 @@ def test_with_part_of_the_bases_on_the_device(family, name):
         assert served_error(tiny.model, llm) < ERROR
 
 
-def test_tensor_parallel_ranks_add_each_bias_once(tmp_path, monkeypatch):
-    # A forked rank hangs if it collects an earlier engine's gloo group, whose threads it lacks.
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+@pytest.mark.usefixtures("spawned_ranks")
+def test_tensor_parallel_ranks_add_each_bias_once(tmp_path):
     source = build("gpt_oss", num_key_value_heads=2)
     source.save_pretrained(tmp_path)
     with engine(tmp_path, PRECISE, tensor_parallel_size=2) as llm:

@@ -56,7 +56,9 @@ def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped, make, b
         routes, sent = Routes.empty(2, 2, device), Routes.empty(2, 2, device)
         router = DeviceRouter(None, rule, 3, 2, BLOCKS, device, shard)
         router.plan(whole.experts, whole.gates, flags.to(device), bases.offsets, routes, None, sent)
-        assert all(map(torch.equal, sent[:4], whole[:4]))
+        assert all(map(torch.equal, sent[:3], whole[:3]))
+        # torch divides a number by a tensor through its reciprocal, which rounds twice.
+        assert torch.allclose(sent.prices, whole.prices, rtol=1e-6, atol=0)
         assert torch.equal(sent.pool_work.cpu(), plan.critical.byte() * Work.FINISH.value)
         own = DeviceLayer.of(device, layer, shard)
         scratch = ExpertPass(2, 2, 3, GROUP, OWN_BLOCKS, x.dtype, device)

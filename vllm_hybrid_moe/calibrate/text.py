@@ -101,7 +101,7 @@ def has_tools(path: Path) -> bool:
     if not _is_json_lines(path, next(read_lines(path))[1]):
         return False
     records = [record for _, record in read_records(path)]
-    chats = [record for record in records if isinstance(record, dict) and record.get("tools")]
+    chats = [r for r in records if isinstance(r, dict) and "text" not in r and r.get("tools")]
     return len(str(chats)) >= TOOLS_SHARE * len(str(records))
 
 
