@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,12 @@ class EmulatedDevice:
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source)
+
+    def register(self, memory: np.ndarray) -> None:
+        pass
+
+    def copy_rows(self, target: Tensor, source: np.ndarray) -> None:
+        target.numpy().reshape(source.shape)[:] = source
 
     def read(self, source: Tensor) -> Tensor:
         return source.clone()

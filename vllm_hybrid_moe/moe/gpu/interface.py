@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,7 +61,19 @@ class Device(Protocol):
         """Make the channel's buffers such memory too."""
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        """Queue a copy to or from a host buffer."""
+        """Queue a copy to or from a host buffer, or within the device."""
+
+    def register(self, memory: np.ndarray) -> None:
+        """Lock whole pages, which may be read-only, for `copy_rows`, as long as the array lives.
+
+        Raises HybridMoEError if that is refused.
+        """
+
+    def copy_rows(self, target: Tensor, source: np.ndarray) -> None:
+        """Queue a copy of bytes [rows, columns] from one registered array to contiguous ones.
+
+        The rows of `source` may lie apart.
+        """
 
     def read(self, source: Tensor) -> Tensor:
         """A copy in RAM, from any thread. It neither waits for the streams nor holds them up.
