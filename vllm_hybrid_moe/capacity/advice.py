@@ -80,15 +80,14 @@ def _on_disk(forecast: Forecast, free: int) -> Iterator[str]:
 
 def _on_gpu(forecast: Forecast, gpu: Footprint) -> Iterator[str]:
     model, workers = forecast.model, forecast.split.workers
-    if forecast.pack:
-        return
-    if model.source_bytes / workers - gpu.needs.dense < gpu.spare:
-        yield "The whole model fits the GPU, so vLLM is faster without `--moe-backend hybrid`."
-    elif not model.quantisation.method and model.dense.body / workers > gpu.spare:
+    if gpu.model != model:
+        saved = shown(gpu.spare - replace(gpu, model=model).spare)
         yield (
-            f"An FP8 checkpoint of this model would leave {shown(model.dense.body / workers)} "
-            "more of the GPU for bases or context."
+            f"The GPU is short, so dense layers are rounded to 8 bits, which frees {saved}. "
+            "--set dense=source keeps them as they are."
         )
+    elif not forecast.pack and model.source_bytes / workers - gpu.needs.dense < gpu.spare:
+        yield "The whole model fits the GPU, so vLLM is faster without `--moe-backend hybrid`."
 
 
 def advise(forecast: Forecast, free_disk: int | None) -> Iterator[str]:

@@ -30,6 +30,9 @@ class Attention(NamedTuple):
     head_values: int
     # What a GPU keeps of a token in their place, or 0.
     latent_values: int
+    # Of a latent layer's weights: those that every rank holds, and those that expand the latent.
+    unsplit_weights: int
+    expanding_weights: int
     longest_context: int
     # Whether vLLM's cache is known to take at least what `values` says.
     is_plain: bool
@@ -50,26 +53,30 @@ class Attention(NamedTuple):
         heads = int(config["num_attention_heads"])
         kv_heads, latent = int(config.get("num_key_value_heads") or heads), 0
         head_values = 2 * int(config.get("head_dim") or config["hidden_size"] // heads)
-        if config.get("kv_lora_rank"):
+        unsplit = expanding = 0
+        if rank := config.get("kv_lora_rank"):
             rotary, kv_heads = config["qk_rope_head_dim"], heads
-            latent = config["kv_lora_rank"] + rotary
+            latent = rank + rotary
             head_values = config["qk_nope_head_dim"] + rotary + config["v_head_dim"]
+            unsplit = config["hidden_size"] * (latent + (config.get("q_lora_rank") or 0))
+            expanding = rank * heads * (head_values - rotary)
         kinds = _kinds(config, depth)
         cached = [kind for kind in kinds if not kind.startswith(_WITHOUT_CACHE)]
         return cls(
             tuple(_reach(kind, config) for kind in cached),
-            *(heads, kv_heads, head_values, latent),
+            *(heads, kv_heads, head_values, latent, unsplit, expanding),
             config.get("max_position_embeddings") or 2048,
             set(kinds) == {"full_attention"} and not config.get("index_topk"),
         )
 
-    def entries(self, context: int) -> float:
-        return sum(min(context, layer.window) / layer.compression for layer in self.layers)
+    def entries(self, context: int, in_flight: int = 0) -> float:
+        """A window also keeps the tokens of the steps that are under way."""
+        return sum(min(context, n.window + in_flight) / n.compression for n in self.layers)
 
-    def values(self, context: int, tensor: int, on_gpu: bool) -> float:
+    def values(self, context: int, tensor: int, on_gpu: bool, in_flight: int = 0) -> float:
         """In one rank's KV cache, over all layers. With no GPU, latent attention is expanded."""
         own = -(-self.kv_heads // tensor) * self.head_values
-        return self.entries(context) * (self.latent_values * on_gpu or own)
+        return self.entries(context, in_flight) * (self.latent_values * on_gpu or own)
 
     def macs(self, context: int) -> float:
         """For one token."""

@@ -15,9 +15,10 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.moe.gpu.slots import STAGING_BYTES
 
-# After warm-up vLLM sizes the KV cache again, and then keeps back a margin of 1 GiB or most of the
-# peak of its activations. What it does not need of this goes to the KV cache.
-GPU_MARGIN = 3 * GIB // 2
+# Beside the peak of its activations, vLLM keeps free a margin: the larger of these.
+MARGIN_BYTES, MARGIN_OF_PEAK = GIB, 0.75
+# Left to the KV cache beyond one request. What the self-test keeps comes out of it.
+SPARE_KV_BYTES = GIB // 4
 # For the null block, and layers padded to equal groups.
 KV_SLACK = 1.05
 # A streamed step sends each expert once however long it is, so the longer the better.
@@ -25,8 +26,14 @@ BATCH_SIZES = (8192, 4096)
 VLLM_BATCH = 2048
 # Of the GPU's memory: scratch takes room from the cache.
 MAX_SCRATCH_SHARE = 0.08
-# Assumed: CUDA's context and libraries, and the hidden states that a token has alive at once.
-CUDA_BYTES, LIVE_STATES = 3 * GIB // 4, 8
+# Latent attention expands so many tokens of context at a time. vLLM's 65,536 take 7 GiB in
+# DeepSeek-V3.
+LATENT_CHUNK = 4096
+# Assumed: CUDA's context and libraries, and the graphs.
+CUDA_BYTES, GRAPH_BYTES = 3 * GIB // 4, GIB // 2
+# Assumed to be alive at once: a token's hidden states; its keys and values over all query heads,
+# in plain and in latent attention; and rows of float32 logits.
+LIVE_STATES, LIVE_HEADS, LIVE_LATENT_HEADS, LIVE_LOGITS = 6, 1.5, 3, 1024
 CONTEXT_STEP = 1024
 MAX_GPUS = 16
 
@@ -77,61 +84,90 @@ class Needs(NamedTuple):
 @dataclass(frozen=True)
 class Footprint:
     model: Model
-    # Of each GPU.
+    # Free on each GPU.
     memory: int
     split: Split
     context: int
     batch: int
     kv_value_bytes: int = HALF
+    # The KV cache's size, where the user has fixed it.
+    stated_kv: int = 0
+
+    @property
+    def _stage_share(self) -> float:
+        return -(-self.model.family.depth // self.split.pipeline) / self.model.family.depth
+
+    @property
+    def _dense(self) -> int:
+        dense, attention, (tensor, stages) = self.model.dense, self.model.attention, self.split
+        ends = dense.embedding + dense.head if stages == 1 else max(dense.embedding, dense.head)
+        # In latent attention, vLLM keeps a 16-bit copy of quantised weights for decoding.
+        copies = attention.expanding_weights * HALF if dense.is_quantised else 0
+        repeats = attention.unsplit_weights * (tensor - 1) * dense.body_bytes / dense.body
+        body = dense.body_bytes + (copies + repeats) * len(attention.layers)
+        return round((ends * HALF + body * self._stage_share) / tensor)
+
+    @property
+    def _kv(self) -> int:
+        tensor, stages = self.split
+        values = self.model.attention.values(self.context, tensor, True, self.batch * (stages + 1))
+        return round(values * self._stage_share * self.kv_value_bytes * KV_SLACK)
+
+    @property
+    def _activations(self) -> int:
+        """At their peak, with the margin that vLLM adds."""
+        hidden, attention = self.model.family.hidden, self.model.attention
+        live_heads = LIVE_LATENT_HEADS if attention.latent_values else LIVE_HEADS
+        heads = live_heads * attention.heads * attention.head_values / self.split.tensor
+        step = self.batch * (LIVE_STATES * hidden + heads) * HALF
+        peak = max(step, LIVE_LOGITS * self.model.dense.embedding / hidden * torch.float32.itemsize)
+        return round(peak + max(MARGIN_BYTES, MARGIN_OF_PEAK * peak))
 
     @property
     def needs(self) -> Needs:
-        model, dense, (tensor, stages) = self.model, self.model.dense, self.split
-        stage_share = -(-model.family.depth // stages) / model.family.depth
-        ends = dense.embedding + dense.head if stages == 1 else max(dense.embedding, dense.head)
-        weights = (ends * HALF + dense.body_bytes * stage_share) / tensor
-        values = model.attention.values(self.context, tensor, on_gpu=True) * stage_share
-        activations = self.batch * model.family.hidden * LIVE_STATES * HALF
-        scratch = _scratch_bytes(model.family, self.batch, torch.bfloat16) + 2 * STAGING_BYTES
-        working = CUDA_BYTES + GPU_MARGIN + activations + scratch
-        return Needs(round(weights), round(values * self.kv_value_bytes * KV_SLACK), working)
+        scratch = _scratch_bytes(self.model.family, self.batch, torch.bfloat16) + 2 * STAGING_BYTES
+        working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + self._activations + scratch
+        return Needs(self._dense, self.stated_kv or self._kv, working)
 
     @property
     def spare(self) -> int:
-        """What is left for bases. Negative if the model does not fit."""
+        """What is left for experts. Negative if the model does not fit."""
         return self.memory - sum(self.needs)
 
-    def longest_context(self) -> int:
-        """Up to `context`. It is 0 if not even a short one fits."""
+    @property
+    def doubt(self) -> int:
+        """How much of the working memory a start might do without."""
+        return SPARE_KV_BYTES + (CUDA_BYTES + GRAPH_BYTES + self._activations - MARGIN_BYTES) // 2
+
+    def longest_context(self, beside: float = 0) -> int:
+        """Up to `context`, with `beside` bytes to spare. It is 0 if not even a short one fits."""
         lengths = [*range(CONTEXT_STEP, self.context, CONTEXT_STEP), self.context]
-        count = bisect_left(lengths, True, key=lambda n: replace(self, context=n).spare < 0)
+        count = bisect_left(lengths, True, key=lambda n: replace(self, context=n).spare < beside)
         return lengths[count - 1] if count else 0
 
-    def _least_memory(self) -> int:
-        """A larger GPU is given longer steps, whose scratch is larger too."""
-        memory = -(-sum(self.needs) // GIB) * GIB
-        while True:
-            batch = max(self.batch, largest_batch(self.model.family, memory))
-            if replace(self, memory=memory, batch=batch).spare >= 0:
-                return memory
-            memory += GIB
-
-    def shortfall(self) -> str:
-        """Why it does not fit, and what would."""
+    def shortfall(self, budget: int = 0) -> str:
+        """Why it does not fit with so many bytes of experts, and what would."""
+        if self.spare >= 0:
+            return (
+                f"`device_budget` asks for {shown(budget)} of a GPU that has {shown(self.spare)} "
+                'to spare. Lower it, or leave it at "auto".'
+            )
         needs, cures = self.needs, []
         if longest := self.longest_context():
             cures.append(f"--max-model-len {longest}")
+        if self.stated_kv and replace(self, stated_kv=0).longest_context():
+            cures.append("a smaller --kv-cache-memory-bytes")
         if self.kv_value_bytes > 1 and replace(self, kv_value_bytes=1).spare >= 0:
             cures.append("--kv-cache-dtype fp8")
-        if not self.model.quantisation.method:
-            dense = self.model.dense._replace(body_bytes=self.model.dense.body)
-            if replace(self, model=replace(self.model, dense=dense)).spare >= 0:
-                cures.append("an FP8 checkpoint of this model")
+        if self.batch > VLLM_BATCH and replace(self, batch=VLLM_BATCH).spare >= 0:
+            cures.append(f"--max-num-batched-tokens {VLLM_BATCH}")
+        if self.model.can_round_dense and replace(self, model=self.model.at_8_bits()).spare >= 0:
+            cures.append('dense layers at 8 bits, as `dense="auto"` gives')
         counts = range(self.split.workers + 1, MAX_GPUS + 1)
         splits = (Split(pipeline=count) for count in counts)
         if split := next((s for s in splits if replace(self, split=s).spare >= 0), None):
             cures.append(f"{split.workers} such GPUs with --pipeline-parallel-size {split.workers}")
-        cures.append(f"a GPU of {as_sold(self._least_memory())}")
+        cures.append(f"a GPU of {as_sold(-(-sum(needs) // GIB) * GIB)}")
         return (
             f"{self.model.family.name} does not fit: a GPU has {shown(self.memory)}, and must hold "
             f"{shown(needs.dense)} of dense weights, {shown(needs.kv)} of KV cache for "

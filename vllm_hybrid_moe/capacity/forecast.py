@@ -13,8 +13,8 @@ from vllm_hybrid_moe.capacity.footprint import (
 )
 from vllm_hybrid_moe.capacity.hardware import Hardware, Split
 from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.simulator import Simulator
-from vllm_hybrid_moe.capacity.sizes import GIB, shown
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -24,10 +24,6 @@ from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import HostFit, fit_host
 from vllm_hybrid_moe.routing.plan import Rule
 
-# A longer context takes the GPU's memory from the bases, so it has to be asked for.
-USUAL_CONTEXT, SHORT_CONTEXT = 32768, 8192
-# Any but a short one is chosen to leave this much free, since the working memory is a guess.
-CONTEXT_HEADROOM = 3 * GIB // 2
 # Measured with a tiny model and no GPU: the API server with all libraries, and each other process.
 SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
@@ -51,33 +47,23 @@ class Forecast:
             return None
         streams = self.settings.stream_from != "never"
         batch = largest_batch(self.model.family, memory) if streams else VLLM_BATCH
-        footprint = Footprint(self.model, memory, self.split, self._asked_context, batch)
-        if self.wanted_context:
-            return footprint
-        roomy = replace(footprint, memory=memory - CONTEXT_HEADROOM).longest_context()
-        tight = min(footprint.longest_context(), SHORT_CONTEXT)
-        return replace(footprint, context=max(roomy, tight) or footprint.context)
-
-    @property
-    def _asked_context(self) -> int:
-        return self.wanted_context or min(USUAL_CONTEXT, self.model.attention.longest_context)
+        context = self.wanted_context or self.model.attention.longest_context
+        footprint = Footprint(self.model, memory, self.split, context, batch)
+        free = Choices(not self.wanted_context, True, self.settings.dense == "auto")
+        return share_gpu(footprint, self.settings, free)
 
     @property
     def context(self) -> int:
-        return self.gpu.context if self.gpu else self._asked_context
+        usual = min(USUAL_CONTEXT, self.model.attention.longest_context)
+        return self.gpu.context if self.gpu else self.wanted_context or usual
 
     def check(self) -> None:
         """Stops, saying what would fit, unless this does."""
         if self.context > (longest := self.model.attention.longest_context):
             raise HybridMoEError(f"{self.model.family.name} reads {longest:,} tokens at most.")
         require_ram(self.model, self.dense_ram + self.engine_ram, self.hardware.ram)
-        if self.gpu and self.gpu.spare < 0:
-            raise HybridMoEError(self.gpu.shortfall())
-        if self.gpu and self.cached_bytes > self.gpu.spare:
-            raise HybridMoEError(
-                f"`device_budget` asks for {shown(self.cached_bytes)} of a GPU that has "
-                f'{shown(self.gpu.spare)} to spare. Lower it, or leave it at "auto".'
-            )
+        if self.gpu and self.gpu.spare < max(self.cached_bytes, 0):
+            raise HybridMoEError(self.gpu.shortfall(self.cached_bytes))
 
     @property
     def dense_ram(self) -> int:
@@ -142,9 +128,9 @@ class Forecast:
         return max(model.expert_weights * weight / hardware.cores, moved / hardware.disk)
 
     def simulator(self, trace: Trace, rules: list[Rule]) -> Simulator:
-        layers = trace.experts.shape[1]
+        layers, model = trace.experts.shape[1], self.gpu.model if self.gpu else self.model
         return Simulator(
-            *(self.model, self.hardware, self.split, trace, self.shapes[:layers], rules[:layers]),
+            *(model, self.hardware, self.split, trace, self.shapes[:layers], rules[:layers]),
             cached_share=self.cached_bytes / self.base_bytes,
             held_share=self.expert_ram / self.served_bytes,
             batch=self.gpu.batch if self.gpu else VLLM_BATCH,

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +23,9 @@ MXFP4_BYTES = 1 / 2 + 1 / MXFP4.span
 _HEAD = re.compile(r"(^|\.)(lm_)?head\.")
 _LEFT_UNQUANTISED = ("modules_to_not_convert", "ignore", "ignored_layers")
 
+# An MXFP4 checkpoint quantises its experts alone.
+_DENSE_AT_16_BITS = (None, "mxfp4")
+
 
 class Dense(NamedTuple):
     """Numbers of weights outside the routed experts. `head` is 0 if it is the embedding."""
@@ -36,6 +39,10 @@ class Dense(NamedTuple):
     @property
     def multiplied(self) -> int:
         return self.body + (self.head or self.embedding)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.body_bytes < self.body * HALF
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +77,14 @@ class Model:
         return cls.of(name, config, *_as_transformers_builds(name, config))
 
     @property
+    def can_round_dense(self) -> bool:
+        return self.quantisation.method in _DENSE_AT_16_BITS and not self.dense.is_quantised
+
+    def at_8_bits(self) -> Self:
+        """With its 16-bit dense layers rounded while they load."""
+        return replace(self, dense=self.dense._replace(body_bytes=self.dense.body))
+
+    @property
     def four_bit(self) -> FourBit | None:
         quantisation = self.quantisation
         if quantisation.four_bit == "int4":
@@ -101,8 +116,7 @@ def _stored_bytes(quantisation: Quantisation) -> float:
     """For a weight of a linear layer, scales included."""
     if quantisation.bits:
         return min(quantisation.bits) / 8 + HALF / max(quantisation.blocks[0][1], 32)
-    # An MXFP4 checkpoint quantises its experts alone.
-    return HALF if quantisation.method in (None, "mxfp4") else 1
+    return HALF if quantisation.method in _DENSE_AT_16_BITS else 1
 
 
 def _is_spared(module: str, patterns: list[str]) -> bool:

@@ -31,7 +31,7 @@ from vllm_hybrid_moe.paths import cache_folder, expanded
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a hub name, a folder or a config.json; no weights are fetched")
-    add("--max-model-len", type=count, metavar="N", help="by default 32768, or what fits")
+    add("--max-model-len", type=count, metavar="N", help="by default as the server would choose")
     add("--split", choices=("tensor", "pipeline"), help="over several GPUs; tensor if it can be")
     add_settings(parser)
     add(

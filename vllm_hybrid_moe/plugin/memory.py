@@ -1,37 +1,101 @@
-"""`device_budget="auto"`: the bases get what vLLM and one full-length request leave."""
+"""`device_budget="auto"`: the experts get what vLLM and one full-length request leave."""
 
+import gc
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.multimodal.gpu_ipc_memory import reserve_mm_ipc_gpu_memory
+from vllm.platforms import current_platform
+from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 
-from vllm_hybrid_moe.capacity.footprint import GPU_MARGIN, KV_SLACK
+from vllm_hybrid_moe.capacity.footprint import GRAPH_BYTES, KV_SLACK, SPARE_KV_BYTES
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin.configuration import settings_for
 
 logger = logging.getLogger(__name__)
 
+# The profile run leaves attention out, so a real step may peak this much higher.
+OVER_THE_PROFILE = 1.5
 
-def reserve_spare_memory(worker: Any, available: int, workspaces: list[Workspace]) -> int:
-    """`available` is what vLLM would give the KV cache. Returns what it may give it now."""
-    config = worker.vllm_config
-    if not workspaces or settings_for(config).device_budget != "auto":
-        return available
-    if is_fixed := bool(config.cache_config.kv_cache_memory_bytes):
-        # torch still holds the profile run's activations. The graphs are yet to come.
-        spare = torch.cuda.mem_get_info(worker.device)[0] - available - 2 * GPU_MARGIN
-    else:
-        layers = worker.get_kv_cache_layer_configs().values()
-        needed = KV_SLACK * sum(layer.max_memory_usage_bytes(config) for layer in layers)
-        spare = available - round(needed) - GPU_MARGIN - worker.peak_activation_memory
 
-    caches = [workspace.cache for workspace in workspaces]
-    whole = sum(cache.whole_bytes for cache in caches)
-    for cache in caches:
-        cache.reserve(max(spare, 0) * cache.whole_bytes // whole)
-    if not (taken := sum(cache.nbytes for cache in caches)):
-        logger.warning(
-            "The KV cache leaves no room on the GPU for expert bases, so the CPU will decode every "
-            "expert. Lower --max-model-len, or set `device_budget`."
+class ExpertMemory:
+    """Reserves each cache once: before warm-up if all of it clearly fits, and else after."""
+
+    def __init__(self, worker: Any, workspaces: list[Workspace]) -> None:
+        self._worker, self._config = worker, worker.vllm_config
+        self._waiting = workspaces if settings_for(self._config).device_budget == "auto" else []
+        self._wanted = sum(workspace.cache.pack_bytes for workspace in self._waiting)
+        self._peak = 0
+
+    def profile(self, run: Callable[[], int]) -> int:
+        """`run` is vLLM's, and says what the KV cache could have. This says what it may have."""
+        worker, cache = self._worker, self._config.cache_config
+        torch.accelerator.reset_peak_memory_stats(worker.device)
+        available = run()
+        if not self._waiting:
+            return available
+        if cache.kv_cache_memory_bytes:  # vLLM has then measured nothing
+            peak = torch.accelerator.max_memory_allocated(worker.device)
+            peak, kv = peak - torch.accelerator.memory_allocated(worker.device), available
+        else:
+            peak = worker.peak_activation_memory - worker.cudagraph_memory_estimate
+            layers = worker.get_kv_cache_layer_configs().values()
+            request = sum(layer.max_memory_usage_bytes(self._config) for layer in layers)
+            kv = round(request * KV_SLACK) + SPARE_KV_BYTES
+        self._peak = round(peak * OVER_THE_PROFILE)
+        # Graphs that are captured with every expert in place never hand over to the CPU.
+        beside_all = self._spare(self._peak) - self._wanted - 2 * GRAPH_BYTES
+        if beside_all >= kv and not cache.num_gpu_blocks_override:
+            self._reserve(self._wanted)
+        # An extensible cache takes only addresses for now.
+        if cache.enable_extensible_kv_cache:
+            return available
+        return min(available, kv if cache.kv_cache_memory_bytes else max(kv, beside_all))
+
+    def reserve_the_rest(self) -> None:
+        """After warm-up. vLLM then gives an extensible KV cache whatever is still free."""
+        if not self._waiting:
+            return
+        runner = self._worker.model_runner
+        if kv := runner.extensible_kv_cache:
+            groups = runner.kv_cache_config.kv_cache_groups
+            blocks = kv.min_committed_blocks + sum(
+                group.max_allocated_blocks_per_request(self._config) for group in groups
+            )
+            spare = self._spare(kv.reserved_headroom_bytes, kv.torch_reserve_growth_bytes)
+            spare -= kv.physical_bytes_for(blocks) - kv.physical_bytes + SPARE_KV_BYTES
+        else:
+            spare = self._spare(self._peak)
+        self._reserve(max(spare, 0))
+
+    def _spare(self, peak: int, growth: int = 0) -> int:
+        """What is really free, less what vLLM keeps for steps that allocate `peak` bytes."""
+        worker, cache = self._worker, self._config.cache_config
+        torch.accelerator.synchronize()
+        gc.collect()
+        torch.accelerator.empty_cache()
+        is_capped = cache.gpu_memory_utilization and not cache.kv_cache_memory_bytes
+        at_start = worker.init_snapshot
+        spare = measure_kv_cache_bytes(
+            init_free_memory=at_start.free_memory,
+            free_memory=current_platform.free_device_memory(worker.device),
+            committed_bytes=0,
+            requested_memory=worker.requested_memory if is_capped else at_start.total_memory,
+            transient_peak_bytes=peak,
+            torch_reserve_growth_bytes=growth,
         )
-    return available if is_fixed else available - taken
+        servers = getattr(self._config.parallel_config, "_api_process_count", 1)
+        multimodal = self._config.model_config.multimodal_config
+        return spare and reserve_mm_ipc_gpu_memory(spare, multimodal, servers)
+
+    def _reserve(self, budget: int) -> None:
+        workspaces, self._waiting = self._waiting, []
+        for workspace in workspaces:
+            workspace.reserve(budget * workspace.cache.pack_bytes // self._wanted)
+        if not any(workspace.cache.nbytes for workspace in workspaces):
+            logger.warning(
+                "The KV cache leaves no room on the GPU for experts, so the CPU will decode them "
+                "all. Lower --max-model-len, or set `device_budget`."
+            )

@@ -35,22 +35,12 @@ def _check_before_starting(
     apply(PATCHES["front"])
     with importing_vllm():
         import vllm_hybrid_moe.plugin.metrics  # noqa: F401 (so that it fails now, if at all)
+        from vllm_hybrid_moe.plugin.defaults import create_config
         from vllm_hybrid_moe.plugin.preflight import preflight
 
-        preflight(config := original(args, usage_context, headless))
+        config = create_config(args, lambda own: original(own, usage_context, headless))
+        preflight(config)
     return config
-
-
-def _size_batches(
-    original: Any, args: Any, usage_context: Any, model_config: Any, parallel_config: Any
-) -> Any:
-    if not is_hybrid(args):
-        return original(args, usage_context, model_config, parallel_config)
-    from vllm_hybrid_moe.plugin.batching import make_room_for_streaming
-
-    is_size_free = args.max_num_batched_tokens is None
-    original(args, usage_context, model_config, parallel_config)
-    return make_room_for_streaming(args, model_config, is_size_free)
 
 
 def _start_executor(original: Any, executor: Any, vllm_config: Any) -> None:
@@ -91,18 +81,32 @@ def _method(original: Any, layer: Any, prefix: str, quant_config: Any, moe_confi
     return HybridMethod(layer)
 
 
-_ARGS = "vllm.engine.arg_utils:EngineArgs"
+def _latent_chunk(original: Any, vllm_config: Any) -> int:
+    """No flag sets it, and vLLM's own would keep up to 12 GiB of the GPU from the experts."""
+    if not is_hybrid(vllm_config):
+        return original(vllm_config)
+    from vllm.model_executor.layers.attention import mla_attention
+
+    from vllm_hybrid_moe.capacity.footprint import LATENT_CHUNK
+
+    tokens = min(original(vllm_config), LATENT_CHUNK)
+    return mla_attention.align_mla_chunked_context_workspace_size(vllm_config, tokens)
+
+
+_LATENT = "vllm.model_executor.layers.attention.mla_attention:MLACommonMetadataBuilder"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
 # By when they are applied: as vLLM loads its plugins, or in a hybrid engine's front or worker.
 PATCHES: dict[str, Patches] = {
     "start": {
         "vllm.config.kernel:validate_moe_backend": _accept_backend,
         "vllm.config.speculative:validate_moe_backend": _accept_backend,
-        f"{_ARGS}.create_engine_config": _check_before_starting,
-        f"{_ARGS}._set_default_max_num_seqs_and_batched_tokens_args": _size_batches,
+        "vllm.engine.arg_utils:EngineArgs.create_engine_config": _check_before_starting,
         "vllm.v1.executor:Executor.__init__": _start_executor,
         "vllm.v1.executor:UniProcExecutor.register_failure_callback": _report_failures,
     },
     "front": {"vllm.v1.engine.async_llm:AsyncLLM.do_log_stats": _log_stats},
-    "worker": {f"{_EXPERTS}._get_quant_method": _method},
+    "worker": {
+        f"{_EXPERTS}._get_quant_method": _method,
+        f"{_LATENT}.determine_chunked_prefill_workspace_size": _latent_chunk,
+    },
 }

@@ -12,6 +12,7 @@ from vllm_hybrid_moe.moe.rules import choose_rules
 from vllm_hybrid_moe.moe.trace import clear_trace
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
+from vllm_hybrid_moe.plugin.cards import cards_for
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
 from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit
 from vllm_hybrid_moe.pool.choice import count_units
@@ -73,10 +74,7 @@ def preflight(config: Any) -> None:
         clear_trace(settings.trace_file)
     checkpoint = checkpoint_for(config.model_config, config.load_config)
     if current_platform.is_cuda():
-        cards = range(current_platform.device_count())
-        check_gpu_fit(
-            config, checkpoint, list(map(current_platform.get_device_total_memory, cards))
-        )
+        check_gpu_fit(config, checkpoint, cards_for(config.parallel_config))
     else:
         check_ram_fit(config, checkpoint, settings, total_memory())
     choose_rules(checkpoint, pack := open_pack(checkpoint, settings), settings)

@@ -14,7 +14,7 @@ from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin.configuration import log_through_vllm
 from vllm_hybrid_moe.plugin.loading import Served, choose_loader, served_by
-from vllm_hybrid_moe.plugin.memory import reserve_spare_memory
+from vllm_hybrid_moe.plugin.memory import ExpertMemory
 from vllm_hybrid_moe.plugin.neighbours import gpu_node, take_own_cores
 from vllm_hybrid_moe.plugin.observing import Observer
 from vllm_hybrid_moe.plugin.patching import overriding
@@ -101,20 +101,28 @@ class HybridCudaWorker(HybridWorker):
         super().init_device()
         take_own_cores(self.vllm_config, gpu_node(self.local_rank))
 
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        self._memory = ExpertMemory(self, self._workspaces)
+
     def determine_available_memory(self) -> int:
         with self.model_runner.on_padding():
-            available = super().determine_available_memory()
-        return reserve_spare_memory(self, available, self._workspaces)
+            return self._memory.profile(super().determine_available_memory)
 
     def compile_or_warm_up_model(self) -> Any:
+        # Not only dummy runs: vLLM sizes its KV cache with requests that look real.
+        with self.model_runner.on_padding():
+            return super().compile_or_warm_up_model()
+
+    def _maybe_activate_jit_monitor(self) -> None:
+        """The end of warm-up: graphs exist, kernels may compile, and the KV cache is not sized."""
+        self._memory.reserve_the_rest()
         for served in self._served:
             # Layers with the same mix of bits run the same kernels.
             for layer in {layer.device_layer.recipes: layer for layer in served.layers}.values():
                 require_sound(layer)
             logger.info("Hybrid MoE passed its self-test: %s", served.experts.summary())
-        # Not only dummy runs: vLLM sizes its KV cache with requests that look real.
-        with self.model_runner.on_padding():
-            return super().compile_or_warm_up_model()
+        super()._maybe_activate_jit_monitor()
 
 
 @cache

@@ -1,0 +1,111 @@
+"""Runs each case in a fork of this process, which imports vLLM once."""
+
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+from unittest.mock import MagicMock
+
+from support.pretended_gpu.card import Card
+from support.pretended_gpu.platform import pretend
+
+pretend()
+
+from vllm.engine.arg_utils import EngineArgs  # noqa: E402
+from vllm.usage.usage_lib import UsageContext  # noqa: E402
+from vllm.v1.engine.core import EngineCore  # noqa: E402
+from vllm.v1.executor import Executor  # noqa: E402
+
+from support.pretended_gpu import weightless, worker  # noqa: E402
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint  # noqa: E402
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice  # noqa: E402
+from vllm_hybrid_moe.moe.gpu.workspace import Workspace  # noqa: E402
+from vllm_hybrid_moe.plugin import configuration, fitting, loading, preflight  # noqa: E402
+from vllm_hybrid_moe.plugin import worker as hybrid_worker  # noqa: E402
+
+DEFAULTS = {
+    "moe_backend": "hybrid",
+    "worker_cls": f"{worker.__name__}.Worker",
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "compilation_config": {"mode": 0},
+}
+
+
+def after(owner, name, then):
+    original = getattr(owner, name)
+
+    def both(*args):
+        result = original(*args)
+        then(*args)
+        return result
+
+    setattr(owner, name, both)
+
+
+def charge(workspace, budget):
+    worker.events.append(("reserve", None))
+    worker.card.allocate(workspace.cache.nbytes)
+
+
+def place_experts(has_weights):
+    """With weights they are real, on the emulated device, and their cache is charged to the card."""
+    allocate_flags = loading.allocate_flags
+    loading.allocate_flags = lambda tokens, _: allocate_flags(tokens, "cpu")
+    after(Workspace if has_weights else weightless.Workspace, "reserve", charge)
+    after(hybrid_worker, "require_sound", lambda _: worker.events.append(("self-test", None)))
+    configuration.CudaDevice = EmulatedDevice
+    if not has_weights:
+        loading._attach_experts = weightless.attach_experts
+        preflight.open_pack = preflight.choose_rules = hybrid_worker.Observer = MagicMock()
+
+
+def start(report, card=(), environment=(), settings=(), **arguments):
+    os.environ.update(environment)
+    worker.card = Card(**dict(card))
+    worker.card.install()
+    checkpoint = Checkpoint(arguments["model"])
+    place_experts(bool(checkpoint.source.expert_weights))
+    after(preflight, "open_pack", lambda *_: report.update(converted=True))
+
+    settings = {"hybrid_moe": {"pool": "local", "threads": 1, **dict(settings)}}
+    args = EngineArgs(**DEFAULTS | arguments, additional_config=settings)
+    config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+    report["expected"] = fitting.expected_device_bytes(config, checkpoint)
+    if gpu := fitting.footprint_of(config, checkpoint, *fitting.cards_for(config.parallel_config)[:1]):
+        report["estimate"] = {**gpu.needs._asdict(), "experts": gpu.spare}
+
+    engine = object.__new__(EngineCore)
+    engine.model_executor = executor = Executor.get_class(config)(config)
+    try:
+        engine._initialize_kv_caches(config)
+        report["workers"] = executor.collective_rpc("report")
+    finally:
+        if config.parallel_config.world_size > 1:
+            executor.shutdown()
+    report["context"] = config.model_config.max_model_len
+    report["batch"] = config.scheduler_config.max_num_batched_tokens
+    report["captured"] = config.compilation_config.max_prefill_cudagraph_capture_tokens
+
+
+def main(cases, folder):
+    for number, case in enumerate(cases.values()):
+        if child := os.fork():
+            os.waitpid(child, 0)
+            continue
+        with (folder / f"{number}.log").open("w") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        report = {"converted": False}
+        try:
+            start(report, **case)
+        except Exception:
+            report["error"] = traceback.format_exc()
+        (folder / f"{number}.json").write_text(json.dumps(report))
+        sys.stdout.flush()
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), Path(sys.argv[2]))
