@@ -29,6 +29,10 @@ MAX_SCRATCH_SHARE = 0.08
 # Latent attention expands so many tokens of context at a time. vLLM's 65,536 take 7 GiB in
 # DeepSeek-V3.
 LATENT_CHUNK = 4096
+# Requests in one step. The sampler's memory grows with them, and far more so latent attention's.
+MAX_REQUESTS, MAX_LATENT_REQUESTS = 256, 32
+# vLLM's Triton kernel decodes a latent context in parts: their least length, and most number.
+PART_TOKENS, MAX_PARTS = 512, 256
 # Assumed: CUDA's context and libraries, and the graphs.
 CUDA_BYTES, GRAPH_BYTES = 3 * GIB // 4, GIB // 2
 # Assumed to be alive at once: a token's hidden states; its keys and values over all query heads,
@@ -51,6 +55,10 @@ def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat
         n for n in BATCH_SIZES if _scratch_bytes(family, n, dtype) <= MAX_SCRATCH_SHARE * memory
     )
     return next(fitting, VLLM_BATCH)
+
+
+def most_requests(is_latent: bool) -> int:
+    return MAX_LATENT_REQUESTS if is_latent else MAX_REQUESTS
 
 
 def host_weight_bytes(settings: Settings) -> int:
@@ -89,6 +97,8 @@ class Footprint:
     split: Split
     context: int
     batch: int
+    # Decoded in one step.
+    decoded: int
     kv_value_bytes: int = HALF
     # The KV cache's size, where the user has fixed it.
     stated_kv: int = 0
@@ -124,9 +134,18 @@ class Footprint:
         return round(peak + max(MARGIN_BYTES, MARGIN_OF_PEAK * peak))
 
     @property
+    def _latent_parts(self) -> int:
+        """A result for each. Hopper and data-centre Blackwell cards have a kernel with none."""
+        attention, least = self.model.attention, max(self.context // PART_TOKENS, 1)
+        parts = min(1 << (least - 1).bit_length(), MAX_PARTS)
+        rows = self.decoded * attention.heads // self.split.tensor
+        return rows * parts * attention.latent_values * torch.float32.itemsize
+
+    @property
     def needs(self) -> Needs:
         scratch = _scratch_bytes(self.model.family, self.batch, torch.bfloat16) + 2 * STAGING_BYTES
-        working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + self._activations + scratch
+        steps = self._activations + self._latent_parts + scratch
+        working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + steps
         return Needs(self._dense, self.stated_kv or self._kv, working)
 
     @property
@@ -137,7 +156,8 @@ class Footprint:
     @property
     def doubt(self) -> int:
         """How much of the working memory a start might do without."""
-        return SPARE_KV_BYTES + (CUDA_BYTES + GRAPH_BYTES + self._activations - MARGIN_BYTES) // 2
+        assumed = CUDA_BYTES + GRAPH_BYTES + self._activations - MARGIN_BYTES
+        return assumed // 2 + self._latent_parts + SPARE_KV_BYTES
 
     def longest_context(self, beside: float = 0) -> int:
         """Up to `context`, with `beside` bytes to spare. It is 0 if not even a short one fits."""

@@ -9,6 +9,7 @@ from vllm_hybrid_moe.capacity.footprint import (
     dense_ram,
     host_weight_bytes,
     largest_batch,
+    most_requests,
     require_ram,
 )
 from vllm_hybrid_moe.capacity.hardware import Hardware, Split
@@ -48,7 +49,8 @@ class Forecast:
         streams = self.settings.stream_from != "never"
         batch = largest_batch(self.model.family, memory) if streams else VLLM_BATCH
         context = self.wanted_context or self.model.attention.longest_context
-        footprint = Footprint(self.model, memory, self.split, context, batch)
+        requests = most_requests(bool(self.model.attention.latent_values))
+        footprint = Footprint(self.model, memory, self.split, context, batch, requests)
         free = Choices(not self.wanted_context, True, self.settings.dense == "auto")
         return share_gpu(footprint, self.settings, free)
 

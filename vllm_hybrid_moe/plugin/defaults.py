@@ -10,7 +10,7 @@ import torch
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.platforms import current_platform
 
-from vllm_hybrid_moe.capacity.footprint import Footprint, largest_batch
+from vllm_hybrid_moe.capacity.footprint import Footprint, largest_batch, most_requests
 from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.config import Settings
@@ -21,8 +21,6 @@ from vllm_hybrid_moe.routing.placement import MIN_STREAMED_TOKENS
 
 logger = logging.getLogger(__name__)
 
-# The sampler's memory grows with it, and vLLM would allow 1,024 on a large GPU.
-MAX_REQUESTS = 256
 # Routers choose the experts, and the estimate has no vision tower.
 LEFT_AT_16_BITS = ["*.gate", "*.router", "*_gate", "*visual*", "*vision*"]
 _CAPTURE_LIMITS = (
@@ -77,6 +75,7 @@ def _open_choices(args: Any, config: Any, settings: Settings) -> Choices:
 
 
 def _share_memory(args: Any, config: Any, settings: Settings) -> None:
+    """`config` is the first pass's, and is thrown away."""
     served, scheduler = config.model_config, config.scheduler_config
     checkpoint = checkpoint_for(served, config.load_config)
     cards, free = cards_for(config.parallel_config), _open_choices(args, config, settings)
@@ -85,7 +84,8 @@ def _share_memory(args: Any, config: Any, settings: Settings) -> None:
     card, batch = min(cards, key=lambda card: card.free), scheduler.max_num_batched_tokens
     least_batch = batch if args.performance_mode == "throughput" else 0
     if args.max_num_seqs is None and not least_batch:
-        args.max_num_seqs = min(scheduler.max_num_seqs, MAX_REQUESTS)
+        scheduler.max_num_seqs = min(scheduler.max_num_seqs, most_requests(served.use_mla))
+        args.max_num_seqs = scheduler.max_num_seqs
     if free.batch and settings.stream_from != "never":
         longest = largest_batch(checkpoint.family, card.total, served.dtype)
         batch = max(min(longest, scheduler.max_num_seqs * served.max_model_len), least_batch)

@@ -77,6 +77,7 @@ def footprint_of(config: Any, checkpoint: Checkpoint, card: Card) -> Footprint |
         Split(parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
         config.model_config.max_model_len,
         config.scheduler_config.max_num_batched_tokens,
+        config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens),
         HALF if cache.cache_dtype in ("auto", "float16", "bfloat16") else 1,
         cache.kv_cache_memory_bytes or 0,
     )

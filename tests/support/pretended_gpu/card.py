@@ -60,11 +60,11 @@ class Card(TorchDispatchMode):
     @contextmanager
     def not_counting(self):
         """For tensors that would be on the meta device with a GPU too, or are no allocation."""
-        self._is_counting = False
+        was_counting, self._is_counting = self._is_counting, False
         try:
             yield
         finally:
-            self._is_counting = True
+            self._is_counting = was_counting
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs, aten = kwargs or {}, torch.ops.aten

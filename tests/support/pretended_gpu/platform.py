@@ -44,10 +44,14 @@ def pretend():
     vllm.platforms._current_platform = Pretended()
 
     import vllm.v1.worker.cpu.shm  # gives torch's stream calls CPU forms
-    from vllm.utils import torch_utils
+    from vllm.triton_utils import triton
+    from vllm.utils import system_utils, torch_utils
     from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
     from vllm.v1.worker.gpu import buffer_utils, model_runner
 
+    triton.next_power_of_2 = lambda n: 1 << (n - 1).bit_length()
+    # Workers must be forked, to inherit all this.
+    system_utils.cuda_is_in_bad_fork = lambda: False
     torch_utils._aux_stream = MagicMock()
     buffer_utils.is_uva_available, buffer_utils.UvaBuffer = lambda: True, UvaBuffer
     model_runner.new_d2h_stream = model_runner.Sampler = MagicMock()

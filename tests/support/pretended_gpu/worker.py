@@ -9,6 +9,7 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
+from vllm.model_executor.model_loader.reload import meta
 from vllm.v1.worker import extensible_kv_cache, gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE
@@ -23,6 +24,14 @@ class _OnMeta(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         is_placed = isinstance((kwargs or {}).get("device"), torch.device)
         return function(*args, **(kwargs or {}) | ({"device": META} if is_placed else {}))
+
+
+def _layout_of(tensor):
+    """vLLM records it as `tensor.to("meta")`, which here would keep the tensor's memory."""
+    with card.not_counting():
+        layout = torch.empty_like(tensor.data)
+    layout.__class__, layout.__dict__ = tensor.__class__, tensor.__dict__.copy()
+    return layout
 
 
 def _halves(*counts):
@@ -112,6 +121,7 @@ class Worker(gpu_worker.Worker):
         with (
             patch.object(HybridLoader, "load_weights", load_weights),
             patch.object(OnlineLinearBase, "create_weights", unloaded),
+            patch.object(meta, "to_meta_tensor", _layout_of),
         ):
             super().load_model()
 
