@@ -20,6 +20,8 @@ class DevicePass {
     return pass_.run(layer, round, tokens);
   }
 
+  int64_t take_unread_bytes() { return pass_.take_unread_bytes(); }
+
   // The base gate/up of the kFinish pairs.
   void write_partials(const Layer& layer, const Round& round, int tokens) {
     const LayerView view(kernels_, layer, shape_.groups);

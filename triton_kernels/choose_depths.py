@@ -17,11 +17,12 @@ STRIP = tl.constexpr(32)
 
 
 @triton.jit
-def open_pair(routes, bases, residuals, block):
+def open_pair(routes, bases, residuals, block, above_price):
     """This program's pair, its expert and its base's offset: -1 if there is nothing to do."""
     pair = tl.program_id(1)
     expert = tl.load(routes.experts + pair)
     wanted = (tl.load(routes.device_work + pair) == FULL) & (block < tl.load(routes.blocks + pair))
+    wanted &= tl.load(routes.prices + pair) > above_price
     wanted &= tl.load(residuals.offsets + expert, wanted, -1) >= 0
     return pair, expert, tl.load(bases.offsets + expert, wanted, -1)
 
@@ -54,27 +55,39 @@ def spreads(slot, block, MATRIX: tl.constexpr, LAYER: tl.constexpr):
 
 
 @triton.jit
-def depths_for(loss, bar, cover, numbers, PROJECTION: tl.constexpr, LAYER: tl.constexpr):
+def depths_for(loss, bar, cover, numbers, tables, PROJECTION: tl.constexpr, LAYER: tl.constexpr):
     """`loss` is the output's squared error at the least depth: 1, or for down 0."""
     LEAST: tl.constexpr = 0 if PROJECTION == DOWN else 1
-    depths = tl.full(loss.shape, LEAST, tl.int32)
+    depths, stored = tl.full(loss.shape, LEAST, tl.int32), tl.full(loss.shape, 1, tl.int32)
     DEPTH: tl.constexpr = LAYER.depth
     for plane in tl.static_range(LEAST, DEPTH):
         saving = (LAYER.errors[plane] - LAYER.errors[plane + 1]) / LAYER.errors[LEAST]
         is_read = loss * saving > bar
         if plane > 0:
-            is_read &= has_plane(cover, numbers, plane, PROJECTION)
+            is_stored = has_plane(cover, numbers, plane, PROJECTION)
+            is_read &= is_stored
+            stored += is_stored.to(tl.int32)
         depths += is_read.to(tl.int32)
+    unread = tl.sum(stored - depths) * (LAYER.groups * GROUP // 4)
+    tl.atomic_add(tables.totals + 1, unread, sem="relaxed")
     return depths
 
 
 @triton.jit
 def choose_depths(
-    choices, routes, bases, residuals, tables, energy, TOP_K: tl.constexpr, LAYER: tl.constexpr
+    choices,
+    routes,
+    bases,
+    residuals,
+    tables,
+    above_price,
+    energy,
+    TOP_K: tl.constexpr,
+    LAYER: tl.constexpr,
 ):
     """A program takes one block of one pair. `choices` is an operands.Choices."""
     block = tl.program_id(0)
-    pair, expert, offset = open_pair(routes, bases, residuals, block)
+    pair, expert, offset = open_pair(routes, bases, residuals, block, above_price)
     if offset < 0:
         return
     slot, cover = slot_start(bases.arena, offset), load_cover(tables.bits, expert)
@@ -101,8 +114,9 @@ def choose_depths(
 
     depths = choices.gate_up_depths + own * 2 * GROUP + numbers
     loss = (high - low) * (high - low) / 4 * down * factor
-    tl.store(depths, depths_for(loss, bar, cover, numbers, GATE_UP, LAYER))
+    tl.store(depths, depths_for(loss, bar, cover, numbers, tables, GATE_UP, LAYER))
     if LAYER.matrices == 2:
-        tl.store(depths + GROUP, depths_for(active * up_noise, bar, cover, numbers, GATE_UP, LAYER))
+        loss = active * up_noise
+        tl.store(depths + GROUP, depths_for(loss, bar, cover, numbers, tables, GATE_UP, LAYER))
     tl.store(choices.down_spreads + own * GROUP + numbers, down)
     tl.store(choices.bars + own, bar)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.activation import down_biases
-from vllm_hybrid_moe.triton_kernels.planes import BASE, FULL, GROUP
+from vllm_hybrid_moe.triton_kernels.planes import BASE, FULL, GROUP, SKIP
 from vllm_hybrid_moe.triton_kernels.rotate_row import SIDE, add_across_groups, within_groups
 
 
@@ -38,13 +38,26 @@ def unrotated_pairs(pair_outputs, routes, hartley, token, TOP_K: tl.constexpr, L
 
 
 @triton.jit
+def count_bytes(totals, read_bytes, routes, token, TOP_K: tl.constexpr):
+    size = tl.full((), 0, tl.int64)
+    for rank in tl.static_range(TOP_K):
+        pair = token * TOP_K + rank
+        work = tl.load(routes.device_work + pair)
+        block = tl.load(read_bytes + tl.load(routes.experts + pair) * 4 + work, work != SKIP, 0)
+        size += block * tl.load(routes.blocks + pair)
+    tl.atomic_add(totals, size, sem="relaxed")
+
+
+@triton.jit
 def combine(
     pair_outputs,
     routes,
     hartley,
     output_scale,
-    biases,
+    tables,
+    read_bytes,
     pool_y,
+    pool_rows,
     unit_stride,
     out,
     out_stride,
@@ -59,10 +72,13 @@ def combine(
     columns = tl.program_id(1) * SIZE + tl.arange(0, SIZE)
     inside = columns < HIDDEN
     total = tl.full((SIZE,), 0, tl.float32)
+    if tl.program_id(1) == 0:
+        count_bytes(tables.totals, read_bytes, routes, token, TOP_K)
+    pool_row = token if pool_rows is None else tl.load(pool_rows + token).to(tl.int64)
     for unit in tl.static_range(UNITS):
         # It may be host memory that the unit has just written: no cached line will do.
-        row = pool_y + unit * unit_stride + token * LAYER.groups * GROUP
-        total += tl.load(row + columns, inside, 0.0, cache_modifier=".cv")
+        row = pool_y + unit * unit_stride + pool_row * LAYER.groups * GROUP
+        total += tl.load(row + columns, inside & (pool_row >= 0), 0.0, cache_modifier=".cv")
     if LAYER.trellis:
         has_any = is_ours(routes, token * TOP_K)
         for rank in tl.static_range(1, TOP_K):
@@ -70,12 +86,12 @@ def combine(
         if has_any:
             sums = unrotated_pairs(pair_outputs, routes, hartley, token, TOP_K, LAYER)
             total += sums * tl.load(output_scale + columns, inside, 0.0)
-        if biases is not None:
+        if tables.biases is not None:
             for pair in range(token * TOP_K, (token + 1) * TOP_K):
                 if is_ours(routes, pair):
                     expert, rows = tl.load(routes.experts + pair), tl.where(inside, columns, 0)
                     gate = 1.0 if LAYER.gate_on_input else tl.load(routes.gates + pair)
-                    total += gate * down_biases(biases, expert, rows, LAYER)
+                    total += gate * down_biases(tables.biases, expert, rows, LAYER)
     else:
         total = add_pairs(total, pair_outputs, routes, token, columns, TOP_K, LAYER)
     tl.store(out + token * out_stride + columns, total, inside)

@@ -19,7 +19,13 @@ from vllm_hybrid_moe.triton_kernels.settings import (
     LaunchSettings,
     settings_for,
 )
-from vllm_hybrid_moe.triton_kernels.steps import KINDS_OF_WORK, DecodeStep, GroupedStep, Step
+from vllm_hybrid_moe.triton_kernels.steps import (
+    DECODE_TOKENS,
+    KINDS_OF_WORK,
+    DecodeStep,
+    GroupedStep,
+    Step,
+)
 
 
 class ExpertPass:
@@ -37,7 +43,7 @@ class ExpertPass:
         settings: LaunchSettings | None = None,
         selects: bool = False,
     ) -> None:
-        """With `selects`, there is room for the decode form to run FULL pairs."""
+        """With `selects`, there is room to choose the rows of FULL pairs."""
         self.max_num_tokens, self.top_k, self.experts = max_num_tokens, top_k, experts
         self.hidden, self.max_blocks = hidden, max_blocks
         self.settings = settings or settings_for(device)
@@ -53,7 +59,11 @@ class ExpertPass:
             )
 
         pairs, padded = max_num_tokens * top_k, groups_in(hidden) * GROUP
-        self.inputs = allocate_rotated(max_num_tokens * padded)
+        few_tokens = min(max_num_tokens, DECODE_TOKENS)
+        self.decode_inputs = allocate_rotated(few_tokens * padded)
+        self.grouped_inputs = allocate_rotated(max_num_tokens * padded)
+        # Running sums: the bytes of weights that the steps asked for, and what prices spared of them.
+        self.totals = torch.zeros(2, dtype=torch.int64, device=device)
         # A neuron may be far outside float16's range when the layer's output is not.
         wide = torch.float32 if dtype == torch.float16 else dtype
         self.neurons = allocate(pairs * max_blocks * GROUP, wide)
@@ -67,14 +77,15 @@ class ExpertPass:
         self.hartley = hartley.__wrapped__(groups_in(hidden), self.byte_shifts.device)
         self.choices = None
         if selects:
-            neurons = pairs * max_blocks * GROUP
+            blocks = few_tokens * top_k * max_blocks
+            neurons = blocks * GROUP
             self.choices = Choices(
-                squares=allocate(max_num_tokens, torch.float32),
+                squares=allocate(few_tokens, torch.float32),
                 partial=allocate(2 * neurons, torch.float32),
                 gate_up_depths=allocate(2 * neurons, torch.uint8),
                 down_spreads=allocate(neurons, torch.float32),
                 down_depths=allocate(neurons, torch.uint8),
-                bars=allocate(pairs * max_blocks, torch.float32),
+                bars=allocate(blocks, torch.float32),
             )
 
     def begin(
@@ -84,10 +95,12 @@ class ExpertPass:
         routes: Routes,
         pool_x: Tensor | None = None,
         grouped: bool | None = None,
+        priced: range | None = None,
     ) -> Step:
         """Rotate x [tokens, hidden], and copy it to the pool's float32 `pool_x` if there is one.
 
-        The form follows from the number of tokens, unless `grouped` says which.
+        The form follows from the number of tokens, unless `grouped` says which. If it is known
+        that only the tokens in `priced` may have a price, the grouped form launches less.
         """
         tokens = len(x)
         asked = (tokens, len(layer.bits), layer.blocks)
@@ -103,6 +116,7 @@ class ExpertPass:
             require_buffer("pool_x", pool_x, torch.float32, tokens, layer.groups * GROUP)
         if grouped is None:
             grouped = tokens * self.top_k > self.settings.grouped_above * len(layer.bits)
-        step = (GroupedStep if grouped else DecodeStep)(self, layer, routes)
-        step.prepare(x, pool_x)
+        form = GroupedStep if grouped or tokens > DECODE_TOKENS else DecodeStep
+        step = form(self, layer, routes, x, range(tokens) if priced is None else priced)
+        step.prepare(pool_x)
         return step

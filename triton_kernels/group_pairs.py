@@ -6,7 +6,14 @@ A program finds the place of its own run by counting, so there are no atomics an
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.triton_kernels.planes import BASE
+from vllm_hybrid_moe.triton_kernels.planes import BASE, FULL
+
+
+@triton.jit
+def is_wanted(routes, pair, pairs, work):
+    """A FULL pair with a price is left to the kernels that select."""
+    wanted = tl.load(routes.device_work + pair, pair < pairs, 0) == work
+    return wanted & (tl.load(routes.prices + pair, wanted & (work == FULL), 0.0) <= 0)
 
 
 @triton.jit(do_not_specialize=["pairs", "tile_count"])
@@ -21,14 +28,14 @@ def group_pairs(routes, order, tiles, pairs, tile_count, TOKENS: tl.constexpr, S
     earlier = tl.full((SIZE,), 0, tl.int32)
     for first in range(0, pairs, SIZE):
         pair = first + lanes
-        wanted = tl.load(routes.device_work + pair, pair < pairs, 0) == kind + BASE
+        wanted = is_wanted(routes, pair, pairs, kind + BASE)
         earlier += (wanted & (tl.load(routes.experts + pair, pair < pairs) < expert)).to(tl.int32)
     start = tl.sum(earlier)
 
     end = start
     for first in range(0, pairs, SIZE):
         pair = first + lanes
-        wanted = tl.load(routes.device_work + pair, pair < pairs, 0) == kind + BASE
+        wanted = is_wanted(routes, pair, pairs, kind + BASE)
         own = (wanted & (tl.load(routes.experts + pair, pair < pairs) == expert)).to(tl.int32)
         tl.store(order + kind * pairs + end + tl.cumsum(own, 0) - 1, pair, own == 1)
         end += tl.sum(own)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,11 +38,11 @@ def require_rows(name: str, matrix: Tensor, rows: int, columns: int) -> None:
 class Store(NamedTuple):
     """One layer's experts in device memory.
 
-    A base slot is the expert's scales, then its base plane. A residual slot is its residual plane,
-    and counts as present by its offset even where that plane is empty.
+    LayerShape.slot_parts says what a base slot and a residual slot hold. A slot counts as present
+    by its offset even where it is empty.
     """
 
-    arena: Tensor  # uint8
+    arena: Tensor  # uint8. An empty one lies at address 0, so its offsets are addresses.
     offsets: Tensor  # int64 [experts]: a multiple of 16, or -1 if the expert is absent
 
 
@@ -95,6 +96,7 @@ class Tables(NamedTuple):
     codebook: Tensor | None
     base_gain: Tensor | None
     byte_shifts: Tensor  # int32: 0, 8, 16 and 24
+    totals: Tensor  # as in ExpertPass
 
 
 class LayerConstants(NamedTuple):
@@ -150,6 +152,7 @@ class DeviceLayer:
     shard: tuple[int, int]
     input_scale: Tensor  # float32 [hidden]
     bits: Tensor  # int32 [expert, projection, base or residual]
+    read_bytes: Tensor  # int64 [expert, Work]: of a block, whatever a price may spare
     # As in PackedLayer: every shard has all of each.
     biases: Tensor | None
     codebook: Tensor | None
@@ -166,7 +169,10 @@ class DeviceLayer:
             for table in (layer.biases, layer.codebook)
         )
         row_tables = layer.row_tables and RowTables(*(t.to(device) for t in layer.row_tables))
-        return cls(layer.shape, shard, scale, bits, biases, codebook, row_tables)
+        partial = layer.shape.part_bytes[Plane.BASE, :, GATE_UP]
+        read = np.stack([0 * partial, *layer.shape.read_bytes, partial], 1)
+        read_bytes = torch.tensor(read.tolist(), device=device)
+        return cls(layer.shape, shard, scale, bits, read_bytes, biases, codebook, row_tables)
 
     @property
     def hidden(self) -> int:

@@ -170,6 +170,7 @@ def route(
     BLOCKS: tl.constexpr,
     BLOCK_LANES: tl.constexpr,
     SHARD: tl.constexpr,
+    WITH_BASE: tl.constexpr,
     TOKENS: tl.constexpr,
     SOFTMAX: tl.constexpr = True,
     RENORMALISE: tl.constexpr = True,
@@ -221,9 +222,12 @@ def route(
         blocks = tl.minimum(blocks, (BLOCKS * (2 - cut) + 1) // 2)
     blocks = tl.where(live, blocks, 0)
 
-    resident = tl.load(offsets + experts, known, -1) >= 0
-    pool_work = tl.where(resident, tl.where(critical, FINISH, SKIP), tl.where(critical, FULL, BASE))
-    device_work = tl.where(resident, tl.where(critical, FINISH, BASE), SKIP)
+    has_base = tl.load(offsets + experts, known, -1) >= 0
+    is_whole = tl.load(offsets + EXPERTS + experts, has_base, -1) >= 0
+    asked = tl.where(critical, FULL, BASE)
+    device_work = tl.where(has_base, tl.where(critical, WITH_BASE[1], WITH_BASE[0]), SKIP)
+    device_work = tl.where(is_whole, asked, device_work)
+    pool_work = tl.where(device_work == SKIP, asked, tl.where(device_work == FINISH, FINISH, SKIP))
     pool_work = tl.where(blocks > 0, pool_work, SKIP)
     own_blocks = (blocks - first_own_block(experts, SHARD[0], SHARD[1]) + SHARD[1] - 1) // SHARD[1]
     own_blocks = tl.where(live, own_blocks, 0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import Work
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
 from vllm_hybrid_moe.triton_kernels.average_shares import average_shares
@@ -31,11 +32,12 @@ class DeviceRouter:
         device: torch.device | str,
         shard: tuple[int, int] = (0, 1),
         counts: Tensor | None = None,
+        with_base: tuple[Work, Work] = (Work.BASE, Work.FINISH),
     ) -> None:
         """`router` is None if top-k is chosen elsewhere.
 
         `blocks` is an expert's whole width, and `shard` is (number, shards). `counts`, as in
-        routing/counts.py, grows with every call that is given `uses`.
+        routing/counts.py, grows with every call that is given `uses`. `with_base` is the format's.
         """
         if not 0 < top_k <= experts:
             raise HybridMoEError(
@@ -45,6 +47,7 @@ class DeviceRouter:
         self.experts, self.top_k, self.router, self.rule = experts, top_k, router, rule
         self._sizes = {"TOP_K": top_k, "RANKS": next_power_of_2(top_k)}
         self._blocks = {"BLOCKS": blocks, "BLOCK_LANES": next_power_of_2(blocks), "SHARD": shard}
+        self._with_base = tuple(work.value for work in with_base)
         self._scoring = {} if router is None else _scoring_constants(router, experts)
 
         def table(values: Any, dtype: torch.dtype = torch.float32) -> Tensor | None:
@@ -78,6 +81,7 @@ class DeviceRouter:
     ) -> None:
         """Plan from logits [tokens, experts], and add each expert's pairs to int32 `uses`.
 
+        `offsets` [base or residual, experts] says which slots the device holds, as in a Store.
         `out` counts this shard's blocks. `sent` gets the pool's five fields, with whole widths.
         """
         if self.router is None:
@@ -126,7 +130,7 @@ class DeviceRouter:
         if sent is not None:
             sent.require(tokens, self.top_k)
         require_buffer("flags", flags, torch.uint8, tokens)
-        require_buffer("offsets", offsets, torch.int64, self.experts)
+        require_buffer("offsets", offsets, torch.int64, 2, self.experts)
         if uses is not None:
             require_buffer("uses", uses, torch.int32, self.experts)
         rule = self.rule
@@ -140,6 +144,7 @@ class DeviceRouter:
             **self._blocks,
             **scoring,
             EXPERTS=self.experts,
+            WITH_BASE=self._with_base,
             TOKENS=PROGRAM_TOKENS,
             num_warps=1,
         )

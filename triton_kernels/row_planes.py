@@ -2,6 +2,7 @@
 
 `rows` count within a block: gate's, up's and then down's. A ring is the 64 bits of one chunk of a
 row in one plane. Plane 1 of a 4-bit format stands for the whole code, and is read with the base.
+A base slot has gate's and up's base. Down's opens the residual slot, and the later planes follow.
 """
 
 import triton
@@ -36,21 +37,18 @@ def has_plane(cover, rows, PLANE: tl.constexpr, PROJECTION: tl.constexpr):
 
 
 @triton.jit
-def base_row(block, rows, LAYER: tl.constexpr):
-    return block * ((LAYER.matrices + 1) * GROUP) + rows
-
-
-@triton.jit
 def first_rings(
     cover, block, rows, PLANE: tl.constexpr, LAYER: tl.constexpr, PROJECTION: tl.constexpr
 ):
-    """Where these rows start: in the base for plane 0, and otherwise in the residual."""
-    if PLANE == 0:
-        index = base_row(block, rows, LAYER)
-    else:
+    """Where these rows start: after a base slot's scales, or in a residual slot."""
+    if PLANE > 0:
         matrix = cover[0] + cover[1]
-        index = block * (LAYER.matrices * matrix + cover[2] + cover[3])
+        index = LAYER.blocks * GROUP + block * (LAYER.matrices * matrix + cover[2] + cover[3])
         index += rows // GROUP * matrix + rows % GROUP + (PLANE - 1) * cover[2 * PROJECTION]
+    elif PROJECTION == DOWN:
+        index = (block - LAYER.matrices) * GROUP + rows
+    else:
+        index = block * (LAYER.matrices * GROUP) + rows
     return index * (LAYER.groups * CHUNKS)
 
 
@@ -58,7 +56,7 @@ def first_rings(
 def row_scales(slot, block, rows, LAYER: tl.constexpr):
     """Of the trellis."""
     scales = slot.to(tl.pointer_type(tl.bfloat16))
-    return tl.load(scales + base_row(block, rows, LAYER)).to(tl.float32)
+    return tl.load(scales + (block * ((LAYER.matrices + 1) * GROUP) + rows)).to(tl.float32)
 
 
 @triton.jit

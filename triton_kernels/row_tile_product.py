@@ -155,14 +155,14 @@ def down_sums(
 ):
     PARTS: tl.constexpr = GROUP // DOWN_ROWS  # of a block
     SPANS: tl.constexpr = (LAYER.spans + PARTS - 1) // PARTS  # in a part
-    base, lanes = as_rings(slot + LAYER.scales_in_slot), tl.arange(0, DOWN_ROWS)
+    lanes = tl.arange(0, DOWN_ROWS)
     total = tl.full((x_starts.shape[0], GROUP), 0, tl.float32)
     tl.assume(blocks > 0)
     for part in range(blocks * PARTS):
         block = part // PARTS
         first = (part - block * PARTS) * DOWN_ROWS
         rows = lanes + first + LAYER.matrices * GROUP
-        planes = load_planes(base, residual, cover, block, rows, group, DEPTH, LAYER, DOWN)
+        planes = load_planes(residual, residual, cover, block, rows, group, DEPTH, LAYER, DOWN)
         stored = stored_planes(cover, rows, None, DEPTH, DOWN)
         levels = tl.join(
             joined_levels(planes, stored, 0, LAYER), joined_levels(planes, stored, 1, LAYER)
@@ -207,7 +207,7 @@ def rows_times_tile(
     DEPTH: tl.constexpr = 1 + LOW_BITS // BITS
     slot = base_slot(bases.arena, tl.load(bases.offsets + expert), LAYER)[0]
     residual, cover = None, load_cover(tables.bits, expert)
-    if DEPTH > 1:
+    if DEPTH > 1 or PROJECTION == DOWN:
         residual = residual_rings(residuals, expert)
     x_starts = x.numbers + x_rows.to(tl.int64) * (X_GROUPS * GROUP)
     if PROJECTION == GATE_UP:

@@ -164,8 +164,7 @@ def down_plane(
         slices = first + tl.arange(0, SLICES)
         chunks = tl.minimum(slices, blocks * CHUNKS - 1)
         block, rows = chunks // CHUNKS, chunks % CHUNKS * CHUNK + LAYER.matrices * GROUP
-        base = as_rings(slot + LAYER.scales_in_slot) + columns
-        base += first_rings(cover, block, rows, 0, LAYER, DOWN)[:, None]
+        base = residual + columns + first_rings(cover, block, rows, 0, LAYER, DOWN)[:, None]
         own = base
         if PLANE > 0:
             own = residual + columns + first_rings(cover, block, rows, PLANE, LAYER, DOWN)[:, None]
@@ -204,12 +203,7 @@ def rows_times_vector(
     BITS_IN_LAYER: tl.constexpr,
     SLICES: tl.constexpr,
 ):
-    """As tiles_times_vector. A program of down has the group of outputs with its own number."""
+    """As tiles_times_vector, for gate/up."""
     slot = base_slot(arena, offset, LAYER)[0]
-    if PROJECTION == GATE_UP:
-        products = gate_up_plane(slot, None, None, rows, None, block, x, x_start, 0, LAYER, SLICES)
-        products *= tl.load(tables.base_gain)
-    else:
-        group = tl.program_id(0)
-        products = down_plane(slot, None, None, None, group, x, x_start, groups, 0, LAYER, SLICES)
-    return products
+    products = gate_up_plane(slot, None, None, rows, None, block, x, x_start, 0, LAYER, SLICES)
+    return products * tl.load(tables.base_gain)

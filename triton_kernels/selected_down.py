@@ -18,12 +18,13 @@ def selected_down(
     bases,
     residuals,
     tables,
+    above_price,
     out,
     LAYER: tl.constexpr,
     SLICES: tl.constexpr,
 ):
     """`out` is [pair, padded hidden]."""
-    pair, expert, offset = open_pair(routes, bases, residuals, 0)
+    pair, expert, offset = open_pair(routes, bases, residuals, 0, above_price)
     if offset < 0:
         return
     slot, residual = slot_start(bases.arena, offset), residual_rings(residuals, expert)

@@ -18,6 +18,7 @@ def selected_gate_up(
     bases,
     residuals,
     tables,
+    above_price,
     out,
     TOP_K: tl.constexpr,
     LAYER: tl.constexpr,
@@ -26,7 +27,7 @@ def selected_gate_up(
 ):
     """`out` is [pair, block, GROUP]."""
     block, numbers, rows = own_rows(NEURONS, LAYER)
-    pair, expert, offset = open_pair(routes, bases, residuals, block)
+    pair, expert, offset = open_pair(routes, bases, residuals, block, above_price)
     if offset < 0:
         return
     slot, residual = slot_start(bases.arena, offset), residual_rings(residuals, expert)
@@ -48,5 +49,5 @@ def selected_gate_up(
     neurons = activated(products, routes.gates + pair, tables.biases, expert, block, rows, LAYER)
     at = own * GROUP + numbers
     loss, bar = neurons * neurons * tl.load(choices.down_spreads + at), tl.load(choices.bars + own)
-    tl.store(choices.down_depths + at, depths_for(loss, bar, cover, numbers, DOWN, LAYER))
+    tl.store(choices.down_depths + at, depths_for(loss, bar, cover, numbers, tables, DOWN, LAYER))
     tl.store(out + at, for_down(neurons, slot, block, numbers, LAYER))

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 KINDS_OF_WORK = len(Work) - 1
 # The elements that a program of four warps takes at a time, in the kernels that read no weights.
 STRIP = 1024
+# The most that the decode form takes at a time, which bounds the scratch of selection.
+DECODE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -53,20 +55,27 @@ class Step(ABC):
     scratch: "ExpertPass"
     layer: DeviceLayer
     routes: Routes
+    x: Tensor
+    # The tokens whose pairs may have a price.
+    priced: range
+    # Of the batch, if these are only some of its tokens.
+    first_token: int = 0
     # Whether activations are rounded to float16, and not to int16.
     in_halves: ClassVar[bool] = False
 
-    def prepare(self, x: Tensor, pool_x: Tensor | None) -> None:
-        scratch, layer = self.scratch, self.layer
+    def prepare(self, pool_x: Tensor | None = None) -> None:
+        scratch, layer, x = self.scratch, self.layer, self.x
         source = (x, x.stride(0), layer.input_scale, pool_x)
+        inputs = scratch.grouped_inputs if self.in_halves else scratch.decode_inputs
         if not layer.constants.depth:
-            self._rotate((*source, None, None), scratch.inputs, len(x), layer.hidden, Work.SKIP)
+            self._rotate((*source, None, None), inputs, len(x), layer.hidden, Work.SKIP)
             return
+        squares = scratch.choices and scratch.choices.squares
         launch(
             rotate_row,
             (len(x), cdiv(layer.groups, SIDE.value)),
-            *(*source, scratch.hartley, scratch.choices and scratch.choices.squares),
-            _as_halves(scratch.inputs) if self.in_halves else scratch.inputs,
+            *(*source, scratch.hartley, None if self.in_halves else squares),
+            _as_halves(inputs) if self.in_halves else inputs,
             COLUMNS=layer.hidden,
             LAYER=layer.constants,
             RUN=scratch.settings.run,
@@ -76,7 +85,7 @@ class Step(ABC):
         """The base gate/up of FINISH pairs, as [tokens, top_k, blocks, gate or up, GROUP].
 
         The blocks are those of the whole expert. A shard writes only its own. A format that does
-        not split has none, since the pool runs such a pair whole.
+        not split has no such pair.
         """
         if not self.layer.shape.format.splits:
             return
@@ -85,18 +94,19 @@ class Step(ABC):
         require_buffer("partial", partial, torch.float32, *shape)
         self._gate_up(Work.FINISH, bases, None, partial, blocks)
 
-    def run_base(self, bases: Store) -> None:
-        """The BASE pairs whose expert is in the store."""
-        self._run(Work.BASE, bases, None)
+    def run_base(self, bases: Store, residuals: Store) -> None:
+        """The BASE pairs whose expert has all its base in the stores."""
+        self._run(Work.BASE, bases, residuals if self.layer.constants.depth else None)
 
+    @abstractmethod
     def run_full(self, bases: Store, residuals: Store) -> None:
         """The FULL pairs whose expert is in both stores."""
-        self._run(Work.FULL, bases, residuals)
 
-    def finish(self, pool_y: Tensor | None, out: Tensor) -> None:
+    def finish(self, pool_y: Tensor | None, out: Tensor, pool_rows: Tensor | None = None) -> None:
         """out = pool_y + the BASE and FULL pairs, every one of which must have been run.
 
-        `pool_y` is float32 [units, tokens or more, padded hidden].
+        `pool_y` is float32 [units, tokens or more, padded hidden]. It has a row for each token,
+        unless int32 `pool_rows` gives each token's row, or -1.
         """
         (tokens, top_k), hidden = self.routes.experts.shape, self.layer.hidden
         require_rows("out", out, tokens, hidden)
@@ -110,8 +120,8 @@ class Step(ABC):
         launch(
             combine,
             (tokens, cdiv(hidden, size)),
-            *(scratch.pair_outputs, self.routes, scratch.hartley, output_scale, layer.biases),
-            *(pool_y, unit_stride, out, out.stride(0)),
+            *(scratch.pair_outputs, self.routes, scratch.hartley, output_scale, self._tables),
+            *(layer.read_bytes, pool_y, pool_rows, unit_stride, out, out.stride(0)),
             UNITS=units,
             TOP_K=top_k,
             HIDDEN=hidden,
@@ -126,9 +136,11 @@ class Step(ABC):
 
     @property
     def _tables(self) -> Tables:
-        layer = self.layer
+        layer, scratch = self.layer, self.scratch
         base_gain = layer.row_tables and layer.row_tables.base_gain
-        return Tables(layer.bits, layer.biases, layer.codebook, base_gain, self.scratch.byte_shifts)
+        return Tables(
+            layer.bits, layer.biases, layer.codebook, base_gain, scratch.byte_shifts, scratch.totals
+        )
 
     def _neurons(self, tiling: Tiling) -> int:
         """In one program of gate/up."""
@@ -171,14 +183,20 @@ class DecodeStep(Step):
     """Every pair reads its expert for itself, at the speed of memory."""
 
     def run_full(self, bases: Store, residuals: Store) -> None:
-        """Each row is read as deep as its pair's price allows."""
+        if self.layer.constants.depth:
+            self.select(bases, residuals, above_price=-1.0)
+        else:
+            # Only the grouped kernels join the planes of a tile.
+            step = GroupedStep(self.scratch, self.layer, self.routes, self.x, range(0))
+            step.prepare()
+            step.run_full(bases, residuals)
+
+    def select(self, bases: Store, residuals: Store, above_price: float) -> None:
+        """The FULL pairs of a higher price. Each row is read as deep as that allows."""
         scratch, layer, choices = self.scratch, self.layer, self.scratch.choices
         if choices is None or layer.row_tables is None:
-            raise HybridMoEError(
-                "The decode kernels read a residual only with a row for each neuron, and an "
-                "ExpertPass made with selects=True. Otherwise begin with grouped=True."
-            )
-        operands = (choices, self.routes, bases, residuals, self._tables)
+            raise HybridMoEError("Choosing rows needs an ExpertPass made with selects=True.")
+        operands = (choices, self.routes, bases, residuals, self._tables, above_price)
         self._gate_up(Work.FULL, bases, None, choices.partial, layer.blocks)
         launch(
             choose_depths,
@@ -191,7 +209,7 @@ class DecodeStep(Step):
         launch(
             selected_gate_up,
             (layer.blocks * GROUP // self._neurons(tiling), self._pairs),
-            *(scratch.inputs, *operands, scratch.neurons),
+            *(scratch.decode_inputs, *operands, scratch.neurons),
             TOP_K=scratch.top_k,
             LAYER=layer.constants,
             NEURONS=self._neurons(tiling),
@@ -200,10 +218,11 @@ class DecodeStep(Step):
         )
         self._round_neurons(Work.FULL, residuals)
         tiling = scratch.settings.decode_down_rows
+        out = scratch.pair_outputs[self.first_token * scratch.top_k * layer.groups * GROUP :]
         launch(
             selected_down,
             (layer.groups, self._pairs),
-            *(scratch.rotated_neurons, *operands, scratch.pair_outputs),
+            *(scratch.rotated_neurons, *operands, out),
             LAYER=layer.constants,
             SLICES=tiling.slices,
             **tiling.options,
@@ -216,7 +235,7 @@ class DecodeStep(Step):
         launch(
             decode_gate_up,
             (self.layer.blocks * GROUP // self._neurons(tiling), self._pairs),
-            *(self.scratch.inputs, self.routes, bases, self._tables, out),
+            *(self.scratch.decode_inputs, self.routes, bases, self._tables, out),
             **self._reading(GATE_UP),
             TOP_K=self.scratch.top_k,
             OUT_BLOCKS=out_blocks,
@@ -232,7 +251,8 @@ class DecodeStep(Step):
         launch(
             decode_down,
             (self.layer.groups * GROUP // tiling.rows, self._pairs),
-            *(scratch.rotated_neurons, self.routes, bases, self._tables, scratch.pair_outputs),
+            *(scratch.rotated_neurons, self.routes, bases, residuals, self._tables),
+            scratch.pair_outputs,
             **self._reading(DOWN),
             ROWS=tiling.rows,
             SLICES=tiling.slices,
@@ -248,12 +268,12 @@ class DecodeStep(Step):
 
 
 class GroupedStep(Step):
-    """The pairs of an expert share its weights, in tiles, on tensor cores. Prices are not read."""
+    """The pairs of an expert share its weights, in tiles, on tensor cores."""
 
     in_halves = True
 
-    def prepare(self, x: Tensor, pool_x: Tensor | None) -> None:
-        super().prepare(x, pool_x)
+    def prepare(self, pool_x: Tensor | None = None) -> None:
+        super().prepare(pool_x)
         launch(
             group_pairs,
             (len(self.layer.bits), KINDS_OF_WORK),
@@ -261,6 +281,19 @@ class GroupedStep(Step):
             TOKENS=self.scratch.settings.tile_tokens,
             SIZE=STRIP,
         )
+
+    def run_full(self, bases: Store, residuals: Store) -> None:
+        """Tensor cores would read every plane, so pairs with a price take the decode form."""
+        self._run(Work.FULL, bases, residuals)
+        if not self.layer.constants.depth or not self.priced:
+            return
+        # Kernels are compiled for addresses that are multiples of 16.
+        for first in range(self.priced.start // 16 * 16, self.priced.stop, DECODE_TOKENS):
+            rows = slice(first, min(first + DECODE_TOKENS, self.priced.stop))
+            routes = Routes(*(field[rows] for field in self.routes))
+            step = DecodeStep(self.scratch, self.layer, routes, self.x[rows], range(0), first)
+            step.prepare()
+            step.select(bases, residuals, above_price=0.0)
 
     @property
     def _tile_count(self) -> int:
@@ -274,7 +307,8 @@ class GroupedStep(Step):
             launch(
                 grouped_gate_up,
                 (self.layer.blocks * GROUP // self._neurons(tiling), self._tile_count),
-                *(_as_halves(self.scratch.inputs), *self._operands(work, bases, residuals), out),
+                _as_halves(self.scratch.grouped_inputs),
+                *(*self._operands(work, bases, residuals), out),
                 **recipe,
                 TOP_K=self.scratch.top_k,
                 OUT_BLOCKS=out_blocks,

@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import TRELLIS, QuantFormat
 from vllm_hybrid_moe.layout import GROUP, Work
-from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
+from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
 from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
@@ -100,8 +100,8 @@ class Bench:
             ROW_SCALE_BYTE if self.by_neuron else SCALE_BYTE
         )
         self.bases = Store(arena.flatten(), torch.arange(experts, device=device) * slot)
-        residual_bytes = int(shape.offsets[Plane.RESIDUAL, 1])
-        self.residuals = Store(self.bases.arena, self.bases.offsets + slot - residual_bytes)
+        base_slot = int(shape.slot_bytes[0, 0]) * shape.blocks
+        self.residuals = Store(self.bases.arena, self.bases.offsets + base_slot)
 
     def runner(
         self, settings: LaunchSettings, tokens: int, grouped: bool, work: Work = Work.BASE
@@ -118,11 +118,11 @@ class Bench:
         scratch = ExpertPass(*sizes, x.dtype, self.device, settings)
 
         def run() -> Tensor:
-            step = scratch.begin(x, layer, routes, grouped=grouped)
+            step = scratch.begin(x, layer, routes, grouped=grouped, priced=range(0))
             if work == Work.FULL:
                 step.run_full(self.bases, self.residuals)
             else:
-                step.run_base(self.bases)
+                step.run_base(self.bases, self.residuals)
             step.finish(None, y)
             return y
 

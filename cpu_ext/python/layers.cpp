@@ -34,6 +34,7 @@ void hm::python::bind_layers(nb::module_& module) {
   nb::class_<DevicePass>(module, "DevicePass")
       .def(nb::init<const Kernels&, const PassShape&>())
       .def("run", unlocked(&DevicePass::run))
+      .def("take_unread_bytes", &DevicePass::take_unread_bytes)
       .def("write_partials", unlocked(&DevicePass::write_partials));
 
   HM_STRUCT(module, Router, bias, experts, groups, top_groups, scale, sigmoid, renormalise);

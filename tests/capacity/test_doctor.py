@@ -35,7 +35,7 @@ def test_doctor_describes_the_machine_and_passes(capsys):
     errors = [value for name, value in facts.items() if name.endswith("_error")]
     assert facts["passed"] and facts["cores"] >= 1 and facts["device"] == "host"
     assert facts["bandwidth_gb_s"] > 0 and facts["cures"].keys() <= facts.keys()
-    assert len(errors) == 16 and all(0 < error < 0.03 for error in errors)
+    assert len(errors) == 20 and all(0 < error < 0.03 for error in errors)
 
 
 def test_doctor_fails_on_a_device_that_drops_work(monkeypatch, capsys):

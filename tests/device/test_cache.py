@@ -1,7 +1,5 @@
 """What the cache holds, and that replacing it never shows in a result."""
 
-import time
-
 import numpy as np
 import pytest
 
@@ -10,87 +8,130 @@ from support.devices import (
     LATENESS,
     LateDevice,
     assert_as_the_pool_alone,
+    assert_right,
     expected,
+    held,
     make_device,
+    plan_of,
     random_step,
     split_model,
 )
-from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
+from support.layers import (
+    ROW_FORMATS,
+    random_coded_layer,
+    random_layer,
+    random_trellis_layer,
+    relative_error,
+    rounding_of,
+)
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.moe.gpu.slots import Gatherer
+from vllm_hybrid_moe.layout import TokenFlag, Work
 from vllm_hybrid_moe.routing import admission
-from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
+from vllm_hybrid_moe.routing.plan import Rule
 
 MIXED = [random_layer(8, 128, 128, seed=seed) for seed in range(2)]
 UNIFORM = [random_layer(8, 256, 256, (2, 2), seed) for seed in range(2)]
-
-
-@pytest.fixture
-def prompt_gathering(monkeypatch):
-    """So that the number of steps until a base arrives does not depend on the machine's load."""
-    start = Gatherer.start
-
-    def start_and_finish(gatherer, pieces):
-        jobs = start(gatherer, pieces)
-        while not all(job.done() for job in jobs):
-            time.sleep(0)
-        return jobs
-
-    monkeypatch.setattr(Gatherer, "start", start_and_finish)
+ROWS = [random_trellis_layer(8, 128, 256, (128, 128), seed=seed) for seed in range(2)]
+PRICED = Rule(count=2, price=0.01)
 
 
 @pytest.mark.parametrize("share", [0, 0.01, 0.3, 0.77, 1, 2])
 def test_cache_fills_its_budget_and_no_more(share):
     with split_model(make_device("native"), MIXED, share) as layers:
         cache = layers[0].workspace.cache
-    budget = min(round(share * cache.whole_bytes), cache.whole_bytes)
-    largest = max(layer.layout.base_bytes.max() for layer in layers)
-    assert budget - largest < cache.nbytes <= budget
-    held = sum(layer.layout.base_bytes[cache.resident(layer.index)].sum() for layer in layers)
-    assert held == cache.nbytes
+    budget = min(round(share * cache.pack_bytes), cache.pack_bytes)
+    largest = max(layer.layout.sizes.sum(0).max() for layer in layers)
+    size = sum(layer.layout.sizes[held(layer)].sum() for layer in layers)
+    assert budget - largest < size <= cache.nbytes <= budget
 
 
-def test_cache_cannot_move():
+def test_cache_is_given_memory_once():
     model = split_model(make_device("native"), MIXED, 0.5)
-    with model as (layer, _), pytest.raises(HybridMoEError, match="cannot be resized"):
-        layer.workspace.cache.reserve(2**20)
+    with model as (layer, _), pytest.raises(HybridMoEError, match="already"):
+        layer.workspace.reserve(2**20)
 
 
 @pytest.mark.parametrize("device", FAST_DEVICES)
-def test_cache_follows_prefill_and_then_a_change_of_topic(device, prompt_gathering):
-    with split_model(make_device(device), UNIFORM, 0.25) as layers:
+def test_a_whole_expert_spares_the_pool_and_a_base_leaves_it_the_rest(device):
+    shares = [9, 9, 2, 2, 0.1, 0.1, 0.1, 0.1]
+    with split_model(make_device(device), ROWS[:1], 0.32, rule=PRICED, shares=shares) as (layer,):
+        assert held(layer).sum(0).tolist() == [2, 2, 1, 1, 0, 0, 0, 0]
+        work, (x, logits, flags) = layer.workspace, random_step(layer, 30)
+        assert_right(layer, (x, logits, flags))
+        plan = plan_of(layer, logits, flags)
+        left = np.array([Work.FULL, Work.FINISH, Work.SKIP])[held(layer).sum(0)][plan.experts]
+        assert np.array_equal(work.pool.channel.work[:30], left * (plan.blocks > 0).numpy())
+
+
+def test_four_bit_rows_are_held_whole_or_not_at_all():
+    packed = random_coded_layer(ROW_FORMATS["mxfp4-rows"], 8, 128, 128)
+    with split_model(make_device("native"), [packed], 0.3, rule=PRICED) as (layer,):
+        assert held(layer).sum(0).tolist() == [2, 2, 0, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("packed", "rule"), [(ROWS, PRICED), (MIXED, Rule(1))], ids=["rows", "tiles"]
+)
+@pytest.mark.parametrize("device", FAST_DEVICES)
+def test_a_model_that_fits_makes_no_hand_off(device, packed, rule):
+    with split_model(make_device(device), packed, 1, 8, rule=rule) as layers:
+        work = layers[0].workspace
+        rounds = work.pool.channel.totals()[0].rounds
+        for layer, tokens in zip(layers, (2, 40), strict=True):
+            work.before_step()
+            assert_right(layer, random_step(layer, tokens))
+        assert work.pool.channel.totals()[0].rounds == rounds
+
+
+@pytest.mark.parametrize("device", FAST_DEVICES)
+def test_a_graph_finds_a_cache_that_is_given_its_memory_later(device):
+    with split_model(device := make_device(device), UNIFORM[:1], 0) as (layer,):
+        work, step = layer.workspace, random_step(layer, 3)
+        y = layer(*step)
+        replay = device.capture(lambda: y.copy_(layer(*step)))
+        work.reserve(work.cache.pack_bytes)
+        replay()
+        assert relative_error(y, expected(layer, *step)) < rounding_of(UNIFORM[0])
+        assert work.device.read(work.scratch.totals)[0] > 0
+
+
+@pytest.mark.parametrize("device", FAST_DEVICES)
+def test_cache_follows_prefill_and_then_a_change_of_topic(device):
+    with split_model(make_device(device), UNIFORM, 0.25, shares=1) as layers:
         work = layers[0].workspace
 
         def run(tokens, favoured):
             work.before_step()
             for layer in layers:
                 step = random_step(layer, tokens, favoured=favoured)
-                assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
+                step[2].fill_(TokenFlag.DECODE.value)
+                assert relative_error(layer(*step), expected(layer, *step)) < rounding_of(
+                    UNIFORM[0]
+                )
 
-        def held():
-            return [np.flatnonzero(work.cache.resident(n)).tolist() for n in range(2)]
+        def whole():
+            return [np.flatnonzero(held(layer).all(0)).tolist() for layer in layers]
 
         run(200, (4, 7))
-        for _ in range(6):
+        for _ in range(16):
             work.before_step()
             work.device.record_event().synchronize()
-            time.sleep(0.01)
-        assert held() == [[4, 7]] * 2
-        for _ in range(40):
+        assert whole() == [[4, 7]] * 2
+        for _ in range(70):
             run(1, (2, 5))
-        assert held() == [[2, 5]] * 2
-        assert work.cache.copies == 8
+        assert whole() == [[2, 5]] * 2
         assert 0 < work.cache.hits < work.cache.lookups
 
 
 @pytest.mark.parametrize("eagerness", LATENESS)
+@pytest.mark.parametrize("is_direct", [True, False], ids=["in place", "staged"])
 @pytest.mark.parametrize("packed", [UNIFORM, MIXED], ids=["uniform", "mixed"])
-def test_no_step_sees_a_slot_being_replaced(packed, eagerness, monkeypatch, prompt_gathering):
-    monkeypatch.setattr(admission, "HALF_LIFE", 1.0)
-    device = LateDevice(eagerness, seed=0)
+def test_no_step_sees_a_slot_being_replaced(packed, is_direct, eagerness, monkeypatch):
+    monkeypatch.setattr(admission, "MEMORY", 2.0)
+    device = LateDevice(eagerness, seed=0, registers=is_direct)
     with split_model(device, packed, 0.5) as layers:
         work, results, marks = layers[0].workspace, [], []
-        for seed in range(40):
+        for seed in range(60):
             work.before_step()
             for layer in layers:
                 step = random_step(layer, 3, seed)
@@ -104,20 +145,5 @@ def test_no_step_sees_a_slot_being_replaced(packed, eagerness, monkeypatch, prom
                     device.record_event().synchronize()
         marks[-1].synchronize()
         assert work.cache.copies > 5
+        assert (work.link.staged_bytes == 0) == is_direct
         assert_as_the_pool_alone(results)
-
-
-def test_swaps_stay_within_a_size_and_take_the_best_first():
-    random = np.random.default_rng(0)
-    sizes = random.choice([2, 3, 5], (6, 16))
-    resident = np.isin(np.arange(sizes.size), first_residents(sizes, sizes.sum() // 3))
-    uses = random.multinomial(4000, random.dirichlet(np.ones(16)), 6)
-    recent = RecentUse(sizes, top_k=4)
-    assert not len(recent.swaps(resident)[0])
-    recent.note(uses)
-    incoming, outgoing = recent.swaps(resident)
-    gains = uses.flat[incoming] - uses.flat[outgoing]
-    assert len(set(incoming)) == len(set(outgoing)) == len(gains) > 5
-    assert resident[outgoing].all() and not resident[incoming].any()
-    assert (sizes.flat[incoming] == sizes.flat[outgoing]).all()
-    assert (gains > 0).all() and (np.diff(gains) <= 0).all()

@@ -9,7 +9,16 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from support.devices import GPUS, ROUTER, RULE, expected, make_device, random_step, split_model
+from support.devices import (
+    GPUS,
+    ROUTER,
+    RULE,
+    expected,
+    held,
+    make_device,
+    random_step,
+    split_model,
+)
 from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
 from vllm_hybrid_moe.moe.gpu.cuda import MemoryHandoff
 from vllm_hybrid_moe.moe.gpu.interface import triton_kernels
@@ -57,11 +66,13 @@ def on_fake_gpu():
         device = SimpleNamespace(
             place=CUDA,
             kernels=triton_kernels(),
+            is_capturing=lambda: True,
+            register=lambda _: None,
             connect=lambda _: listed_hand_off(launches),
             host_buffer=lambda shape, dtype: torch.zeros(shape, dtype=dtype),
         )
-        work = Workspace(DeviceSpec(device, 64, torch.bfloat16), pool, "never")
-        layer = HybridMoELayer(work, 0, RULE, ROUTER)
+        work = Workspace(DeviceSpec(device, 64, torch.bfloat16), pool, {0: RULE}, "never")
+        layer = HybridMoELayer(work, 0, ROUTER)
         warm_up = launches.copy()
         launches.clear()
         yield layer, warm_up, launches
@@ -83,7 +94,9 @@ def test_decode_queues_the_five_steps_and_never_waits(tokens):
     form, grouping = ("grouped", ["group_pairs"]) if tokens == 64 else ("decode", [])
     assert names(launches) == [
         *("route", "rotate", *grouping, f"{form}_gate_up", "post"),
-        *(f"{form}_gate_up", "rotate", f"{form}_down", "wait", "combine"),
+        *(f"{form}_gate_up", "rotate", f"{form}_down"),
+        *(() if grouping else ("rotate", "group_pairs")),
+        *("grouped_gate_up", "rotate", "grouped_down", "wait", "combine"),
     ]
     compiled = [(launch.kernel, launch.constants) for launch in warm_up]
     for launch, name in zip(launches, names(launches), strict=True):
@@ -111,21 +124,22 @@ def test_launches_do_not_depend_on_routing_or_on_the_cache():
     def describe(tensor):
         return "y" if tensor.data_ptr() == y.data_ptr() else (tensor.data_ptr(), tensor.shape)
 
-    with split_model(make_device("interpreted"), [PACKED], 0.25) as (layer,):
+    with split_model(make_device("interpreted"), [PACKED], 0.3) as (layer,):
         work, records, contents = layer.workspace, [], set()
         inputs = random_step(layer, 2)
         for seed, favoured in enumerate([(0, 1), (2, 3), (4, 7)]):
-            while not work.cache.resident(0)[list(favoured)].all():
+            for _ in range(40):
                 work.cache.uses(0)[list(favoured)] += 100
                 work.before_step()
-            contents.add(tuple(work.cache.store(0).offsets.tolist()))
+            assert held(layer)[0, list(favoured)].all()
+            contents.add(work.cache.table(0).numpy().tobytes())
             for given, values in zip(inputs, random_step(layer, 2, seed, favoured), strict=True):
                 given.copy_(values)
             with recording() as launches:
                 work.handoff = listed_hand_off(launches)
                 y = layer(*inputs)
             records.append(tree_map_only(torch.Tensor, describe, launches))
-    assert len(contents) == 3 and len(records[0]) == 9
+    assert len(contents) == 3 and len(records[0]) == 14
     assert records[0] == records[1] == records[2]
 
 

@@ -9,6 +9,7 @@ from support.devices import (
     FREE_LINK,
     RULE,
     expected,
+    held,
     make_device,
     plan_of,
     random_step,
@@ -57,7 +58,7 @@ def test_place_and_shards_change_only_rounding(device, shards, stream_from, code
         with split_model(make_device(device), [packed], 0.6, *options) as (layer,):
             step = random_step(layer, 20)
             total += layer(*step).cpu()
-            assert layer.workspace.cache.resident(0).any()
+            assert held(layer).any()
     assert relative_error(total, expected(layer, *step)) < rounding_of(packed)
 
 

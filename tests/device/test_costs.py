@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -46,7 +47,7 @@ def layer():
 
 
 def test_the_pools_costs_are_told_apart(layer, clock, monkeypatch):
-    pool, sizes = layer.workspace.pool, layer.layout.base_bytes + layer.layout.residual_bytes
+    pool, sizes = layer.workspace.pool, layer.layout.sizes.sum(0)
 
     def run(index, x, plan, run=pool.run):
         used = plan.experts[plan.blocks > 0].numpy()
@@ -55,14 +56,14 @@ def test_the_pools_costs_are_told_apart(layer, clock, monkeypatch):
         return run(index, x, plan)
 
     monkeypatch.setattr(pool, "run", run)
-    found = costs.measure_pool(pool, 0, layer.layout, link_byte=3)
+    found = costs.measure_pool(pool, 0, layer.layout, np.arange(8), link_byte=3)
     assert found == pytest.approx((3, 0.01, 100, 0.002, 7, 507, 0, 1))
 
 
 def test_the_device_runs_every_pair_that_it_is_timed_for(layer, clock, monkeypatch):
-    def run(step, table, pairs, run=EmulatedStep._run):
+    def run(step, pairs, *stores, run=EmulatedStep._run):
         clock.now += 5 * int((pairs[2] * (pairs[-1] > 0)).sum())
-        run(step, table, pairs)
+        run(step, pairs, *stores)
 
     monkeypatch.setattr(EmulatedStep, "_run", run)
     assert layer.pair_seconds() == 5 * layer.layout.blocks
@@ -88,11 +89,11 @@ def test_two_units_are_measured_and_share_a_streamed_step(tmp_path):
         DeviceSpec(make_device("native"), 128, torch.float32),
     )
     with RayPool(pack, [0], ROUTER.top_k, 2, units=2, waiting=engine.waiting) as pool:
-        work = Workspace(engine, pool, stream_from=8)
+        work = Workspace(engine, pool, {0: RULE}, stream_from=8)
         assert work.costs.units == 2 and min(work.costs[:3]) > 0
         # So that link and pool each take a part, whatever this machine's speed.
         work.costs = Costs(1e-4, 0, 1, units=2)
-        layer, before = HybridMoELayer(work, 0, RULE, ROUTER), work.streamer.sent_bytes
+        layer, before = HybridMoELayer(work, 0, ROUTER), work.streamer.sent_bytes
         step = random_step(layer, 100)
         assert_as_the_pool_alone([(layer, step, layer(*step))])
         assert 0 < work.streamer.sent_bytes - before < 0.8 * pack.nbytes

@@ -128,7 +128,7 @@ def test_triton_kernels_and_a_ray_pool(model, budget, share, critical, record_pr
         assert served(llm).experts.pack.origin.recipe == ("6bit" if critical == "auto" else "3+2")
         work = served(llm).experts.workspace
         assert "Triton" in work.device.kernels.name and work.pool.kind == "ray"
-        assert work.cache.nbytes == share * work.cache.whole_bytes
+        assert work.cache.nbytes == share * work.cache.base_bytes
         work.costs, sent = FREE_LINK, work.streamer.sent_bytes
         short = generate(llm, PROMPT, 3)
         assert work.streamer.sent_bytes == sent
@@ -159,7 +159,7 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
         output = generate(llm, prompt, 4)
         assert work.streamer.sent_bytes > sent
         generate(llm, prompt[:2], 24, None)
-        assert work.cache.nbytes / work.cache.whole_bytes == pytest.approx(share, abs=0.01)
+        assert work.cache.nbytes / work.cache.base_bytes == pytest.approx(share, abs=0.01)
         if 0 < share < 1:
             assert work.cache.copies and work.cache.hits > work.cache.lookups * share
     right = from_reference(GRANITE, prompt, output, recipe=recipe)
@@ -299,7 +299,7 @@ def test_spare_memory_and_a_failed_step(model, monkeypatch):
         worker.peak_activation_memory = 2**20
         # 256 tokens of keys and values: 2 layers of one head of 64, in float16.
         kept = round(256 * 2 * 2 * 64 * 2 * memory.KV_SLACK) + memory.GPU_MARGIN + 2**20
-        half = work.cache.whole_bytes // 2
+        half = work.cache.base_bytes // 2
         assert memory.reserve_spare_memory(worker, kept + half, [work]) == kept + half
         worker.vllm_config.additional_config["hybrid_moe"]["device_budget"] = "auto"
         assert memory.reserve_spare_memory(worker, kept - 1, [work]) == kept - 1

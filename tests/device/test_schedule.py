@@ -1,5 +1,6 @@
 """The hybrid layer against the reference, on every kind of device."""
 
+import math
 import threading
 from dataclasses import replace
 
@@ -12,13 +13,14 @@ from support.devices import (
     ROUTER,
     RULE,
     expected,
+    held,
     make_device,
     mixed_layer,
     plan_of,
     random_step,
     split_model,
 )
-from support.layers import ACTIVATION_ROUNDING, relative_error
+from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Work
 from vllm_hybrid_moe.moe.gpu.emulated_kernels import EmulatedStep
@@ -40,7 +42,7 @@ def test_place_changes_only_rounding(device, share):
     with split_model(make_device(device), [SMALL], share) as (layer,):
         step = random_step(layer, 4)
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
-        assert layer.workspace.cache.resident(0).any() == (share > 0)
+        assert held(layer).any() == (share > 0)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 50])
@@ -51,7 +53,7 @@ def test_odd_sizes_widths_and_several_rounds(device, tokens):
         x, logits, flags = step = random_step(layer, tokens)
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
         chosen = [part.to(x.device) for part in select_experts(logits.cpu(), ROUTER)]
-        unrouted = HybridMoELayer(layer.workspace, 1, NARROWING, None)
+        unrouted = HybridMoELayer(layer.workspace, 1, None)
         y = unrouted.routed(x, *chosen, flags)
         assert relative_error(y, expected(layer, *step)) < ACTIVATION_ROUNDING
 
@@ -74,14 +76,18 @@ def test_device_runs_its_experts_while_the_pool_holds_the_request(monkeypatch):
     device_is_done, seen = threading.Event(), []
     serve, run_base = Unit.serve, EmulatedStep.run_base
 
-    def run_and_look(step, bases):
-        run_base(step, bases)
+    def run_and_look(step, *stores):
+        run_base(step, *stores)
         seen.extend([channel.requests[0, 0], channel.work[:5].copy(), step.total.clone()])
         device_is_done.set()
 
     monkeypatch.setattr(Unit, "serve", lambda *args: device_is_done.wait() and serve(*args))
     monkeypatch.setattr(EmulatedStep, "run_base", run_and_look)
-    with split_model(make_device("native"), [ODD], 1) as (layer,):
+    bases_only = (
+        packed := random_layer(6, 200, 300, (3, 2))
+    ).shape.base_bytes / packed.shape.nbytes
+    rule = replace(RULE, count=1, decode_threshold=math.inf)
+    with split_model(make_device("native"), [packed], bases_only, rule=rule, shares=1) as (layer,):
         channel = layer.workspace.pool.channel
         x, logits, flags = step = random_step(layer, 5)
         y = layer(*step)
@@ -90,7 +96,7 @@ def test_device_runs_its_experts_while_the_pool_holds_the_request(monkeypatch):
     plan = plan_of(layer, logits, flags)
     assert request == 5
     assert (pool_work == plan.critical.numpy() * Work.FINISH).all()
-    base_only = reference(x, plan._replace(blocks=plan.blocks * ~plan.critical), ODD)
+    base_only = reference(x, plan._replace(blocks=plan.blocks * ~plan.critical), packed)
     assert base_only.any()
     assert relative_error(device_sum[:, :200], base_only) < ACTIVATION_ROUNDING
     assert relative_error(y, expected(layer, *step)) < ACTIVATION_ROUNDING
@@ -120,7 +126,7 @@ def test_self_test_passes_and_notices_a_wrong_slot(device):
         require_sound(layer)
         assert layer.workspace.streamer.sent_bytes
         assert layer.workspace.stream_from == 100
-        arena = layer.workspace.cache.store(0).arena
+        arena = layer.workspace.cache._arena
         arena.copy_(arena ^ 1)
         with pytest.raises(HybridMoEError, match="self-test failed"):
             require_sound(layer)

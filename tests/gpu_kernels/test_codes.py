@@ -1,6 +1,7 @@
 """MXFP4, int4 and the paper's recipe on the device, and the bytes that every code reads."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,8 +20,9 @@ from support.kernels import (
     check,
     listing_loads,
     plan_for,
-    residual_store,
     routes_of,
+    slot_of,
+    stores,
 )
 from support.layers import (
     ACTIVATION_SPECS,
@@ -148,20 +150,22 @@ def test_superblocks_decode_bit_for_bit_as_gguf(device, name):
 def test_a_narrow_pair_reads_its_prefix_and_nothing_else(grouped, critical, name):
     layer, expert, width = coded_layer(name, 2, 128, 384), 1, 2
     routes = routes_of(one_pair(expert, critical, width), Work.FULL, "cpu")
-    stores = base_store(layer, "cpu"), residual_store(layer, "cpu")
+    both = stores(layer, "cpu")
     step = begin(layer, random_input(1, 128), routes, grouped)
     with listing_loads() as loads:
-        step.run_base(stores[0])
+        step.run_base(*both)
         if grouped:
-            step.run_full(*stores)
+            step.run_full(*both)
 
     def needed(plane):
         wanted = np.zeros((layer.shape.blocks, layer.shape.block_bytes[plane, expert]), bool)
         wanted[:width] = critical or plane != Plane.RESIDUAL
         if name == "paper" and critical and plane == Plane.BASE:
             wanted[:, -layer.shape.part_bytes[plane, expert, DOWN] :] = False
-        return wanted.flatten()
+        return torch.from_numpy(wanted.flatten()).repeat(2)
 
-    for store, planes in zip(stores, ((Plane.SCALES, Plane.BASE), (Plane.RESIDUAL,)), strict=True):
-        expected = int(store.offsets[expert]) + np.flatnonzero(np.hstack([*map(needed, planes)]))
+    marks = replace(layer, planes=tuple(map(needed, Plane)))
+    marks = replace(marks, shape=replace(layer.shape, bits=layer.shape.bits[[expert, expert]]))
+    for slot, store in enumerate(both):
+        expected = int(store.offsets[expert]) + np.flatnonzero(slot_of(marks, expert, slot))
         assert np.array_equal(np.flatnonzero(bytes_touched(store.arena, loads)), expected)

@@ -66,13 +66,17 @@ def random_flags():
 
 
 def residency(experts):
-    return torch.where(torch.arange(experts) % 3 == 1, -1, torch.arange(experts) << 32)
+    """In turn: a base alone, nothing, both slots, and a residual alone."""
+    held = torch.tensor([[1, 0, 1, 0], [0, 0, 1, 1]]).bool()[:, torch.arange(experts) % 4]
+    return torch.where(held, torch.arange(experts) << 32, -1)
 
 
-def run(model, rule, device, flags, logits=None, chosen=None):
+def run(model, rule, device, flags, logits=None, chosen=None, **options):
     experts, router = MODELS[model]
     counts = torch.full((counts_size(experts),), 2**32 - 1, device=device)
-    device_router = DeviceRouter(router, rule, experts, router.top_k, BLOCKS, device, counts=counts)
+    device_router = DeviceRouter(
+        router, rule, experts, router.top_k, BLOCKS, device, counts=counts, **options
+    )
     out = Routes.empty(len(flags), router.top_k, device)
     uses = torch.ones(experts, dtype=torch.int32, device=device)
     rest = (flags.to(device), residency(experts).to(device), out, uses)
@@ -83,17 +87,19 @@ def run(model, rule, device, flags, logits=None, chosen=None):
     return Routes(*(field.cpu() for field in out)), (uses.cpu() - 1, counts.cpu() - (2**32 - 1))
 
 
-def assert_is_plan(routes, totals, plan, flags):
+def assert_is_plan(routes, totals, plan, flags, splits=True):
     uses, counts = totals
     assert torch.equal(routes.experts, plan.experts)
     torch.testing.assert_close(routes.gates, plan.gates, rtol=1e-5, atol=0)
     torch.testing.assert_close(routes.prices, plan.prices, rtol=1e-5, atol=0)
     assert torch.equal(routes.blocks, plan.blocks)
-    hit = residency(len(uses))[plan.experts] >= 0
-    missed = plan.pool_work()
-    split = torch.where(missed == Work.FULL, Work.FINISH.value, missed)
-    assert torch.equal(routes.pool_work, torch.where(hit, split * plan.critical, missed))
-    assert torch.equal(routes.device_work, split * hit)
+    asked, (base, residual) = plan.pool_work(), residency(len(uses))[:, plan.experts] >= 0
+    is_split = base & ~residual & (asked == Work.FULL) & splits
+    is_ours = base & (residual | (asked == Work.BASE) & splits)
+    assert torch.equal(routes.pool_work, torch.where(is_split, Work.FINISH.value, asked * ~is_ours))
+    assert torch.equal(
+        routes.device_work, torch.where(is_split, Work.FINISH.value, asked * is_ours)
+    )
     counted = plan.experts[flags & TokenFlag.PADDING.value == 0].flatten()
     assert uses.tolist() == counted.bincount(minlength=len(uses)).tolist()
     add_plan(expected := torch.zeros_like(counts), plan, flags)
@@ -109,6 +115,13 @@ def test_the_plan_is_the_host_routers(device, model, rule, tied):
     logits, flags = random_logits(experts, tied).bfloat16(), random_flags()
     plan = make_plan(*select_experts(logits, router), flags, RULES[rule], BLOCKS)
     assert_is_plan(*run(model, RULES[rule], device, flags, logits), plan, flags)
+
+
+def test_a_base_that_serves_nothing_alone_leaves_its_pairs_to_the_pool(device):
+    (experts, router), rule, flags = MODELS["mixtral"], RULES["thresholds"], random_flags()
+    plan = make_plan(*select_experts(logits := random_logits(experts), router), flags, rule, BLOCKS)
+    found = run("mixtral", rule, device, flags, logits, with_base=(Work.SKIP, Work.SKIP))
+    assert_is_plan(*found, plan, flags, splits=False)
 
 
 @pytest.mark.parametrize("model", ["mixtral", "qwen3", "odd groups"])

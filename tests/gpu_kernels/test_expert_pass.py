@@ -15,9 +15,9 @@ from support.kernels import (
     both_forms,
     check,
     plan_for,
-    residual_store,
     routes_of,
     run,
+    stores,
 )
 from support.layers import (
     quantise_layer,
@@ -136,7 +136,7 @@ def test_the_pool_gets_x_and_its_y_is_added(device, grouped):
     x[2], plan.blocks[2] = torch.nan, 0
     pool_x = torch.full((3, 2 * GROUP), 7.0, device=device)
     step = begin(layer, x, routes_of(plan, Work.FINISH, device), grouped, pool_x=pool_x)
-    step.run_base(base_store(layer, device))
+    step.run_base(*stores(layer, device))
     assert torch.equal(pool_x[:2], torch.nn.functional.pad(x[:2], (0, 56)))
 
     pool_y = random_input(10, 2 * GROUP, seed=1).view(2, 5, -1)
@@ -153,8 +153,8 @@ def test_experts_may_come_in_waves(device):
     x, plan = random_input(4, 128).to(device), random_plan(layer, 4)
     step, y = begin(layer, x, routes_of(plan, Work.FULL, device), True), torch.empty_like(x)
     for wave in ([0, 3], [1, 2]):
-        step.run_base(base_store(layer, device, wave))
-        step.run_full(base_store(layer, device), residual_store(layer, device, wave))
+        step.run_base(*stores(layer, device, wave))
+        step.run_full(base_store(layer, device), stores(layer, device, wave)[1])
     step.finish(None, y)
     assert torch.equal(y.cpu(), run(layer, x, plan, True, device))
 
@@ -178,7 +178,7 @@ def test_launches_depend_on_neither_routing_nor_residency(device, grouped):
         with recording() as recorded:
             step, bases = begin(layer, x, routes, grouped), base_store(layer, device, resident)
             step.write_partials(bases, torch.empty(3, 2, 3, 2, GROUP, device=device))
-            step.run_base(bases)
+            step.run_base(bases, bases)
             step.finish(None, x)
         return [(launch.kernel, launch.grid, launch.constants) for launch in recorded]
 
@@ -199,5 +199,24 @@ def test_buffers_that_do_not_fit_are_refused(device):
         step.write_partials(bases, torch.empty(1, 2, 1, 2, GROUP, device=device))
     with pytest.raises(HybridMoEError, match="pool_y"):
         step.finish(x[None], x)
-    with pytest.raises(HybridMoEError, match="grouped=True"):
-        step.run_full(bases, bases)
+
+
+def test_a_decode_step_runs_critical_pairs_of_tiles_too(device):
+    layer, x = random_layer(2, 128, 256, (3, 2)), random_input(2, 128)
+    plan = random_plan(layer, 2)
+    assert plan.critical.any() and not plan.critical.all()
+    assert (
+        relative_error(run(layer, x, plan, False, device), reference(x, plan, layer))
+        < ROUNDING[True]
+    )
+
+
+def test_the_pool_may_give_only_its_own_tokens(device):
+    layer, x = random_layer(1, 128, 128, (2, 2)), random_input(3, 128).to(device)
+    plan = random_plan(layer, 3, top_k=1)
+    step = begin(
+        layer, x, routes_of(plan._replace(blocks=plan.blocks * 0), Work.FULL, device), True
+    )
+    pool_y, y = random_input(3, 128, seed=1).to(device), torch.empty_like(x)
+    step.finish(pool_y[None], y, torch.tensor([1, -1, 0], dtype=torch.int32, device=device))
+    assert torch.equal(y, torch.stack([pool_y[1], 0 * pool_y[0], pool_y[0]]))

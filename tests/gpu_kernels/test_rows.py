@@ -9,15 +9,14 @@ import torch
 from support.kernels import (
     DEVICES,
     ROUNDING,
-    base_store,
     begin,
     both_forms,
     bytes_touched,
     check,
     listing_loads,
-    residual_store,
     routes_of,
     run,
+    stores,
 )
 from support.layers import (
     ACTIVATION_SPECS,
@@ -35,6 +34,7 @@ from vllm_hybrid_moe.layout import GROUP, SWIGLU, Work
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.moe.selection import run_selectively
 from vllm_hybrid_moe.routing.plan import Plan
+from vllm_hybrid_moe.triton_kernels import steps
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
 from vllm_hybrid_moe.triton_kernels.settings import GENERATIONS, INTERPRETER, Tiling
@@ -131,7 +131,7 @@ def test_the_pools_y_is_added_as_it_is(device, grouped):
     x, plan = random_input(2, 200), lone_pairs([False, True], [1, 1])
     pool_x, y = torch.full((2, 256), 7.0, device=device), torch.empty(2, 200, device=device)
     step = begin(layer, x.to(device), routes_of(plan, Work.FINISH, device), grouped, pool_x=pool_x)
-    step.run_base(base_store(layer, device))
+    step.run_base(*stores(layer, device))
     step.finish((pool_y := random_input(2, 256, seed=1))[None].to(device), y)
     assert torch.equal(pool_x.cpu(), torch.nn.functional.pad(x, (0, 56)))
     expected = reference(x, plan._replace(blocks=plan.blocks * ~plan.critical), layer)
@@ -161,6 +161,24 @@ def test_a_priced_token_does_not_feel_its_batch(device):
     assert torch.equal(run(layer, x, plan, False, device)[1:], alone)
 
 
+@on_devices
+def test_among_many_tokens_those_with_a_price_still_select(device, monkeypatch):
+    monkeypatch.setattr(steps, "DECODE_TOKENS", 16)
+    layer, x = random_trellis_layer(1, 128, 128), random_input(34, 128)
+    # In two of the decode form's turns. The other tokens have no work.
+    blocks = [n in (0, 17, 18, 33) for n in range(34)]
+    unpriced, prices = lone_pairs([True] * 34, blocks), torch.zeros(34, 1)
+    prices[[17, 33]] = 0.05
+    plan = without_ties(layer, x, unpriced._replace(prices=prices))
+    step = begin(layer, x.to(device), routes_of(plan, Work.FULL, device), True)
+    step, y = replace(step, priced=range(17, 34)), torch.empty_like(step.x)
+    step.run_full(*stores(layer, device))
+    step.finish(None, y)
+    assert relative_error(y, reference(x, plan, layer)) < ROUNDING[True]
+    assert relative_error(y, reference(x, unpriced, layer)) > 20 * ROUNDING[True]
+    assert step.scratch.totals[0] == 4 * layer.shape.nbytes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ROW_FORMATS)
 def test_a_batch_of_priced_pairs(name):
@@ -173,7 +191,7 @@ def test_a_batch_of_priced_pairs(name):
 def test_a_priced_pair_reads_the_chosen_rows_and_no_others(name):
     layer, x = layer_of(name, "swiglu", 1, 128, 256), random_input(1, 128)
     plan = lone_pairs([True], [1])._replace(prices=torch.tensor([[0.05]]))
-    bases, residuals = base_store(layer, "cpu"), residual_store(layer, "cpu")
+    bases, residuals = stores(layer, "cpu")
     step = begin(layer, x, routes_of(plan, Work.FULL, "cpu"), False)
     with listing_loads() as loads:
         step.run_full(bases, residuals)
@@ -186,12 +204,16 @@ def test_a_priced_pair_reads_the_chosen_rows_and_no_others(name):
     later = [
         d[:n] > p for d, own in zip(depths, covered, strict=True) for p, n in enumerate(own, 1)
     ]
+    # The second block's base of down is not read.
+    read = depths[:2] > 0, [depths[2] > 0, np.zeros(GROUP, bool), *later]
     starts = bases.offsets[0] + step.layer.constants.scales_in_slot, residuals.offsets[0]
-    for store, start, rows in zip((bases, residuals), starts, (depths > 0, later), strict=True):
+    for store, start, rows in zip((bases, residuals), starts, read, strict=True):
         expected = np.hstack(list(rows)).repeat(GROUP // 4)
         assert 0 < expected.mean() < 1
         touched = bytes_touched(store.arena, loads)[start:]
         assert np.array_equal(np.flatnonzero(touched), np.flatnonzero(expected))
+    unread = (3 * GROUP + covered.sum() - depths.sum()) * GROUP // 4
+    assert step.scratch.totals[1] == unread
 
 
 @on_devices
@@ -200,4 +222,4 @@ def test_selection_without_its_scratch_is_refused(device):
     step = begin(layer, x, routes_of(lone_pairs([True], [1]), Work.FULL, device), False)
     step = ExpertPass(1, 1, 1, 128, 1, x.dtype, device).begin(x, step.layer, step.routes)
     with pytest.raises(HybridMoEError, match="selects=True"):
-        step.run_full(base_store(layer, device), residual_store(layer, device))
+        step.run_full(*stores(layer, device))

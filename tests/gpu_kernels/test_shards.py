@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, routes_of
+from support.kernels import DEVICES, ROUNDING, base_store, begin, both_forms, make_store, routes_of
 from support.layers import (
     ACTIVATION_SPECS,
     random_input,
@@ -13,26 +13,20 @@ from support.layers import (
 )
 from vllm_hybrid_moe.layout import GROUP, TokenFlag, Work
 from vllm_hybrid_moe.moe.reference import reference
-from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
-from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes
 from vllm_hybrid_moe.triton_kernels.router import DeviceRouter
 
 SHARDS, BLOCKS, OWN_BLOCKS = 2, 3, 2
 
 
-def shard_store(layer, number, device):
-    slots = []
-    for expert in range(layer.shape.experts):
+def shard_stores(layer, number, device):
+    def blocks_of(expert):
         own = [block for block in range(BLOCKS) if (expert + block) % SHARDS == number]
-        rows = (own * OWN_BLOCKS)[:OWN_BLOCKS]
-        planes = (
-            layer.expert_bytes(p, expert).view(BLOCKS, -1) for p in (Plane.SCALES, Plane.BASE)
-        )
-        slots.append(torch.cat([plane[rows].flatten() for plane in planes]))
-    offsets = torch.tensor([0, *map(len, slots[:-1])]).cumsum(0)
-    return Store(torch.cat(slots).to(device), offsets.to(device))
+        return (own * OWN_BLOCKS)[:OWN_BLOCKS]
+
+    return [make_store(layer, device, None, slot, blocks_of) for slot in range(2)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -52,10 +46,11 @@ def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped, make, b
 
     outputs = torch.empty(SHARDS, 2, GROUP, device=device)
     for number, y in enumerate(outputs):
-        shard, bases = (number, SHARDS), shard_store(layer, number, device)
+        shard, (bases, residuals) = (number, SHARDS), shard_stores(layer, number, device)
+        offsets = torch.stack([bases.offsets, torch.full_like(bases.offsets, -1)])
         routes, sent = Routes.empty(2, 2, device), Routes.empty(2, 2, device)
         router = DeviceRouter(None, rule, 3, 2, BLOCKS, device, shard)
-        router.plan(whole.experts, whole.gates, flags.to(device), bases.offsets, routes, None, sent)
+        router.plan(whole.experts, whole.gates, flags.to(device), offsets, routes, None, sent)
         assert all(map(torch.equal, sent[:3], whole[:3]))
         # torch divides a number by a tensor through its reciprocal, which rounds twice.
         assert torch.allclose(sent.prices, whole.prices, rtol=1e-6, atol=0)
@@ -64,7 +59,7 @@ def test_shards_add_up_to_the_whole_with_each_bias_once(device, grouped, make, b
         scratch = ExpertPass(2, 2, 3, GROUP, OWN_BLOCKS, x.dtype, device)
         step = scratch.begin(x, own, routes, grouped=grouped)
         step.write_partials(bases, partial)
-        step.run_base(bases)
+        step.run_base(bases, residuals)
         step.finish(None, y)
 
     assert relative_error(partial, whole_partial) < 1e-6

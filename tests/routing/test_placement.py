@@ -37,7 +37,7 @@ def random_case(seed, count, shard=WHOLE):
     byte, scales = experts.size / shape.nbytes, 10 ** random.uniform(-1, 0.7, 6)
     rates = scales * [byte, byte / 3, 1, byte / 9, 0.05, 1]
     costs = Costs(*rates, device_pair=random.random(), units=int(random.integers(1, 5)))
-    return Demand(shape, *plan, shard), random.random(count) < random.random(), costs, plan
+    return Demand(shape, *plan, shard), random.random((2, count)) < random.random(), costs, plan
 
 
 def finishing_time(loads, moved):
@@ -75,14 +75,14 @@ def test_loads_are_those_of_the_blocks_that_each_unit_holds(seed, shard):
     for expert, critical, width in zip(*(field.ravel() for field in plan), strict=True):
         for block in range(width):
             unit, rank = divmod((expert + block) % (shard.shards * units), shard.shards)
-            if rank == shard.number and (critical or not resident[expert]):
+            if rank == shard.number and not resident[: 1 + critical, expert].all():
                 runs[unit, expert] += 1
                 planes = [Plane.BASE, Plane.SCALES] + [Plane.RESIDUAL] * int(critical)
                 read |= {(unit, expert, block, plane) for plane in planes}
     sizes, sent = np.zeros((units, 6)), np.zeros(6)
     for unit, expert, _, plane in read:
         sizes[unit, expert] += (size := shape.block_bytes[plane, expert])
-        sent[expert] += size * (plane == Plane.RESIDUAL or not resident[expert])
+        sent[expert] += size * ~resident[int(plane == Plane.RESIDUAL), expert]
 
     reading = Loads.of(demand, resident, Costs(1, 1, 0, units=units), 1000)
     computing = Loads.of(demand, resident, Costs(1, 0, 1, units=units), 1000)
@@ -96,14 +96,14 @@ def test_the_busier_unit_is_relieved_first():
     shape, experts = LayerShape.uniform(6, 128, 128, (2, 2)), np.array([[1, 0, 2, 4]])
     demand = Demand(shape, experts, experts >= 0, np.ones_like(experts))
     costs = Costs(link_byte=6 / shape.nbytes, pool_byte=0, pool_pair=0.5, units=2)
-    moved = place(demand, np.zeros(6, bool), costs, ROUND_TOKENS)
+    moved = place(demand, np.zeros((2, 6), bool), costs, ROUND_TOKENS)
     assert moved.any() and not moved[1]
 
 
 def test_a_step_of_padding_moves_nothing():
     experts, shape = np.full((3, 2), -1), LayerShape.uniform(4, 128, 128, (2, 2))
     demand = Demand(shape, experts, experts > 0, np.zeros_like(experts))
-    assert not place(demand, np.zeros(4, bool), Costs(0, 1, 1), ROUND_TOKENS).any()
+    assert not place(demand, np.zeros((2, 4), bool), Costs(0, 1, 1), ROUND_TOKENS).any()
 
 
 def test_break_even_is_where_the_link_takes_a_third():
@@ -112,6 +112,6 @@ def test_break_even_is_where_the_link_takes_a_third():
     tokens = break_even(costs, 256, 8, shape.nbytes / 256)
     experts = np.arange(tokens * 8).reshape(-1, 8) % 256
     demand = Demand(shape, experts, experts >= 0, np.full_like(experts, shape.blocks))
-    moved = place(demand, np.zeros(256, bool), costs, tokens)
+    moved = place(demand, np.zeros((2, 256), bool), costs, tokens)
     assert moved.mean() == pytest.approx(1 / 3, abs=0.02)
     assert break_even(costs._replace(pool_pair=1), 256, 8, 28e6) == MIN_STREAMED_TOKENS

@@ -96,7 +96,7 @@ def in_triton(router, rule, blocks, logits, flags):
     kernel = DeviceRouter(router, rule, experts, router.top_k, blocks, DEVICE, counts=counts)
     out = Routes.empty(tokens, router.top_k, DEVICE)
     uses = torch.zeros(experts, dtype=torch.int32, device=DEVICE)
-    none_resident = torch.full((experts,), -1, device=DEVICE)
+    none_resident = torch.full((2, experts), -1, device=DEVICE)
     kernel.route(logits.to(DEVICE), flags.to(DEVICE), none_resident, out, uses)
     return out.experts, out.gates, out.blocks, out.prices, out.pool_work, counts
 

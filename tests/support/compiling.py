@@ -56,7 +56,7 @@ def empty(*shape, dtype=torch.float32):
 
 
 def router_launches(tokens, router, rule, experts, blocks):
-    flags, offsets = empty(tokens, dtype=torch.uint8), empty(experts, dtype=torch.int64)
+    flags, offsets = empty(tokens, dtype=torch.uint8), empty(2, experts, dtype=torch.int64)
     out, uses = Routes.empty(tokens, router.top_k, "meta"), empty(experts, dtype=torch.int32)
     with recording() as launches:
         counts = empty(counts_size(experts), dtype=torch.int64)
@@ -80,14 +80,16 @@ def layer_launches(tokens, settings, shape, grouped, dtype=torch.bfloat16):
         shape, empty(hidden), (), biases, codebook, shape.format.row_tables(hidden)
     )
     layer = DeviceLayer.of("meta", packed)
-    selects = shape.format.by_neuron and not grouped
+    selects = shape.format.by_neuron
     scratch = ExpertPass(tokens, top_k, experts, hidden, blocks, dtype, "meta", settings, selects)
     store = Store(empty(16, dtype=torch.uint8), empty(experts, dtype=torch.int64))
     x, padded = empty(tokens, hidden, dtype=dtype), empty(tokens, layer.groups * GROUP)
     with recording() as launches:
-        step = scratch.begin(x, layer, Routes.empty(tokens, top_k, "meta"), padded, grouped)
+        step = scratch.begin(
+            x, layer, Routes.empty(tokens, top_k, "meta"), padded, grouped, range(0)
+        )
         step.write_partials(store, empty(tokens, top_k, blocks, 2, GROUP))
-        step.run_base(store)
+        step.run_base(store, store)
         if grouped or selects:
             step.run_full(store, store)
         step.finish(empty(2, *padded.shape), x)

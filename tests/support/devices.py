@@ -10,19 +10,22 @@ import torch
 
 from support.layers import (
     ACTIVATION_ROUNDING,
+    exact_input,
     generator,
     quantise_layer,
     random_experts,
     random_input,
     relative_error,
+    rounding_of,
 )
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
 from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
 from vllm_hybrid_moe.moe.gpu.emulated_kernels import NATIVE_KERNELS, EmulatedPass, EmulatedRouter
 from vllm_hybrid_moe.moe.gpu.interface import Kernels, triton_kernels
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
-from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Outlook, Workspace
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 from vllm_hybrid_moe.native.unit import WHOLE
@@ -62,16 +65,29 @@ def make_device(name):
 
 
 @contextmanager
-def split_model(device, packed, share, stream_from="never", shard=WHOLE, rule=RULE, **pool_options):
-    """A HybridMoELayer for each of the `packed` layers, with `share` of the bases on the device."""
+def split_model(
+    device, packed, share, stream_from="never", shard=WHOLE, rule=RULE, shares=None, **pool_options
+):
+    """A HybridMoELayer for each of the `packed` layers, with `share` of the pack on the device.
+
+    Unless `shares` say otherwise, it starts with whole experts, then bases, in their order.
+    """
+    size = len(packed), packed[0].shape.experts
+    shares = np.broadcast_to(np.geomspace(1, 0.1, size[1]) if shares is None else shares, size)
     device_spec = DeviceSpec(device, 256, torch.float32)
     layers = dict(enumerate(packed))
     with LocalPool(
         layers, ROUTER.top_k, 1, shard=shard, waiting=device_spec.waiting, **pool_options
     ) as pool:
-        work = Workspace(device_spec, pool, stream_from, shard)
-        work.cache.reserve(round(share * work.cache.whole_bytes))
-        yield [HybridMoELayer(work, index, rule, ROUTER) for index in layers]
+        rules, outlook = dict.fromkeys(layers, rule), Outlook(shares, np.zeros(size, bool))
+        work = Workspace(device_spec, pool, rules, stream_from, shard, outlook=outlook)
+        work.reserve(round(share * work.cache.pack_bytes))
+        yield [HybridMoELayer(work, index, ROUTER) for index in layers]
+
+
+def held(layer):
+    """bool [base or residual slot, experts]"""
+    return layer.workspace.cache.addresses(layer.index) >= 0
 
 
 def random_step(layer, tokens, seed=0, favoured=()):
@@ -92,6 +108,13 @@ def plan_of(layer, logits, flags):
 
 def expected(layer, x, logits, flags):
     return reference(x.cpu(), plan_of(layer, logits, flags), layer.layout.layer)
+
+
+def assert_right(layer, step):
+    """With an x that int8 holds exactly."""
+    packed = layer.layout.layer
+    step[0].copy_(exact_input(packed, len(step[0])))
+    assert relative_error(layer(*step), expected(layer, *step)) < rounding_of(packed)
 
 
 def assert_as_the_pool_alone(results):
@@ -138,9 +161,9 @@ class LateDevice(EmulatedDevice):
     """Simulates a GPU's streams: work runs in order, but only when it is waited for, or
     by chance. `eagerness` is that chance, for the main stream and the copy stream."""
 
-    def __init__(self, eagerness, seed):
+    def __init__(self, eagerness, seed, registers=True):
         def queued(kind):
-            return lambda *args: _Queued(self, kind(*args))
+            return lambda *args, **options: _Queued(self, kind(*args, **options))
 
         super().__init__(Kernels("late", queued(EmulatedRouter), queued(EmulatedPass)))
         self.streams, self.eagerness, self.random = (
@@ -148,7 +171,7 @@ class LateDevice(EmulatedDevice):
             eagerness,
             random.Random(seed),
         )
-        self.stream = self.streams[0]
+        self.stream, self.registers = self.streams[0], registers
 
     def enqueue(self, function, *args):
         self.stream.append((function, args))
@@ -172,6 +195,13 @@ class LateDevice(EmulatedDevice):
 
     def copy(self, target, source):
         self.enqueue(target.copy_, source)
+
+    def register(self, memory):
+        if not self.registers:
+            raise HybridMoEError("The driver has refused.")
+
+    def copy_rows(self, target, source):
+        self.enqueue(super().copy_rows, target, source)
 
     def record_event(self):
         return _Event(self)

@@ -11,7 +11,6 @@ from triton.runtime.interpreter import InterpreterBuilder
 from support.layers import random_plan, relative_error
 from vllm_hybrid_moe.layout import Work
 from vllm_hybrid_moe.moe.reference import reference
-from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.launch import INTERPRETED
 from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
@@ -26,25 +25,37 @@ both_forms = pytest.mark.parametrize("grouped", [False, True], ids=["decode", "g
 ROUNDING = {True: 1e-3, False: 2e-4}
 
 
-def make_store(layer, experts, planes, device):
+def slot_of(layer, expert, slot, blocks=slice(None)):
+    """0 for the base slot, and 1 for the residual slot."""
+    shape = layer.shape
+    base, residual, scales = (
+        layer.expert_bytes(plane, expert).view(shape.blocks, size)[blocks]
+        for plane, size in enumerate(shape.block_bytes[:, expert].tolist())
+    )
+    cut = base.shape[1]
+    if shape.format.by_neuron:
+        cut -= cut // (shape.activation_spec.input_matrices + 1)
+    parts = (base[:, cut:], residual) if slot else (scales, base[:, :cut])
+    return torch.cat([part.flatten() for part in parts])
+
+
+def make_store(layer, device, experts, slot, blocks_of=lambda expert: slice(None)):
     """In reverse order and with gaps, so that only the table can say where an expert is."""
     offsets, pieces = [-1] * layer.shape.experts, []
-    for expert in reversed(experts):
+    for expert in reversed(range(layer.shape.experts) if experts is None else experts):
         pieces.append(torch.full((48,), 0xFF, dtype=torch.uint8))
         offsets[expert] = sum(map(len, pieces))
-        pieces += [layer.expert_bytes(plane, expert) for plane in planes]
+        pieces.append(slot_of(layer, expert, slot, blocks_of(expert)))
     arena = torch.cat([*pieces, torch.zeros(16, dtype=torch.uint8)])
     return Store(arena.to(device), torch.tensor(offsets, device=device))
 
 
 def base_store(layer, device, experts=None):
-    experts = range(layer.shape.experts) if experts is None else experts
-    return make_store(layer, experts, (Plane.SCALES, Plane.BASE), device)
+    return make_store(layer, device, experts, 0)
 
 
-def residual_store(layer, device, experts=None):
-    experts = range(layer.shape.experts) if experts is None else experts
-    return make_store(layer, experts, (Plane.RESIDUAL,), device)
+def stores(layer, device, experts=None):
+    return [make_store(layer, device, experts, slot) for slot in range(2)]
 
 
 def routes_of(plan, critical_work, device):
@@ -59,7 +70,8 @@ def begin(layer, x, routes, grouped, settings=None, pool_x=None):
     sizes = (tokens + 1, top_k, shape.experts + 1, shape.hidden, shape.blocks + 1)
     scratch = ExpertPass(*sizes, x.dtype, x.device, settings, selects=shape.format.by_neuron)
     for buffer in (
-        *scratch.inputs,
+        *scratch.decode_inputs,
+        *scratch.grouped_inputs,
         *scratch.rotated_neurons,
         *(scratch.choices or ()),
         scratch.neurons,
@@ -70,7 +82,7 @@ def begin(layer, x, routes, grouped, settings=None, pool_x=None):
 
 
 def plan_for(layer, tokens, grouped, top_k=2, seed=0):
-    """Only the grouped form can run a critical pair whole."""
+    """With tiles, only the grouped kernels run a critical pair whole."""
     plan = random_plan(layer, tokens, top_k, seed)
     return plan._replace(critical=plan.critical & grouped)
 
@@ -78,10 +90,10 @@ def plan_for(layer, tokens, grouped, top_k=2, seed=0):
 def run(layer, x, plan, grouped, device, settings=None):
     x = x.to(device)
     step = begin(layer, x, routes_of(plan, Work.FULL, device), grouped, settings)
-    bases, y = base_store(layer, device), torch.empty_like(x)
-    step.run_base(bases)
+    both, y = stores(layer, device), torch.empty_like(x)
+    step.run_base(*both)
     if plan.critical.any():
-        step.run_full(bases, residual_store(layer, device))
+        step.run_full(*both)
     step.finish(None, y)
     return y.cpu()
 

@@ -168,7 +168,7 @@ def warm_up(worker):
     return {
         "classes": [[base.__name__ for base in type(part).__mro__] for part in (worker, runner)],
         "flags": seen,
-        "bytes": {"taken": taken, "cached": cache.nbytes, "bases": cache.whole_bytes},
+        "bytes": {"taken": taken, "cached": cache.nbytes, "bases": cache.pack_bytes},
     }
 
 

@@ -20,7 +20,7 @@ from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
 from vllm_hybrid_moe.moe.gpu.interface import Device
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.gpu.self_test import TOLERANCE, try_paths
-from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
+from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Outlook, Workspace
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pool.local import LocalPool
@@ -41,11 +41,19 @@ def find_device() -> Device:
 def split_layer(
     device_spec: DeviceSpec, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
 ) -> Iterator[HybridMoELayer]:
-    """With `share` of the bases on the device. Only the largest step is streamed."""
+    """With `share` of the pack on the device. Only the largest step is streamed."""
+    # A guess so uneven that the device holds some experts whole, some bases, and some not at all.
+    shares = np.geomspace(1, 0.02, packed.shape.experts)[None]
     with LocalPool({0: packed}, top_k, threads, waiting=device_spec.waiting) as pool:
-        work = Workspace(device_spec, pool, stream_from=device_spec.max_num_tokens)
-        work.cache.reserve(round(share * work.cache.whole_bytes))
-        yield HybridMoELayer(work, 0, rule, Router(top_k))
+        work = Workspace(
+            device_spec,
+            pool,
+            {0: rule},
+            device_spec.max_num_tokens,
+            outlook=Outlook(shares, shares < 0),
+        )
+        work.reserve(round(share * work.cache.pack_bytes))
+        yield HybridMoELayer(work, 0, Router(top_k))
 
 
 def self_test(device: Device, threads: int) -> dict[str, Any]:
@@ -62,7 +70,7 @@ def self_test(device: Device, threads: int) -> dict[str, Any]:
         "trellis ": (synthetic_trellis_layer(model), priced),
     }
     for name, (packed, rule) in layers.items():
-        with split_layer(device_spec, packed, model.top_k, rule, 0.5, threads) as layer:
+        with split_layer(device_spec, packed, model.top_k, rule, 0.4, threads) as layer:
             paths = try_paths(layer, partial(reference, layer=packed))
             errors |= {name + path: error for path, error in paths}
     return {

@@ -13,7 +13,7 @@ from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
-from vllm_hybrid_moe.moe.gpu.slots import STAGING_BYTES
+from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES
 
 # After warm-up vLLM sizes the KV cache again, and then keeps back a margin of 1 GiB or most of the
 # peak of its activations. What it does not need of this goes to the KV cache.

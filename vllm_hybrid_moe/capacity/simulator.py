@@ -16,7 +16,7 @@ from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
-from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
+from vllm_hybrid_moe.routing.admission import RecentUse
 from vllm_hybrid_moe.routing.placement import Demand, break_even
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.formats.blocks import ExpertPlanes
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.layout import GROUP, CpuDescriptor, FormatKind, GpuDescriptor, ScaleType
+from vllm_hybrid_moe.layout import GROUP, CpuDescriptor, FormatKind, GpuDescriptor, ScaleType, Work
 
 # By number. A subclass that states one enters itself.
 FORMATS: dict[int, type["QuantFormat"]] = {}
@@ -82,6 +82,11 @@ class QuantFormat(ABC):
     @property
     def cpu(self) -> CpuDescriptor:
         return CpuDescriptor(self.cpu_kernels, self.span, self.scale_type, self.zero_points)
+
+    @property
+    def with_base(self) -> tuple[Work, Work]:
+        """What a device with only an expert's base slot does of a plain pair and a critical one."""
+        return Work.SKIP if self.by_neuron else Work.BASE, Work.FINISH if self.splits else Work.SKIP
 
     @property
     def scale_bytes(self) -> int:

@@ -27,9 +27,11 @@ class DevicePass:
                 "There is no memory left for the device's scratch. Free some."
             ) from None
 
-    def run(self, table: LayerTable, x: Tensor, pairs: tuple[Tensor, ...], y: Tensor) -> None:
+    def run(self, table: LayerTable, x: Tensor, pairs: tuple[Tensor, ...], y: Tensor) -> int:
+        """Returns the bytes that prices spared."""
         if not self._pass.run(native_layer(table), _round(pairs, x=x, y=y), len(x)):
             raise HybridMoEError("The device was given an expert or width that its layer lacks.")
+        return self._pass.take_unread_bytes()
 
     def write_partials(
         self, table: LayerTable, x: Tensor, pairs: tuple[Tensor, ...], partial: Tensor

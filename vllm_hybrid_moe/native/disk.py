@@ -131,13 +131,13 @@ class DirectFile:
             raise self._fault(error)
         return pages[offset % PAGE :][:size]
 
-    def copy(self, target: np.ndarray, pieces: np.ndarray, blocks: slice) -> None:
-        """Into [blocks, bytes], from the pieces of one expert's plane."""
+    def copy(self, target: np.ndarray, pieces: np.ndarray, blocks: slice, columns: slice) -> None:
+        """Into [blocks, columns], from the pieces of one expert's plane."""
         if pieces["blocks"][0] > 1:
-            target[:] = self._checked(pieces[0]).reshape(len(pieces), -1)[blocks]
+            target[:] = self._checked(pieces[0]).reshape(len(pieces), -1)[blocks, columns]
             return
         for row, piece in zip(target, pieces[blocks], strict=True):
-            row[:] = self._checked(piece)
+            row[:] = self._checked(piece)[columns]
 
     def _checked(self, piece: np.void) -> np.ndarray:
         data = self.read(int(piece["offset"]), int(piece["blocks"]) * int(piece["block_bytes"]))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
@@ -28,6 +28,14 @@ class Plane(IntEnum):
     BASE = 0
     RESIDUAL = 1
     SCALES = 2
+
+
+class SlotPart(NamedTuple):
+    """The same stretch of each block of a plane. Both arrays are int64 [expert], in bytes."""
+
+    plane: Plane
+    start: np.ndarray
+    size: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +97,27 @@ class LayerShape:
         unread = self.part_bytes[Plane.BASE].sum(-1, where=self.format.residual_is_copy)
         return np.stack([base + scales, base + scales + residual - unread])
 
+    @cached_property
+    def slot_parts(self) -> tuple[list[SlotPart], list[SlotPart]]:
+        """What a device holds of an expert, in order: in its base slot, and in its residual slot.
+
+        A row of down is read only once its neuron is known, so its base goes with the residual.
+        """
+        start = np.zeros(self.experts, np.int64)
+        base, residual, scales = (SlotPart(p, start, self.block_bytes[p]) for p in Plane)
+        if not self.format.by_neuron:
+            return [scales, base], [residual]
+        gate_up, down = self.part_bytes[Plane.BASE].T
+        return [scales, base._replace(size=gate_up)], [
+            SlotPart(Plane.BASE, gate_up, down),
+            residual,
+        ]
+
+    @cached_property
+    def slot_bytes(self) -> np.ndarray:
+        """int64 [base or residual slot, expert], for each block."""
+        return np.array([sum(part.size for part in parts) for parts in self.slot_parts])
+
     @property
     def bias_floats(self) -> int:
         """Of one expert: gate's and up's for each block, then down's. All are padded."""
@@ -98,6 +127,11 @@ class LayerShape:
     def offsets(self) -> np.ndarray:
         """int64 [plane, expert + 1]: where each expert starts, and last the plane's size."""
         return np.pad((self.block_bytes * self.blocks).cumsum(-1), ((0, 0), (1, 0)))
+
+    @property
+    def base_bytes(self) -> int:
+        """With the scales."""
+        return int(self.offsets[[Plane.BASE, Plane.SCALES], -1].sum())
 
     @property
     def nbytes(self) -> int:
@@ -137,6 +171,16 @@ class PackedLayer:
     def expert_bytes(self, plane: Plane, expert: int) -> Tensor:
         start, end = self.shape.offsets[plane, expert : expert + 2]
         return self.planes[plane][start:end]
+
+    def spans(self, experts: np.ndarray) -> np.ndarray:
+        """int64 [run, start or end]: the addresses of each run of the experts, a mask."""
+        edges = np.flatnonzero(np.diff(experts, prepend=False, append=False)).reshape(-1, 2)
+        return np.concatenate(
+            [
+                own[edges] + plane.data_ptr()
+                for own, plane in zip(self.shape.offsets, self.planes, strict=True)
+            ]
+        )
 
     def table(self, origin: int = 0) -> LayerTable:
         """For the CPU's kernels, with addresses counted from `origin`."""

@@ -1,6 +1,8 @@
 """Opening a pack. Nothing in the file is trusted until it has been checked."""
 
 import hashlib
+import mmap
+import os
 import re
 import warnings
 from collections import defaultdict
@@ -174,6 +176,16 @@ class Pack:
     def fingerprint(self) -> str:
         """Names these very weights, wherever the file is."""
         return hashlib.sha256(np.concatenate(list(self.checksums.values())).data).hexdigest()[:32]
+
+    def forget(self, spans: np.ndarray) -> None:
+        """Drop from RAM the pages that lie within these spans of addresses."""
+        mapping = self.data.base.obj  # type: ignore[union-attr]
+        with self.path.open("rb") as file:
+            for start, end in (spans - self.data.ctypes.data).tolist():
+                start += -start % mmap.PAGESIZE
+                if (size := end - end % mmap.PAGESIZE - start) > 0:
+                    mapping.madvise(mmap.MADV_DONTNEED, start, size)
+                    os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
     def verify(self, layers: Iterable[int] | None = None) -> None:
         """Check every expert against its checksum, which also brings it into memory."""

@@ -12,10 +12,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
-from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe, Settings
+from vllm_hybrid_moe.config import EXACT, SOURCE, Budget, Recipe, RowRecipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
 from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, uniform_shape
+from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder
 
@@ -30,12 +31,13 @@ KL_COSTS = (1, 1.1, 1.5, 1.8, 3.1)
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
 MIN_STREAMING_SHARE = 1 / 8
+NO_DEVICE = Budget()
 
 
 class HostFit(NamedTuple):
     recipe: AnyRecipe
     ram_bytes: int  # for experts, on this machine
-    streams: bool  # the rest is read from disk as it is needed
+    streams: bool  # what neither RAM nor the devices hold is read from disk as it is needed
 
 
 def wants_tiles(settings: Settings) -> bool:
@@ -52,6 +54,13 @@ def _ladders(settings: Settings, four_bit: bool) -> list[Sequence[AnyRecipe]]:
     return [tiles] if wants_tiles(settings) else [rows, tiles]
 
 
+def whole_on_device(budget: Budget, shapes: Sequence[LayerShape]) -> int:
+    """The bytes of these layers that devices with such a budget can keep out of RAM."""
+    if any(any(shape.format.residual_is_copy) for shape in shapes):
+        return 0
+    return budget.of(sum(shape.base_bytes for shape in shapes))
+
+
 def fit_host(
     pack_bytes: Callable[[AnyRecipe], int],
     settings: Settings,
@@ -59,8 +68,9 @@ def fit_host(
     dense_bytes: int,
     four_bit: bool = False,
     among: Sequence[AnyRecipe] = (),
+    device_bytes: Callable[[AnyRecipe], int] = lambda _: 0,
 ) -> HostFit:
-    """The best recipe that fits the RAM; or if none does, one that suits streaming."""
+    """The best recipe that fits RAM and devices together; or if none does, one that suits streaming."""
     budget, ladders = settings.host_budget, _ladders(settings, four_bit)
     among = among or [*chain(*ladders)]
     units = numa_nodes() if settings.units == "auto" else settings.units
@@ -68,18 +78,21 @@ def fit_host(
     def own_bytes(recipe: AnyRecipe) -> int:
         return pack_bytes(recipe) * units // (units + settings.remote_units)
 
+    def least_ram(recipe: AnyRecipe) -> int:
+        return own_bytes(recipe) - (0 if settings.remote_units else device_bytes(recipe))
+
     spare = memory - max(RESERVED_BYTES, round(memory * RESERVED_SHARE)) - dense_bytes
     for ladder in ladders:
         room = spare if budget == "auto" else budget.of(pack_bytes(ladder[0]))
-        if fitting := [r for r in ladder if r in among and own_bytes(r) <= room]:
-            return HostFit(fitting[0], own_bytes(fitting[0]), streams=False)
+        if fitting := [r for r in ladder if r in among and least_ram(r) <= max(room, 0)]:
+            return HostFit(fitting[0], min(own_bytes(fitting[0]), max(room, 0)), streams=False)
     # A disk cannot serve scattered rows, so tiles come first.
     best = next(recipe for recipe in chain(*reversed(ladders)) if recipe in among)
     if budget == "auto":
         room = max(spare, round(memory * MIN_STREAMING_SHARE))
     else:
         room = budget.of(pack_bytes(best))
-    return HostFit(best, min(room, own_bytes(best)), streams=room < own_bytes(best))
+    return HostFit(best, min(room, own_bytes(best)), streams=room < least_ram(best))
 
 
 def _converted_bytes(checkpoint: Checkpoint, recipe: AnyRecipe) -> int:
@@ -106,16 +119,21 @@ def _is_four_bit(checkpoint: Checkpoint, settings: Settings) -> bool:
 
 
 def _fit_afresh(
-    checkpoint: Checkpoint, settings: Settings, among: Sequence[AnyRecipe] = ()
+    checkpoint: Checkpoint, settings: Settings, devices: Budget, among: Sequence[AnyRecipe] = ()
 ) -> HostFit:
+    def held(recipe: AnyRecipe) -> int:
+        return whole_on_device(
+            devices, [uniform_shape(checkpoint, recipe)] * len(checkpoint.layers)
+        )
+
     sizes, four_bit = partial(_converted_bytes, checkpoint), _is_four_bit(checkpoint, settings)
-    return fit_host(sizes, settings, *_memory(checkpoint), four_bit, among)
+    return fit_host(sizes, settings, *_memory(checkpoint), four_bit, among, held)
 
 
-def _fit_conversion(checkpoint: Checkpoint, settings: Settings) -> HostFit:
+def _fit_conversion(checkpoint: Checkpoint, settings: Settings, devices: Budget) -> HostFit:
     """Converting can take hours, or be impossible, so "auto" makes do with a finished pack."""
     recipes = chain(*_ladders(settings, _is_four_bit(checkpoint, settings)))
-    return _fit_afresh(checkpoint, settings, [r for r in recipes if _find(checkpoint, r)])
+    return _fit_afresh(checkpoint, settings, devices, [r for r in recipes if _find(checkpoint, r)])
 
 
 def _described(recipe: AnyRecipe) -> str:
@@ -125,9 +143,11 @@ def _described(recipe: AnyRecipe) -> str:
     return f"{recipe} (it lacks rows of the last plane, for {cost} times the KL)"
 
 
-def _explain_auto(checkpoint: Checkpoint, settings: Settings, fit: HostFit) -> None:
+def _explain_auto(
+    checkpoint: Checkpoint, settings: Settings, devices: Budget, fit: HostFit
+) -> None:
     """Whenever "auto" is not the best that there is."""
-    afresh = _fit_afresh(checkpoint, settings)
+    afresh = _fit_afresh(checkpoint, settings, devices)
     ladders = _ladders(settings, _is_four_bit(checkpoint, settings))
     best = next(ladder[0] for ladder in ladders if fit.recipe in ladder)
     if afresh.recipe != fit.recipe:
@@ -147,11 +167,16 @@ def _explain_auto(checkpoint: Checkpoint, settings: Settings, fit: HostFit) -> N
         )
 
 
-def fit_pack(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> HostFit:
+def fit_pack(
+    checkpoint: Checkpoint, pack: Pack, settings: Settings, devices: Budget = NO_DEVICE
+) -> HostFit:
     """For the pack that `open_pack` gave. If that was prepared, the recipe means nothing."""
     if _is_prepared(checkpoint):
-        return fit_host(lambda _: pack.nbytes, settings, *_memory(checkpoint))
-    return _fit_conversion(checkpoint, settings)
+        held = whole_on_device(devices, [layer.shape for layer in pack.layers.values()])
+        return fit_host(
+            lambda _: pack.nbytes, settings, *_memory(checkpoint), device_bytes=lambda _: held
+        )
+    return _fit_conversion(checkpoint, settings, devices)
 
 
 def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
@@ -162,13 +187,13 @@ def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
         )
 
 
-def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
+def _cached_pack(checkpoint: Checkpoint, settings: Settings, devices: Budget) -> Path:
     checkpoint.check_convertible()
-    recipe, *_ = fit = _fit_conversion(checkpoint, settings)
+    recipe, *_ = fit = _fit_conversion(checkpoint, settings, devices)
     _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.family.experts)
     path = _find(checkpoint, recipe)
     if settings.recipe == "auto":
-        _explain_auto(checkpoint, settings, fit)
+        _explain_auto(checkpoint, settings, devices, fit)
     if path:
         return path
     label = re.sub(r"[^\w.-]+", "-", Path(checkpoint.name).absolute().name)[:64]
@@ -193,10 +218,13 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings) -> Path:
     return path
 
 
-def open_pack(checkpoint: Checkpoint, settings: Settings) -> Pack:
+def open_pack(checkpoint: Checkpoint, settings: Settings, devices: Budget = NO_DEVICE) -> Pack:
+    """`devices` is the memory that all of an engine's GPUs have for experts."""
     is_prepared = _is_prepared(checkpoint)
     pack = Pack(
-        checkpoint.folder / PACK_FILE if is_prepared else _cached_pack(checkpoint, settings)
+        checkpoint.folder / PACK_FILE
+        if is_prepared
+        else _cached_pack(checkpoint, settings, devices)
     )
     if pack.origin.identity != checkpoint.identity:
         raise HybridMoEError(
@@ -211,5 +239,5 @@ def open_pack(checkpoint: Checkpoint, settings: Settings) -> Pack:
     if is_prepared:
         shapes = [layer.shape for layer in pack.layers.values()]
         largest = max(int(shape.block_bytes.sum(0).max()) * shape.blocks for shape in shapes)
-        _require_an_expert(fit_pack(checkpoint, pack, settings), largest)
+        _require_an_expert(fit_pack(checkpoint, pack, settings, devices), largest)
     return pack

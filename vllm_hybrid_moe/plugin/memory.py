@@ -25,11 +25,10 @@ def reserve_spare_memory(worker: Any, available: int, workspaces: list[Workspace
         needed = KV_SLACK * sum(layer.max_memory_usage_bytes(config) for layer in layers)
         spare = available - round(needed) - GPU_MARGIN - worker.peak_activation_memory
 
-    caches = [workspace.cache for workspace in workspaces]
-    whole = sum(cache.whole_bytes for cache in caches)
-    for cache in caches:
-        cache.reserve(max(spare, 0) * cache.whole_bytes // whole)
-    if not (taken := sum(cache.nbytes for cache in caches)):
+    whole = sum(workspace.cache.pack_bytes for workspace in workspaces)
+    for workspace in workspaces:
+        workspace.reserve(max(spare, 0) * workspace.cache.pack_bytes // whole)
+    if not (taken := sum(workspace.cache.nbytes for workspace in workspaces)):
         logger.warning(
             "The KV cache leaves no room on the GPU for expert bases, so the CPU will decode every "
             "expert. Lower --max-model-len, or set `device_budget`."

@@ -14,6 +14,7 @@ COUNTERS = {
     "tokens": ("Tokens routed.", "phase"),
     "critical_experts": ("Critical experts of those tokens, as a mean over layers.", "phase"),
     "read_bytes": ("Bytes of weights that the tokens read.",),
+    "pool_read_bytes": ("Those of them that the CPU read.",),
     "cache_lookups": ("Lookups in an expert cache.", "cache"),
     "cache_hits": ("Lookups that found their weights.", "cache"),
     "streamed_bytes": ("Bytes streamed from RAM to the device, or from disk to the host.", "to"),
@@ -39,8 +40,10 @@ def _terms(readings: Readings) -> Iterator[tuple[Series, float]]:
             yield ("tokens", phase), stage[f"{phase}_tokens"] * weight
             yield ("critical_experts", phase), stage[f"{phase}_critical"] * weight
         yield ("read_bytes",), stage["bytes_read"]
+        yield ("pool_read_bytes",), stage["bytes_read"]
     for worker, reading in enumerate(readings):
         yield ("read_bytes",), -reading["unread_bytes"] if reading else 0
+        yield ("pool_read_bytes",), -reading["pool_unread_bytes"] if reading else 0
         for place, (lookups, hits, streamed) in reading["caches"].items() if reading else ():
             yield ("cache_lookups", place), lookups
             yield ("cache_hits", place), hits

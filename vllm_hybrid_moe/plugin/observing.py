@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from vllm_hybrid_moe.moe.monitor import RoutingMonitor
 from vllm_hybrid_moe.moe.rules import follows_profile
 from vllm_hybrid_moe.moe.trace import Tracer
@@ -13,7 +15,7 @@ class Observer:
         settings = settings_for(worker.vllm_config)
         self._experts, self._layer_count = served.experts, len(served.layers)
         self._streamed_at_start = self._streamed()
-        self._unread_at_start = served.experts.pool.channel.unread_bytes()
+        self._bytes_at_start = self._bytes()
         # Tensor-parallel ranks all route the same tokens.
         leads = worker.rank % worker.parallel_config.tensor_parallel_size == 0
         self.monitor: RoutingMonitor | None = None
@@ -29,6 +31,12 @@ class Observer:
         streamer = self._experts.workspace and self._experts.workspace.streamer
         return streamer.sent_bytes if streamer else 0
 
+    def _bytes(self) -> np.ndarray:
+        """What prices spared the pool; what the device was asked for, and what they spared it."""
+        work = self._experts.workspace
+        on_device = work.device.read(work.scratch.totals).tolist() if work else (0, 0)
+        return np.array([self._experts.pool.channel.unread_bytes(), *on_device])
+
     def reading(self) -> dict[str, Any]:
         """Plain values, which plugin/metrics.py adds up over the workers."""
         experts, caches = self._experts, {}
@@ -43,8 +51,14 @@ class Observer:
             "drift": self.monitor.drift,
         }
         units = [totals._asdict() for totals in experts.pool.channel.totals()]
-        unread = experts.pool.channel.unread_bytes() - self._unread_at_start
-        return {"routing": routing, "caches": caches, "units": units, "unread_bytes": unread}
+        pool_unread, taken, device_unread = (self._bytes() - self._bytes_at_start).tolist()
+        return {
+            "routing": routing,
+            "caches": caches,
+            "units": units,
+            "unread_bytes": pool_unread + device_unread,
+            "pool_unread_bytes": pool_unread + taken,
+        }
 
     def close(self) -> None:
         if self.monitor:

@@ -27,6 +27,8 @@ class Pool:
     """One caller at a time."""
 
     kind: str
+    # Whether all of `layers` lies in this machine's RAM, and not only its own units' blocks.
+    is_all_in_ram = True
 
     def __init__(
         self,
@@ -62,9 +64,9 @@ class Pool:
             buffer.copy_(values)
 
     @torch.no_grad()
-    def run(self, layer: int, x: Tensor, plan: Plan) -> Tensor:
+    def run(self, layer: int, x: Tensor, plan: Plan, out: Tensor | None = None) -> Tensor:
         """float32 y [tokens, hidden], with every pair computed wholly by the pool."""
-        y = torch.empty(x.shape, dtype=torch.float32, device="cpu")
+        y = torch.empty(x.shape, dtype=torch.float32, device="cpu") if out is None else out
         step = self.channel.shape.max_num_tokens
         for first in range(0, len(x), step):
             rows = slice(first, first + step)

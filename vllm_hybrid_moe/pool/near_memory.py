@@ -57,17 +57,8 @@ class NearMemory:
             for task in [pool.submit(copy, shard, n) for (pool, shard), n in tasks]:
                 task.result()
         spans = [slice(s, s + plane.numel()) for s, plane in zip(starts, layer.planes, strict=True)]
-        self._uncache(spans)
+        self._pack.forget(layer.spans(np.ones(layer.shape.experts, bool)))
         return replace(layer, planes=tuple(torch.from_numpy(self._data[span]) for span in spans))
-
-    def _uncache(self, spans: list[slice]) -> None:
-        mapping = self._pack.data.base.obj  # type: ignore[union-attr]
-        with self._pack.path.open("rb") as file:
-            for span in spans:
-                first = span.start - span.start % mmap.PAGESIZE
-                if size := span.stop - first:
-                    mapping.madvise(mmap.MADV_DONTNEED, first, size)
-                    os.posix_fadvise(file.fileno(), first, size, os.POSIX_FADV_DONTNEED)
 
 
 def _move_to(site: Site, needed: int) -> None:

@@ -19,7 +19,8 @@ from vllm_hybrid_moe.pool.topology import choose_sites
 class RayPool(Pool):
     """`units` actors on this machine share the `threads`: with None, one for each NUMA node.
 
-    They also share the budget of any `disk`. `others` take the last mailboxes.
+    They also share the budget of any `disk`. `others` take the last mailboxes. With `needs_file`,
+    RAM has no room for a copy of the pack's layers.
     """
 
     kind = "ray"
@@ -37,6 +38,7 @@ class RayPool(Pool):
         waiting: Waiting | None = None,
         round_tokens: int = ROUND_TOKENS,
         disk: Disk | None = None,
+        needs_file: bool = False,
     ) -> None:
         sites = choose_sites(physical_cores(), threads, units)
         count, threads = len(sites) + len(others), sum(site.threads for site in sites)
@@ -48,11 +50,13 @@ class RayPool(Pool):
         ]
         self.weights_path = str(pack.path.resolve())
         # A device also reads the blocks of units elsewhere, and RAM need not have room for those.
-        needs_file = disk or (others and waiting)
+        self.is_all_in_ram = not others
+        needs_file |= bool(disk or (others and waiting))
         if not needs_file and numa_nodes() > 1 and all(site.node is not None for site in sites):
             holders = {specs[n].shard: site for n, site in enumerate(sites)}
             self._memory = NearMemory(pack, chosen, holders)
             self.layers, self.weights_path = self._memory.layers, self._memory.path
+            self.is_all_in_ram &= shard == WHOLE
         weights = disk.divided(len(sites)) if disk else self.weights_path
         self.members: list[Member] = [
             *(LocalUnit(f"unit {n}", site, weights) for n, site in enumerate(sites)),

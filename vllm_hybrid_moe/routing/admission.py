@@ -1,59 +1,72 @@
-"""Which bases the device should hold. Arrays are [layers, experts]; an entry is a flat index."""
+"""What it is worth to hold an expert on the device: the bytes that it saves, and how often."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 
-# In decode steps of one token.
-HALF_LIFE = 24.0
-# A newcomer must promise this many more hits a token than the base that it displaces.
-MIN_GAIN = 0.07
-# Bounds the CPU's work between two steps.
-MAX_SWAPS = 32
+from vllm_hybrid_moe.layout import GATE_UP, Work
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane
+from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.usage import chosen_share
+
+# In decode steps of one token: how far back the estimate of use looks, and what a guess counts for.
+MEMORY, GUESS = 35.0, 4.0
 
 
-def first_residents(sizes: np.ndarray, budget: int) -> np.ndarray:
-    """Entries within `budget` bytes: the same share of every layer, and of every size of slot."""
-    flat, order = sizes.ravel(), np.arange(sizes.size).reshape(sizes.shape).T.ravel()
-    turn = np.empty(sizes.size)
-    for size in np.unique(flat):
-        alike = order[flat[order] == size]
-        turn[alike] = (np.arange(len(alike)) + 0.5) / len(alike)
-    order = turn.argsort(kind="stable")
-    return order[flat[order].cumsum() <= budget]
+class Tiers(NamedTuple):
+    """Tier 0 is an expert's base slot, and tier 1 the residual slot that makes it whole.
+
+    Where the base alone is the worse buy, tier 0 is both. The arrays are [tier, expert].
+    """
+
+    sizes: np.ndarray  # int64; 0 for what is never held
+    savings: np.ndarray  # the bytes that the pool need not read, for a decoding pair
+
+    @classmethod
+    def of(cls, shape: LayerShape, rule: Rule, top_k: int, blocks: int) -> Self:
+        """For slots of so many blocks."""
+        sizes, savings = shape.slot_bytes * blocks, slot_savings(shape, rule, top_k) * blocks
+        if any(shape.format.residual_is_copy):
+            return cls(sizes * [[1], [0]], savings * [[1], [0]])
+        is_joined = savings[1] * sizes[0] >= savings[0] * sizes[1]
+        return cls(*(np.where(is_joined, [a.sum(0), 0 * a[0]], a) for a in (sizes, savings)))
+
+    @classmethod
+    def stacked(cls, layers: Iterable[Self]) -> Self:
+        """[tier, layer, expert]"""
+        return cls(*(np.stack(field, 1) for field in zip(*layers, strict=True)))
+
+
+def slot_savings(shape: LayerShape, rule: Rule, top_k: int) -> np.ndarray:
+    """[base or residual slot, expert]: bytes of a block, as a mean over decoding pairs."""
+    # A threshold passes about half of the pairs.
+    critical = max(rule.count / top_k, (rule.decode_threshold < math.inf) / 2)
+    critical = 1 if rule.decode_threshold <= 0 else critical
+    (plain, full), gate_up = shape.read_bytes, shape.part_bytes[Plane.BASE, :, GATE_UP]
+    chosen = chosen_share(shape) if rule.price else 1
+    full = full - (1 - chosen) * (full - gate_up - shape.block_bytes[Plane.SCALES])
+    if shape.format.by_neuron and shape.format.keeps_codes:
+        gate_up = gate_up * (1 - chosen)  # A row that is refined is read again from its base.
+    on_plain, on_critical = (work != Work.SKIP for work in shape.format.with_base)
+    by_base = (1 - critical) * plain * on_plain + critical * gate_up * on_critical
+    return np.stack([by_base, (1 - critical) * plain + critical * full - by_base])
 
 
 class RecentUse:
-    """Estimates the chance that the next token is routed to each expert."""
+    """`chances` [layer, expert] estimates that of the next token's being routed to each."""
 
-    def __init__(self, sizes: np.ndarray, top_k: int) -> None:
-        self._top_k = top_k
-        self._chances = np.full(sizes.shape, top_k / sizes.shape[1], np.float32)
-        # A base can only take the slot of one of its own size.
-        self._classes = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
+    def __init__(self, shares: np.ndarray, top_k: int) -> None:
+        """`shares` is a guess at how each layer's pairs are spread, in any unit."""
+        self._top_k, self._evidence = top_k, np.full((len(shares), 1), GUESS)
+        self.chances = (shares * top_k / shares.sum(1, keepdims=True)).astype(np.float32)
 
-    def note(self, uses: np.ndarray) -> None:
+    def note(self, uses: np.ndarray, layers: slice = slice(None)) -> None:
         """`uses` counts the pairs since the last call, prefill's included."""
-        tokens = uses.sum(1, keepdims=True, dtype=np.float32) / self._top_k
+        tokens = uses.sum(1, keepdims=True) / self._top_k
         # Many tokens at once say more than one, but less than as many steps would.
-        kept = 0.5 ** (np.sqrt(tokens) / HALF_LIFE)
-        self._chances *= kept
-        self._chances += uses * ((1 - kept) / np.maximum(tokens, 1))
-
-    def swaps(self, resident: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Entries to bring in, the most promising first, and the ones whose slots they take."""
-        chances, held = self._chances.ravel(), resident.ravel()
-        pairs = []
-        for entries in self._classes:
-            absent, present = entries[~held[entries]], entries[held[entries]]
-            count = min(len(absent), len(present), MAX_SWAPS)
-            pairs.append([_lowest(absent, -chances, count), _lowest(present, chances, count)])
-        incoming, outgoing = np.concatenate(pairs, axis=1)
-        gains = chances[incoming] - chances[outgoing]
-        best = np.argsort(-gains, kind="stable")[:MAX_SWAPS]
-        best = best[gains[best] > MIN_GAIN]
-        return incoming[best], outgoing[best]
-
-
-def _lowest(entries: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
-    if count < len(entries):
-        entries = entries[values[entries].argpartition(count)[:count]]
-    return entries[values[entries].argsort(kind="stable")]
+        evidence = self._evidence[layers] + (news := np.sqrt(tokens))
+        change = uses / np.maximum(tokens, 1) - self.chances[layers]
+        self.chances[layers] += change * (news / evidence)
+        self._evidence[layers] = np.minimum(evidence, MEMORY)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vllm_hybrid_moe.layout import GATE_UP
+from vllm_hybrid_moe.layout import GATE_UP, Work
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane
 
@@ -40,7 +40,10 @@ class Costs(NamedTuple):
 
 
 class Demand:
-    """What one step asks of one layer. The arguments are [tokens, top_k], as in a Plan."""
+    """What one step asks of one layer. The arguments are [tokens, top_k], as in a Plan.
+
+    In its methods, `held` is bool [base or residual slot, experts]: what the device has.
+    """
 
     def __init__(
         self,
@@ -70,26 +73,34 @@ class Demand:
         """From runs of blocks, in pairs of full width."""
         return runs.sum(-1) * self.shard.shards / self.shape.blocks
 
-    def missing_bytes(self, resident: np.ndarray) -> np.ndarray:
-        """For each expert, what the device lacks to run all of its pairs."""
-        sizes = self.shape.block_bytes
-        base = (self.plain + self.critical > 0).sum(1) * (sizes[Plane.BASE] + sizes[Plane.SCALES])
-        return base * ~resident + (self.critical > 0).sum(1) * sizes[Plane.RESIDUAL]
+    def on_device(self, held: np.ndarray) -> np.ndarray:
+        """bool [plain or critical, experts]: the pairs that it can run whole."""
+        whole = held.all(0)
+        return np.stack([held[0] if self.shape.format.with_base[0] == Work.BASE else whole, whole])
+
+    def missing_bytes(self, held: np.ndarray) -> np.ndarray:
+        """[slot, experts]: what the device lacks to run all of their pairs."""
+        blocks = (self.plain + self.critical > 0).sum(1), (self.critical > 0).sum(1)
+        needed = [
+            sum(part.size * blocks[part.plane == Plane.RESIDUAL] for part in parts)
+            for parts in self.shape.slot_parts
+        ]
+        return np.stack(needed) * ~held
 
     def near_seconds(
-        self, resident: np.ndarray, costs: Costs, rounds: int = 1, partials: bool = False
+        self, held: np.ndarray, costs: Costs, rounds: int = 1, partials: bool = False
     ) -> np.ndarray:
-        """[units, experts], if nothing is moved. A resident base's plain pairs are the device's.
+        """[units, experts], if nothing is moved.
 
-        With `partials`, so is the base's gate and up of its critical pairs.
+        With `partials`, the device computes the base gate/up of critical pairs where it can.
         """
-        plain, critical = self.plain * ~resident[:, None], self.critical
+        plain, critical = [self.plain, self.critical] * ~self.on_device(held)[..., None]
         base, full = self.shape.read_bytes[..., None]
         gate_up = self.shape.part_bytes[Plane.BASE, :, GATE_UP, None]
         rows = full - gate_up - self.shape.block_bytes[Plane.SCALES, :, None]
         # As if each pair drew its rows at random.
         unread = rows * (1 - self.chosen) ** np.maximum(critical, 1)
-        full = full - unread - gate_up * resident[:, None] * partials
+        full = full - unread - gate_up * held[0, :, None] * partials
         # A round unpacks a block once for each precision, and reads it once for both.
         coarse, precise = np.minimum(plain, rounds), np.minimum(critical, rounds)
         read = full * precise + base * np.minimum(coarse, rounds - precise)
@@ -111,14 +122,14 @@ class Loads(NamedTuple):
     to_reach_pool: float = 0.0  # unless all are moved
 
     @classmethod
-    def of(cls, demand: Demand, resident: np.ndarray, costs: Costs, round_tokens: int) -> "Loads":
-        rounds = -(-demand.tokens // round_tokens)
-        plain, critical = demand.pairs(demand.plain), demand.pairs(demand.critical)
+    def of(cls, demand: Demand, held: np.ndarray, costs: Costs, round_tokens: int) -> "Loads":
+        rounds, on_device = -(-demand.tokens // round_tokens), demand.on_device(held)
+        seconds = demand.pairs(np.stack([demand.plain, demand.critical])) * costs.device_pair
         return cls(
-            demand.near_seconds(resident, costs, rounds),
-            demand.missing_bytes(resident) * costs.link_byte,
-            (critical + plain * ~resident) * costs.device_pair,
-            float(plain[resident].sum() * costs.device_pair),
+            demand.near_seconds(held, costs, rounds),
+            demand.missing_bytes(held).sum(0) * costs.link_byte,
+            seconds.sum(0, where=~on_device),
+            float(seconds[on_device].sum()),
             costs.to_reach_pool(demand.tokens, rounds),
         )
 
@@ -166,9 +177,9 @@ class Loads(NamedTuple):
         return min(map(settle, prices or [self.link]), key=self.seconds)
 
 
-def place(demand: Demand, resident: np.ndarray, costs: Costs, round_tokens: int) -> np.ndarray:
+def place(demand: Demand, held: np.ndarray, costs: Costs, round_tokens: int) -> np.ndarray:
     """bool [experts]: those to move, so that the layer finishes as early as it can."""
-    return Loads.of(demand, resident, costs, round_tokens).best()
+    return Loads.of(demand, held, costs, round_tokens).best()
 
 
 def break_even(costs: Costs, experts: int, top_k: int, expert_bytes: float) -> int:

@@ -6,8 +6,18 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
 from vllm_hybrid_moe.routing.plan import Plan
+
+# Measured on Granite at the default price, scales aside.
+DECODING_BITS = 2.8
+
+
+def chosen_share(shape: LayerShape) -> float:
+    """Of the bytes that selection decides on: about how many a pair with a price reads."""
+    base, residual = (bits_for_each_weight([shape], p) for p in (Plane.BASE, Plane.RESIDUAL))
+    always = base * (1 - 1 / (shape.activation_spec.input_matrices + 1))
+    return min((DECODING_BITS - always) / (base + residual - always), 1)
 
 
 def block_costs(shape: LayerShape) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,6 @@
-"""The bases that the device holds, and their replacement between steps."""
+"""What the device holds of the experts, and its replacement between steps."""
 
 from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -9,159 +8,234 @@ from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.gpu.interface import Device
-from vllm_hybrid_moe.moe.gpu.slots import BASE_SLOT, STAGING_BYTES, Gatherer, SlotLayout
-from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
-from vllm_hybrid_moe.triton_kernels.operands import Store
-
-ABSENT = -1
-# Kernels take the arena's address even when nothing is in it.
-MIN_ARENA_BYTES = 128
+from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES, Link
+from vllm_hybrid_moe.moe.gpu.slots import ABSENT, Copy, SlotLayout
+from vllm_hybrid_moe.routing.admission import RecentUse, Tiers
+from vllm_hybrid_moe.routing.cache_policy import CachePolicy
 
 
 class ExpertCache:
-    """An entry is `row * experts + expert`, with a row for each layer.
+    """Arrays are [tier or slot, row, expert], with a row for each layer. An entry is a flat index.
 
-    Kernels find a base through a table on the device, which changes only in the main stream's
-    order, so a step sees one state throughout. `offsets` is the table as last queued.
+    Kernels find a slot through a table of addresses on the device. It changes only in the main
+    stream's order, so a layer sees one state throughout. It is all that a graph holds of the cache.
     """
 
     def __init__(
-        self, device: Device, layouts: Mapping[int, SlotLayout], top_k: int, gatherer: Gatherer
+        self,
+        device: Device,
+        link: Link,
+        layouts: Mapping[int, SlotLayout],
+        tiers: Tiers,
+        recent: RecentUse,
     ) -> None:
-        self._device, self._gatherer = device, gatherer
+        self._device, self._link, self.recent = device, link, recent
         self._layouts = list(layouts.values())
         self._rows = {index: row for row, index in enumerate(layouts)}
-        self._sizes = np.stack([layout.base_bytes for layout in self._layouts])
-        self._recent = RecentUse(self._sizes, top_k)
-        shape = self._sizes.shape
-        self.offsets = np.full(shape, ABSENT)
+        self._sizes, self._savings = tiers
+        self._slot_sizes = np.stack([layout.sizes for layout in self._layouts], 1)
+        self._is_joined = self._sizes[0] == self._slot_sizes.sum(0)
+        # As last queued.
+        self._addresses = np.full(self._sizes.shape, ABSENT)
         self.nbytes = self.copies = self.hits = self.lookups = 0
-        self._arena = torch.zeros(MIN_ARENA_BYTES, dtype=torch.uint8, device=device.place)
+        self._arena = torch.empty(0, dtype=torch.uint8, device=device.place)
+        self._policy: CachePolicy | None = None
+        _, rows, experts = self._sizes.shape
+        shape = rows, 2, experts
         self._table = torch.full(shape, ABSENT, dtype=torch.int64, device=device.place)
+        self._uploads = device.host_buffer((3, *shape), torch.int64)
         # Never zeroed: the difference of two readings is right even after an overflow.
-        self._uses = torch.zeros(shape, dtype=torch.int32, device=device.place)
-        self._reading = device.host_buffer(shape, torch.int32)
+        self._uses = torch.zeros(rows, experts, dtype=torch.int32, device=device.place)
+        self._reading = device.host_buffer((rows, experts), torch.int32)
         self._chores: list[Iterator[None]] = []
+        # Until then, tokens are those of the warm-up and the self-test.
+        self._is_serving = False
 
     @property
-    def whole_bytes(self) -> int:
+    def pack_bytes(self) -> int:
+        """The most that it can use."""
         return int(self._sizes.sum())
 
-    def store(self, layer: int) -> Store:
-        return Store(self._arena, self._table[self._rows[layer]])
+    @property
+    def base_bytes(self) -> int:
+        """What a budget in percent is a share of."""
+        shapes = [(layout.layer.shape, layout.blocks) for layout in self._layouts]
+        return sum(shape.base_bytes // shape.blocks * blocks for shape, blocks in shapes)
+
+    @property
+    def held(self) -> np.ndarray:
+        return self._addresses != ABSENT
+
+    def table(self, layer: int) -> Tensor:
+        """int64 [base or residual slot, experts], on the device."""
+        return self._table[self._rows[layer]]
+
+    def addresses(self, layer: int) -> np.ndarray:
+        """The same, as it will be for the next work that is queued."""
+        return self._addresses[:, self._rows[layer]].copy()
 
     def uses(self, layer: int) -> Tensor:
         return self._uses[self._rows[layer]]
 
-    def resident(self, layer: int) -> np.ndarray:
-        return self.offsets[self._rows[layer]] != ABSENT
+    def chances(self, layer: int) -> np.ndarray:
+        return self.recent.chances[self._rows[layer]]
 
-    def reserve(self, budget: int) -> None:
-        """Take at most `budget` bytes, and fill them. Only once, with the device idle."""
+    def has_lone_bases(self, layer: int) -> bool:
+        """Whether it may ever hold one of this layer's without the rest of its expert."""
+        return not self._is_joined[self._rows[layer]].all()
+
+    def reserve(self, budget: int, for_good: np.ndarray) -> np.ndarray:
+        """Take at most `budget` bytes, and fill them. Only once, with the device idle.
+
+        The experts `for_good` go first, whole, and stay. Returns those of them that did fit.
+        """
         if self.nbytes:
-            raise HybridMoEError("The expert cache cannot be resized: graphs hold its address.")
-        entries = first_residents(self._sizes, budget)
-        if not len(entries):
-            return
-        device, sizes = self._device, self._sizes.flat[entries]
+            raise HybridMoEError("The expert cache has been given its memory already.")
+        device, wanted = self._device, self._sizes.sum(0) * for_good
+        stays = for_good & (wanted.cumsum().reshape(wanted.shape) <= budget)
+        entries = np.flatnonzero(self._sizes * stays)
+        sizes = self._sizes.flat[entries]
+        policy = CachePolicy(self._sizes * ~stays, self._savings, budget - sizes.sum(), self.recent)
+        size, (incoming, starts, _) = policy.budget + int(sizes.sum()), policy.fill()
+        if not len(incoming) + len(entries):
+            return stays
         try:
-            arena = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device=device.place)
+            self._arena = torch.zeros(size, dtype=torch.uint8, device=device.place)
         except torch.OutOfMemoryError:
             raise HybridMoEError(
-                f"{device.name} has no room for {sizes.sum() / 2**30:.1f} GiB of expert bases. "
+                f"{device.name} has no room for {size / 2**30:.1f} GiB of experts. "
                 'Lower `device_budget`, or leave it at "auto".'
             ) from None
-        # A graph captured before now keeps the old table, where it will never find anything.
-        self._superseded = self._arena, self._table
-        self._arena, self._table, self.nbytes = arena, self._table.clone(), len(arena)
-        room = min(self.nbytes, max(STAGING_BYTES, int(sizes.max())))
-        self._staging = device.host_buffer((room,), torch.uint8)
-        self._uploads = device.host_buffer((2, *self._sizes.shape), torch.int64)
-
-        places = sizes.cumsum() - sizes
-        while len(entries):
-            count = self._fitting(entries)
-            for job in self._gather(entries[:count]):
-                job.result()
-            self._send(entries[:count], places[:count])
-            device.record_event().synchronize()
-            self.offsets.flat[entries[:count]] = places[:count]
-            entries, places = entries[count:], places[count:]
-        self._publish(self._uploads[1])
+        self.nbytes, self._room = size, max(min(size, STAGING_BYTES), int(self._sizes.max()))
+        if (stays != for_good).any():
+            self._link.unregister()  # The others would now be sent from pages that are not locked.
+        self._staging = self._link.staging(self._room)
+        if len(entries):
+            staging = device.host_buffer((self._room,), torch.uint8)
+            self._load(entries, policy.budget + sizes.cumsum() - sizes, staging)
+        self._load(incoming, starts, self._staging)
+        self._publish(1)
         device.record_event().synchronize()
-        self._chores = [self._count_uses(), self._replace()]
+        self._chores = [self._count_uses()]
+        if size < self.pack_bytes:
+            self._policy = policy
+            self._chores.append(self._replace(policy))
+        return stays
 
     def between_steps(self) -> None:
         """Move counting and replacement on as far as they can go without waiting."""
+        self._is_serving = True
         for chore in self._chores:
             next(chore, None)  # one that has raised is over
+
+    def note(self, layer: int, uses: np.ndarray) -> None:
+        """For a step whose pairs the device has not counted."""
+        row = self._rows[layer]
+        if self._is_serving:
+            self._note(uses[None], slice(row, row + 1), self.held[0])
+
+    def adopt(self, layer: int, arriving: np.ndarray) -> list[tuple[int, int, Tensor]]:
+        """Makes room for the best of the slots that are streamed in, bool [slot, experts].
+
+        The caller must fill each (slot, expert, target) on the main stream, within this layer, and
+        the device must have run all earlier work. Only layers that this step is done with give way.
+        """
+        if not self._policy or not self._is_serving:
+            return []
+        row, may_enter = self._rows[layer], np.zeros(self._sizes.shape, bool)
+        may_enter[:, row] = arriving
+        may_enter[0, row] &= arriving[1] | (self._slot_sizes[0, row] == self._sizes[0, row])
+        earlier = np.arange(len(self._layouts))[:, None] < row
+        incoming, starts, outgoing = self._policy.offer(may_enter, self.held & earlier)
+        if not len(incoming):
+            return []
+        self._withdraw(outgoing)
+        self._enter(incoming, starts)
+        self._publish(2)
+        self.copies += len(incoming)
+        return [
+            (slot, expert, self._arena[start : start + self._slot_sizes[slot, row, expert]])
+            for slot, _, expert, start in self._slots(incoming, starts).tolist()
+        ]
+
+    def _note(self, uses: np.ndarray, rows: slice, held: np.ndarray) -> None:
+        self.recent.note(uses, rows)
+        self.lookups += int(uses.sum())
+        self.hits += int(uses[held[rows]].sum())
 
     def _count_uses(self) -> Iterator[None]:
         before = None
         while True:
             self._device.copy(self._reading, self._uses)
-            read, resident = self._device.record_event(), self.offsets != ABSENT
+            read, held = self._device.record_event(), self.held[0]
             yield
             while not read.query():
                 yield
             now = self._reading.numpy().copy()
             # The first reading holds the warm-up, which says nothing of real use.
             if before is not None:
-                self._recent.note(uses := now - before)
-                self.lookups += int(uses.sum())
-                self.hits += int(uses[resident].sum())
+                self._note(now - before, slice(None), held)
             before = now
 
-    def _replace(self) -> Iterator[None]:
-        device = self._device
+    def _replace(self, policy: CachePolicy) -> Iterator[None]:
+        device, staging = self._device, self._staging
         while True:
-            incoming, outgoing = self._recent.swaps(self.offsets != ABSENT)
-            if not (count := self._fitting(incoming)):
+            incoming, starts, outgoing = policy.turn(np.inf if staging is None else self._room)
+            if not len(incoming) + len(outgoing):
                 yield
                 continue
-            incoming, outgoing = incoming[:count], outgoing[:count]
-            jobs = self._gather(incoming)
+            copies = self._copies(incoming, starts)
+            jobs = self._link.gather(copies, staging)
+            self._withdraw(outgoing)
+            self._publish(0)
+            last_read = device.record_event()
             while not all(job.done() for job in jobs):
                 yield
-            for job in jobs:
-                job.result()
-
-            places = self.offsets.flat[outgoing]
-            self.offsets.flat[outgoing] = ABSENT
-            self._publish(self._uploads[0])
-            last_read = device.record_event()
             with device.copy_stream():
                 device.wait_event(last_read)
-                self._send(incoming, places)
+                self._link.send(copies, staging, jobs)
                 arrived = device.record_event()
+            yield
             while not arrived.query():
                 yield
 
             device.wait_event(arrived)
-            self.offsets.flat[incoming] = places
-            self._publish(self._uploads[1])
-            self.copies += count
+            self._enter(incoming, starts)
+            self._publish(1)
+            self.copies += len(incoming)
 
-    def _publish(self, upload: Tensor) -> None:
-        """Two buffers take turns: the wait for a copy proves that the other has been read."""
-        upload.numpy()[:] = self.offsets
-        self._device.copy(self._table, upload)
+    def _load(self, entries: np.ndarray, starts: np.ndarray, staging: Tensor | None) -> None:
+        self._enter(entries, starts)
+        while len(entries):
+            count = int((self._sizes.flat[entries].cumsum() <= self._room).sum())
+            copies = self._copies(entries[:count], starts[:count])
+            self._link.send(copies, staging, self._link.gather(copies, staging))
+            self._device.record_event().synchronize()
+            entries, starts = entries[count:], starts[count:]
 
-    def _fitting(self, entries: np.ndarray) -> int:
-        return int((self._sizes.flat[entries].cumsum() <= len(self._staging)).sum())
+    def _slots(self, entries: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Rows of (slot, row, expert, start): two for an entry that is a whole expert."""
+        tiers, rows, experts = np.unravel_index(entries, self._sizes.shape)
+        own = np.stack([tiers, rows, experts, starts], 1)
+        after = np.stack([tiers + 1, rows, experts, starts + self._slot_sizes[0, rows, experts]], 1)
+        return np.concatenate([own, after[self._is_joined[rows, experts]]])
 
-    def _gather(self, entries: np.ndarray) -> list[Future[None]]:
-        room, pieces = self._staging.numpy(), []
-        for entry in entries.tolist():
-            row, expert = divmod(entry, self._sizes.shape[1])
-            pieces += self._layouts[row].pieces(expert, BASE_SLOT, room)
-            room = room[self._sizes.flat[entry] :]
-        return self._gatherer.start(pieces)
+    def _copies(self, entries: np.ndarray, starts: np.ndarray) -> list[Copy]:
+        return [
+            copy
+            for slot, row, expert, start in self._slots(entries, starts).tolist()
+            for copy in self._layouts[row].copies(expert, slot, self._arena, start)
+        ]
 
-    def _send(self, entries: np.ndarray, places: np.ndarray) -> None:
-        start = 0
-        for size, place in zip(self._sizes.flat[entries].tolist(), places.tolist(), strict=True):
-            self._device.copy(
-                self._arena[place : place + size], self._staging[start : start + size]
-            )
-            start += size
+    def _enter(self, entries: np.ndarray, starts: np.ndarray) -> None:
+        *slots, starts = self._slots(entries, starts).T
+        self._addresses[*slots] = self._arena.data_ptr() + starts
+
+    def _withdraw(self, entries: np.ndarray) -> None:
+        *slots, _ = self._slots(entries, entries).T
+        self._addresses[*slots] = ABSENT
+
+    def _publish(self, buffer: int) -> None:
+        """Each caller has a buffer, and has waited for the device since it last used that."""
+        self._uploads[buffer].numpy()[:] = self._addresses.swapaxes(0, 1)
+        self._device.copy(self._table, self._uploads[buffer])

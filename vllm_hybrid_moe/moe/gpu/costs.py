@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from itertools import count
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -36,35 +36,37 @@ def _median_seconds(trial: Callable[[], float], idle: float = 0.0) -> float:
     return float(np.median(rates))
 
 
-def measure_link(streamer: GpuStreamer, layout: SlotLayout) -> float:
-    """Seconds for a byte, gathering included."""
-    sizes, turns = np.stack([layout.base_bytes, layout.residual_bytes]), count()
-    in_a_wave = streamer.fitting(-np.sort(-sizes.sum(0))[None])
+def measure_link(streamer: GpuStreamer, layout: SlotLayout, experts: np.ndarray) -> float:
+    """Seconds for a byte of these experts, any staging included."""
+    turns, lacking = cycle(experts.tolist()), np.ones(layout.sizes.shape, bool)
+    in_a_wave = min(len(experts), streamer.wave_bytes // int(layout.sizes.sum(0).max()))
 
     def send_waves() -> float:
         before = streamer.sent_bytes
         for _ in range(WAVES_IN_A_TRIAL):
-            wave = np.fromiter(turns, int, in_a_wave) % sizes.shape[1]
-            buffer = streamer.send(layout, wave, sizes)
-        buffer.arrived.synchronize()
+            (wave,) = streamer.plan_waves(layout, np.fromiter(turns, int, in_a_wave), lacking)
+            streamer.send(layout, wave)
+        wave.buffer.arrived.synchronize()
         return streamer.sent_bytes - before
 
     return _median_seconds(send_waves)
 
 
-def measure_pool(pool: Pool, index: int, layout: SlotLayout, link_byte: float) -> Costs:
+def measure_pool(
+    pool: Pool, index: int, layout: SlotLayout, experts: np.ndarray, link_byte: float
+) -> Costs:
     """Through the channel, so that a unit on another machine counts with its network."""
     shape, channel = layout.layer.shape, pool.channel.shape
-    sizes, turns, top_k = layout.base_bytes + layout.residual_bytes, count(), channel.top_k
+    sizes, turns, top_k = layout.sizes.sum(0), cycle(experts.tolist()), channel.top_k
     x = torch.ones(BUSY_TOKENS, shape.hidden, dtype=torch.float32, device="cpu")
 
     def run(tokens: int, blocks: int = shape.blocks) -> np.ndarray:
         # In turn, so that the CPU's cache holds none of them.
-        experts = np.fromiter(turns, int, top_k) % shape.experts
-        fields = experts, np.ones(top_k), np.ones(top_k, bool), np.full(top_k, blocks)
+        chosen = np.fromiter(turns, int, top_k)
+        fields = chosen, np.ones(top_k), np.ones(top_k, bool), np.full(top_k, blocks)
         plan = Plan.unpriced(*(torch.from_numpy(field).expand(tokens, -1) for field in fields))
         pool.run(index, x[:tokens], plan)
-        return experts
+        return chosen
 
     def empty_round(tokens: int) -> float:
         return _median_seconds(lambda: len(run(tokens, blocks=0)) / top_k)
@@ -91,9 +93,9 @@ def measure_device(
     def zeros(size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(size, dtype=dtype, device=device.place)
 
-    # No base is on the device yet, and the time does not depend on the weights.
+    # No expert is on the device yet, and the time does not depend on the weights.
     experts, pairs = layout.layer.shape.experts, routes.experts.numel()
-    size = int(max(layout.base_bytes.max(), layout.residual_bytes.max()))
+    size = int(layout.sizes.max())
     store = Store(zeros(size, torch.uint8), zeros(experts, torch.int64))
     spread = torch.arange(pairs, device=device.place).view_as(routes.experts) % experts
     routes.experts.copy_(spread)

@@ -1,6 +1,8 @@
 """One MoE layer, with the device and the pool working at once."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,12 +10,12 @@ from torch import Tensor
 
 from vllm_hybrid_moe.layout import TokenFlag, Work
 from vllm_hybrid_moe.moe.gpu.costs import measure_device
-from vllm_hybrid_moe.moe.gpu.streaming import GpuStreamer, divide
+from vllm_hybrid_moe.moe.gpu.division import divide
+from vllm_hybrid_moe.moe.gpu.streaming import GpuStreamer
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.routing.counts import counts_size
-from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.router import Router
-from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Store
+from vllm_hybrid_moe.triton_kernels.operands import DeviceLayer, Routes, Store
 
 # The router's `route` or `plan`: either takes tensors with a row for each token, then the rest.
 Route = Callable[..., None]
@@ -25,8 +27,9 @@ class HybridMoELayer:
     `flags` holds each token's TokenFlag as uint8. y has the type of x.
     """
 
-    def __init__(self, workspace: Workspace, index: int, rule: Rule, router: Router | None) -> None:
-        self.workspace, self.index, self.rule, self.router = workspace, index, rule, router
+    def __init__(self, workspace: Workspace, index: int, router: Router | None) -> None:
+        self.workspace, self.index, self.router = workspace, index, router
+        self.rule = rule = workspace.rules[index]
         self.layout = layout = workspace.layouts[index]
         shape, device, shard = layout.layer.shape, workspace.device, workspace.shard
         self.device_layer = DeviceLayer.of(device.place, layout.layer, shard)
@@ -35,9 +38,18 @@ class HybridMoELayer:
         self._counts = torch.zeros(
             counts_size(shape.experts), dtype=torch.int64, device=device.place
         )
+        sizes = shape.experts, top_k, shape.blocks
+        if not rule.prefill_threshold and not rule.decode_threshold:
+            rule = replace(rule, count=top_k)  # The same, and also for gates that are NaN.
         self._router = device.kernels.router(
-            router, rule, shape.experts, top_k, shape.blocks, device.place, shard, self._counts
+            router, rule, *sizes, device.place, shard, self._counts, shape.format.with_base
         )
+        self._table = workspace.cache.table(index)
+        self._stores = workspace.stores(self._table)
+        # Kernels that could find no work are not launched.
+        self._has_plain_pairs = rule.count < top_k
+        self._has_partials = workspace.cache.has_lone_bases(index)
+        self._has_residuals = not any(shape.format.residual_is_copy)
         if not workspace.device_spec.is_emulated:
             self._warm_up()
             if workspace.streamer and not workspace.costs.device_pair:
@@ -64,43 +76,55 @@ class HybridMoELayer:
             return y
         for first in range(0, tokens, work.round_tokens):
             rows = slice(first, first + work.round_tokens)
-            routing = tuple(given[rows] for given in inputs)
-            self._round(x[rows], route, routing, None if may_stream else uses, y[rows])
+            routes, routing = work.routes.first(len(x[rows])), (given[rows] for given in inputs)
+            sent = work.sent.first(len(x[rows])) if work.hands_off else None
+            route(*routing, self._table, routes, None if may_stream else uses, sent)
+            self._round(x[rows], routes, work.priced(first, len(x[rows])), y[rows])
         return y
 
-    def _round(
-        self, x: Tensor, route: Route, inputs: tuple[Tensor, ...], uses: Tensor | None, y: Tensor
-    ) -> None:
-        """The five steps. What is queued depends on nothing but the number of tokens."""
-        work, tokens = self.workspace, len(x)
-        bases, routes = work.cache.store(self.index), work.routes.first(tokens)
-        route(*inputs, bases.offsets, routes, uses, work.sent.first(tokens))
-        step = work.scratch.begin(x, self.device_layer, routes, work.pool_x)
-        step.write_partials(bases, work.partial)
-        work.handoff.post(self.index, tokens)
-        step.run_base(bases)
-        work.handoff.wait()
-        step.finish(work.pool_y, y)
+    def _round(self, x: Tensor, routes: Routes, priced: range, y: Tensor) -> None:
+        """In a graph, what is queued depends on nothing but the number of tokens."""
+        work = self.workspace
+        pool_x, pool_y = (work.pool_x, work.pool_y) if work.hands_off else (None, None)
+        priced = priced if self.rule.price else range(0)
+        step = work.scratch.begin(x, self.device_layer, routes, pool_x, priced=priced)
+        if work.hands_off:
+            if self._has_partials:
+                step.write_partials(self._stores[0], work.partial)
+            work.post(self.index, len(x))
+        self._run(step, self._stores, self._has_residuals)
+        if work.hands_off:
+            work.handoff.wait()
+        step.finish(pool_y, y)
+
+    def _run(self, step: Any, stores: tuple[Store, Store], has_residuals: bool = True) -> None:
+        if self._has_plain_pairs:
+            step.run_base(*stores)
+        if has_residuals:
+            step.run_full(*stores)
 
     def _stream(
         self, streamer: GpuStreamer, x: Tensor, route: Route, inputs: tuple[Tensor, ...], y: Tensor
     ) -> bool:
         """False if no expert is worth moving. The CPU waits here, once, to see the plan."""
         work, device, tokens = self.workspace, self.workspace.device, len(x)
-        cache, routes, sent = work.cache, work.routes.first(tokens), streamer.sent.first(tokens)
-        bases = cache.store(self.index)
-        route(*inputs, bases.offsets, routes, cache.uses(self.index), sent)
-        device.copy(streamer.x[:tokens], x)
+        routes, sent = work.routes.first(tokens), streamer.sent.first(tokens)
+        uses = streamer.uses.zero_()
+        route(*inputs, streamer.no_slots, routes, uses, sent)
+        device.copy(streamer.read_uses, uses)
         device.record_event().synchronize()
         work.check()
-        resident = cache.resident(self.index)
-        division = divide(sent, self.layout, resident, work.costs, work.round_tokens)
-        if not division.moved.any():
+        work.cache.note(self.index, streamer.read_uses.numpy())
+        division = divide(
+            sent, self.layout, streamer.held(self.index), work.costs, work.round_tokens
+        )
+        if not len(division.order) and not streamer.early_waves(self.index):
             return False
         sent.device_work.numpy()[:] = division.device_work
         device.copy(routes.device_work, sent.device_work)
-        step = work.scratch.begin(x, self.device_layer, routes, grouped=True)
-        streamer.run(step, self.index, self.layout, bases, division, y)
+        step = work.scratch.begin(x, self.device_layer, routes, priced=division.priced)
+        streamer.run(self.index, division, x, lambda table: self._run(step, work.stores(table)))
+        step.finish(streamer.y, y, streamer.pool_rows[:tokens])
         return True
 
     def pair_seconds(self) -> float:
@@ -113,11 +137,8 @@ class HybridMoELayer:
         kind = Work.FULL if self.layout.layer.shape.format.by_neuron else Work.BASE
 
         def run(store: Store) -> None:
-            step = work.scratch.begin(x, self.device_layer, routes, grouped=True)
-            if kind == Work.FULL:
-                step.run_full(store, store)
-            else:
-                step.run_base(store)
+            step = work.scratch.begin(x, self.device_layer, routes, grouped=True, priced=range(0))
+            (step.run_full if kind == Work.FULL else step.run_base)(store, store)
 
         return measure_device(work.device, self.layout, routes, kind, run)
 
@@ -126,13 +147,12 @@ class HybridMoELayer:
         work, place = self.workspace, self.workspace.device.place
         x = torch.zeros(1, self.device_layer.hidden, dtype=work.device_spec.dtype, device=place)
         flags = torch.full((1,), TokenFlag.PADDING.value, dtype=torch.uint8, device=place)
-        bases, routes = work.cache.store(self.index), work.routes.first(1)
+        routes, y = work.routes.first(1), torch.empty_like(x)
         chosen = torch.zeros_like(routes.experts), torch.ones_like(routes.gates)
-        self._router.plan(*chosen, flags, bases.offsets, routes, None, work.sent.first(1))
+        self._router.plan(*chosen, flags, self._table, routes, None, work.sent.first(1))
         for grouped in (False, True):
             step = work.scratch.begin(x, self.device_layer, routes, work.pool_x, grouped)
-            step.write_partials(bases, work.partial)
-            step.run_base(bases)
-            step.finish(work.pool_y, torch.empty_like(x))
-        if work.streamer:
-            work.streamer.warm_up(work.scratch.begin(x, self.device_layer, routes, grouped=True))
+            if self._has_partials:
+                step.write_partials(self._stores[0], work.partial)
+            self._run(step, self._stores, self._has_residuals or bool(grouped and work.streamer))
+            step.finish(work.pool_y, y)

@@ -53,7 +53,7 @@ def _case(layer: HybridMoELayer, tokens: int, seed: int, oracle: Oracle, decodes
     x = (x / x.square().mean().sqrt()).to(work.device_spec.dtype)
     logits = normal(shape.experts)
     # However small the cache, every other token hits it.
-    logits[::2] += 3 * torch.from_numpy(work.cache.resident(layer.index))
+    logits[::2] += 3 * torch.from_numpy((work.cache.addresses(layer.index) >= 0).sum(0))
     flags = torch.tensor(_FLAGS * tokens, dtype=torch.uint8, device="cpu")[:tokens]
     if not decodes:
         flags[flags == TokenFlag.DECODE.value] = 0
@@ -78,12 +78,12 @@ def _error(y: Tensor, expected: Tensor) -> float:
 
 
 @contextmanager
-def _streaming(layer: HybridMoELayer, stream_from: float) -> Iterator[None]:
-    """With costs that leave the pool and the link about half of the experts each."""
+def _streaming(layer: HybridMoELayer, stream_from: float, link_expert: float = 1) -> Iterator[None]:
+    """At 1, the pool and the link each get about half of a batch's experts."""
     work = layer.workspace
     before = work.stream_from, work.costs
     work.stream_from = stream_from
-    work.costs = Costs(1 / float(layer.layout.base_bytes.mean()), 0, 1 / BATCH_PAIRS)
+    work.costs = Costs(link_expert / float(layer.layout.sizes.sum(0).mean()), 0, 1 / BATCH_PAIRS)
     try:
         yield
     finally:
@@ -126,6 +126,9 @@ def try_paths(
     if work.streamer:
         with _streaming(layer, 1):
             yield "streamed batch", run(batch)
+        # The cache may have no whole expert yet, and these are the kernels that would run one.
+        with _streaming(layer, 1, link_expert=0):
+            yield "streamed decode", run(DECODE_TOKENS)
 
 
 def require_sound(layer: HybridMoELayer) -> None:

@@ -1,32 +1,29 @@
-"""An expert's planes as they lie on the device, and gathering them from the pack."""
+"""An expert's planes as they lie on the device, and the copies that put them there."""
 
-import logging
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.native.channel import Channel, Status
 from vllm_hybrid_moe.native.disk import DirectFile, Disk
 from vllm_hybrid_moe.native.library import cpu_ext
-from vllm_hybrid_moe.native.memory import guarded
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.layer import PackedLayer, Plane
 
-logger = logging.getLogger(__name__)
+# In a table of slots' addresses.
+ABSENT = -1
 
-BASE_SLOT = (Plane.SCALES, Plane.BASE)
-RESIDUAL_SLOT = (Plane.RESIDUAL,)
-# The most that is sent in one go, unless one expert is larger.
-STAGING_BYTES = 128 * 2**20
-# One core copies at about half the speed of a PCIe 4 link.
-GATHERING_THREADS = 4
-PIECE_BYTES = 4 * 2**20
 
-# Copies some blocks into a slot.
-Piece = Callable[[], None]
+class Copy(NamedTuple):
+    """Some columns of some blocks of one expert's plane, which lie together in the slot."""
+
+    layout: "SlotLayout"
+    expert: int
+    plane: Plane
+    blocks: range
+    columns: slice
+    target: Tensor
 
 
 class SlotLayout:
@@ -39,49 +36,41 @@ class SlotLayout:
         self, layer: PackedLayer, shard: Shard, on_disk: tuple[DirectFile, np.ndarray] | None = None
     ) -> None:
         self.layer, self.shard, self._on_disk = layer, shard, on_disk
-        self._guard = cpu_ext.Guard.of(layer.planes[Plane.BASE].data_ptr())
+        self.guard = cpu_ext.Guard.of(layer.planes[Plane.BASE].data_ptr())
         self.blocks = -(-layer.shape.blocks // shard.shards)
-        self._plane_bytes = layer.shape.block_bytes * self.blocks
-        # int64 [experts]
-        self.base_bytes = self._plane_bytes[list(BASE_SLOT)].sum(0)
-        self.residual_bytes = self._plane_bytes[Plane.RESIDUAL]
+        # int64 [base or residual slot, experts]
+        self.sizes = layer.shape.slot_bytes * self.blocks
+        self._planes = [plane.numpy() for plane in layer.planes]
 
-    def narrow_bytes(self, widths: np.ndarray) -> np.ndarray:
-        """Of slots that end after so many of an expert's blocks. Both: [base or residual, experts].
+    def copies(
+        self, expert: int, slot: int, room: Tensor, start: int, widths: np.ndarray | None = None
+    ) -> list[Copy]:
+        """Those that fill a slot at `start` in `room`, or only [base or residual] so many blocks."""
+        shape, copies = self.layer.shape, []
+        for plane, firsts, sizes in shape.slot_parts[slot]:
+            width = shape.blocks if widths is None else int(widths[int(plane == Plane.RESIDUAL)])
+            own = range(self.shard.first_block(expert), width, self.shard.shards)
+            first, size = int(firsts[expert]), int(sizes[expert])
+            if size and own:
+                target = room[start : start + len(own) * size]
+                copies.append(Copy(self, expert, plane, own, slice(first, first + size), target))
+            start += self.blocks * size
+        return copies
 
-        The scales keep their full room, since the kernels find the base behind it.
-        """
-        own = self.shard.blocks_below(np.arange(widths.shape[1]), widths)
-        sizes = own * self.layer.shape.block_bytes[[Plane.BASE, Plane.RESIDUAL]]
-        sizes[0] += self._plane_bytes[Plane.SCALES] * (own[0] > 0)
-        return sizes
+    def source(self, copy: Copy) -> np.ndarray:
+        """[blocks, columns], where it lies in RAM."""
+        shape, blocks = self.layer.shape, copy.blocks
+        start, end = shape.offsets[copy.plane, copy.expert : copy.expert + 2]
+        stored = self._planes[copy.plane][start:end].reshape(shape.blocks, -1)
+        return stored[blocks.start : blocks.stop : blocks.step, copy.columns]
 
-    def pieces(self, expert: int, planes: tuple[Plane, ...], slot: np.ndarray) -> list[Piece]:
-        """The copies that fill a slot at the start of the bytes `slot`, as far as those go."""
-        shape, pieces = self.layer.shape, list[Piece]()
-        own = range(self.shard.first_block(expert), shape.blocks, self.shard.shards)
-        for plane in planes:
-            if not (size := int(shape.block_bytes[plane, expert])):
-                continue
-            count, step = min(len(own), len(slot) // size), PIECE_BYTES // size + 1
-            target = slot[: count * size].reshape(count, size)
-            for first in range(0, count, step):
-                some = own[:count][first : first + step]
-                blocks = slice(some.start, some.stop, some.step)
-                pieces.append(
-                    partial(self._copy, target[first : first + step], expert, plane, blocks)
-                )
-            slot = slot[self._plane_bytes[plane, expert] :]
-        return pieces
-
-    def _copy(self, target: np.ndarray, expert: int, plane: Plane, blocks: slice) -> None:
-        if self._on_disk:
-            file, pieces = self._on_disk
-            file.copy(target, pieces[expert, plane], blocks)
-            return
-        stored = self.layer.expert_bytes(plane, expert).numpy()
-        with guarded(self._guard):
-            np.copyto(target, stored.reshape(-1, target.shape[1])[blocks])
+    def gather(self, copy: Copy, target: np.ndarray) -> None:
+        """Into [blocks, columns]."""
+        if not self._on_disk:
+            return np.copyto(target, self.source(copy))
+        file, pieces = self._on_disk
+        blocks = slice(copy.blocks.start, copy.blocks.stop, copy.blocks.step)
+        file.copy(target, pieces[copy.expert, copy.plane], blocks, copy.columns)
 
 
 def slot_layouts(
@@ -91,30 +80,3 @@ def slot_layouts(
         return {index: SlotLayout(layer, shard) for index, layer in layers.items()}
     file = DirectFile(disk.path)
     return {n: SlotLayout(layer, shard, (file, disk.pieces[n])) for n, layer in layers.items()}
-
-
-class Gatherer:
-    """Threads that copy without the GIL. They never call the device, which may be capturing."""
-
-    def __init__(self, threads: int, channel: Channel) -> None:
-        self._count, self._channel = min(threads, GATHERING_THREADS), channel
-        self._threads = ThreadPoolExecutor(self._count, "hybrid-moe-gather")
-
-    def _copy_all(self, pieces: Iterable[Piece]) -> None:
-        try:
-            for piece in pieces:
-                piece()
-        except HybridMoEError as error:
-            # Other ranks hear of it only through the channel, and would wait for this one.
-            logger.error("%s", error)
-            self._channel.end(Status.READ_FAILED)
-            raise
-
-    def start(self, pieces: list[Piece]) -> list[Future[None]]:
-        # One iterator for all, so that a thread takes a piece when it is free.
-        waiting = iter(pieces)
-        return [self._threads.submit(self._copy_all, waiting) for _ in range(self._count)]
-
-    def run(self, pieces: list[Piece]) -> None:
-        for job in self.start(pieces):
-            job.result()

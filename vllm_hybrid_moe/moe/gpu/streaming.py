@@ -1,176 +1,205 @@
 """Long batches: moving experts to the device in waves, while the pool works on the others."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.layout import GROUP, Work, groups_in
-from vllm_hybrid_moe.moe.gpu.cache import ABSENT
-from vllm_hybrid_moe.moe.gpu.interface import Device
-from vllm_hybrid_moe.moe.gpu.slots import (
-    BASE_SLOT,
-    RESIDUAL_SLOT,
-    STAGING_BYTES,
-    Gatherer,
-    SlotLayout,
-)
+from vllm_hybrid_moe.layout import GROUP
+from vllm_hybrid_moe.moe.gpu.cache import ExpertCache
+from vllm_hybrid_moe.moe.gpu.division import Division
+from vllm_hybrid_moe.moe.gpu.interface import Device, Event
+from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES, Link
+from vllm_hybrid_moe.moe.gpu.slots import ABSENT, SlotLayout
 from vllm_hybrid_moe.pool.base import Pool
-from vllm_hybrid_moe.routing.placement import Costs, Demand, place
-from vllm_hybrid_moe.routing.plan import Plan
-from vllm_hybrid_moe.triton_kernels.operands import ROUTES_DTYPES, Routes, Store
+from vllm_hybrid_moe.triton_kernels.operands import ROUTES_DTYPES, Routes
 
-# A small layer is cut this often too, so that its copies overlap its kernels.
-MIN_WAVES = 4
+WAVE_BUFFERS = 4
 
 
-class Division(NamedTuple):
-    """One layer's work, between the device and the pool."""
-
-    # int64 [base or residual, experts]: the bytes to send, of the prefix that any pair needs.
-    sizes: np.ndarray
-    moved: np.ndarray  # bool [experts]
-    order: np.ndarray  # those experts, as they are to be sent
-    device_work: np.ndarray  # uint8 [tokens, top_k]
-    pool_plan: Plan
-
-
-def divide(
-    sent: Routes, layout: SlotLayout, resident: np.ndarray, costs: Costs, round_tokens: int
-) -> Division:
-    """From the router's plan. With many tokens the pool gains nothing from a partial.
-
-    A pair with a price stays on the pool, since the grouped kernels would read all its planes.
-    """
-    experts, gates, blocks, prices, work = (field.numpy() for field in sent[:-1])
-    critical, priced = work >= Work.FULL, prices > 0
-    asked = (work != Work.SKIP) & ~priced
-    demand = Demand(layout.layer.shape, experts, critical, blocks * asked, layout.shard)
-    moved = place(demand, resident, costs, round_tokens)
-    sizes = layout.narrow_bytes(demand.widths)
-    sizes[0] *= ~resident
-    # Widest first, as in CRISP: each wave's kernels hide the next copy, and the last are the least.
-    order = np.argsort(-(demand.plain * ~resident[:, None] + demand.critical).sum(1), kind="stable")
-
-    # A padding token may name any expert, or none.
-    named = experts * asked
-    on_pool = priced | asked & ~moved[named] & (critical | ~resident[named])
-    on_device = ~on_pool & (layout.shard.blocks_below(experts, blocks) > 0)
-    device_work = (on_device * (critical + Work.BASE)).astype(np.uint8)
-    pool_plan = Plan(*map(torch.from_numpy, (experts, gates, critical, blocks * on_pool, prices)))
-    return Division(sizes, moved, order[moved[order]], device_work, pool_plan)
+def ring_bytes(layer_bytes: int) -> int:
+    """Of all the waves' buffers: enough to keep the link busy through a layer's attention."""
+    return min(layer_bytes // 2, WAVE_BUFFERS * STAGING_BYTES)
 
 
 class _Buffer:
-    """Half of the double buffer. A wave is its two tables of offsets, and then its slots."""
-
     def __init__(self, device: Device, size: int) -> None:
-        self.on_host = device.host_buffer((size,), torch.uint8)
-        self.on_device = torch.zeros(size, dtype=torch.uint8, device=device.place)
+        self.room = torch.zeros(size, dtype=torch.uint8, device=device.place)
+        self.staging: Tensor | None = None
         self.arrived = self.used = device.record_event()
+
+
+class Wave(NamedTuple):
+    buffer: _Buffer
+    experts: np.ndarray
+    starts: np.ndarray  # int64 [slot, all experts]: in the buffer, or ABSENT
 
 
 class GpuStreamer:
     def __init__(
         self,
         device: Device,
+        link: Link,
         pool: Pool,
-        layouts: Sequence[SlotLayout],
-        gatherer: Gatherer,
+        cache: ExpertCache,
+        layouts: Mapping[int, SlotLayout],
         max_num_tokens: int,
         dtype: torch.dtype,
     ) -> None:
-        self._device, self._pool, self._gatherer = device, pool, gatherer
-        shape, top_k = layouts[0].layer.shape, pool.channel.shape.top_k
-        self._table_bytes = 2 * shape.experts * torch.int64.itemsize
-        self._first_slot = groups_in(self._table_bytes) * GROUP
-        sizes = np.stack([layout.base_bytes + layout.residual_bytes for layout in layouts])
-        room = max(min(STAGING_BYTES, sizes.sum(1).max() // MIN_WAVES), sizes.max())
-        self.wave_bytes = self._first_slot + int(room)
-        self._buffers = [_Buffer(device, self.wave_bytes) for _ in range(2)]
-        self.sent = Routes(*(device.host_buffer((max_num_tokens, top_k), t) for t in ROUTES_DTYPES))
-        self.x = device.host_buffer((max_num_tokens, shape.hidden), dtype)
-        self._y = device.host_buffer((1, max_num_tokens, shape.padded_hidden), torch.float32)
+        self._device, self._link, self._pool, self._cache = device, link, pool, cache
+        self._layouts, self._next_layer = layouts, dict(pairwise(layouts))
+        shape, top_k = next(iter(layouts.values())).layer.shape, pool.channel.shape.top_k
+        sizes = np.stack([layout.sizes.sum(0) for layout in layouts.values()])
+        share = ring_bytes(int(sizes.sum(1).max())) // WAVE_BUFFERS // GROUP * GROUP
+        self.wave_bytes = max(share, int(sizes.max()))
+        self._ring = deque(_Buffer(device, self.wave_bytes) for _ in range(WAVE_BUFFERS))
+        # The layer that was sent ahead of its plan, and those waves.
+        self._early: tuple[int | None, list[Wave]] = None, []
         self._pool_caller = ThreadPoolExecutor(1, "hybrid-moe-pool")
         self.sent_bytes = 0
 
+        def both(shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+            on_device = torch.zeros(shape, dtype=dtype, device=device.place)
+            return device.host_buffer(shape, dtype), on_device
+
+        self.sent = Routes(*(device.host_buffer((max_num_tokens, top_k), t) for t in ROUTES_DTYPES))
+        self.no_slots = torch.full((2, shape.experts), ABSENT, device=device.place)
+        self.read_uses, self.uses = both((shape.experts,), torch.int32)
+        # For the cache's experts, and for each wave.
+        self._tables = both((shape.experts + 1, 2, shape.experts), torch.int64)
+        self._pool_tokens = device.host_buffer((max_num_tokens,), torch.int32)
+        # Each token's row in `y`, or -1.
+        self._rows, self.pool_rows = both((max_num_tokens,), torch.int32)
+        self._x = device.host_buffer((max_num_tokens, shape.hidden), dtype)
+        self.y = device.host_buffer((1, max_num_tokens, shape.padded_hidden), torch.float32)
+
+    def held(self, index: int) -> np.ndarray:
+        """bool [slot, experts]: in the cache, or sent ahead."""
+        early = (wave.starts != ABSENT for wave in self.early_waves(index))
+        return np.any([self._cache.addresses(index) != ABSENT, *early], 0)
+
+    def early_waves(self, index: int) -> list[Wave]:
+        return self._early[1] if self._early[0] == index else []
+
+    def forget(self) -> None:
+        """What was sent ahead counts on the cache's staying as it is."""
+        self._early = None, []
+
     def run(
-        self,
-        step: Any,
-        index: int,
-        layout: SlotLayout,
-        cached: Store,
-        division: Division,
-        out: Tensor,
+        self, index: int, division: Division, x: Tensor, compute: Callable[[Tensor], None]
     ) -> None:
-        """The device must have filled `x`, and be done with every earlier round."""
-        pool_share = self._pool_caller.submit(self._run_pool, index, division.pool_plan)
+        """Leaves the pool's share in `y`. The device must have run all earlier work.
+
+        `compute` queues the pairs of the experts in a table of addresses [slot, experts].
+        """
+        device, layout, early = self._device, self._layouts[index], self.early_waves(index)
+        waves = [*early, *self.plan_waves(layout, division.order, division.lacking)]
+        pool_share = self._pool_caller.submit(
+            self._run_pool, index, division, self._send_rows(x, division.pool_rows)
+        )
         try:
-            step.run_base(cached)
-            for wave in self._waves(division):
-                buffer = self.send(layout, wave, division.sizes)
-                bases, residuals = self._stores(buffer)
-                self._device.wait_event(buffer.arrived)
-                if is_absent := division.sizes[0, wave[0]] > 0:
-                    step.run_base(bases)
-                step.run_full(bases if is_absent else cached, residuals)
-                buffer.used = self._device.record_event()
+            tables = self._send_tables(self._cache.addresses(index), waves)
+            adopted = self._cache.adopt(index, self._whole_slots(layout, waves, division))
+            compute(tables[0])
+            for number, wave in enumerate(waves):
+                if number >= len(early):
+                    self.send(layout, wave, division.widths)
+                device.wait_event(wave.buffer.arrived)
+                compute(tables[1 + number])
+                for slot, expert, target in adopted:
+                    if (start := wave.starts[slot, expert]) != ABSENT:
+                        device.copy(target, wave.buffer.room[start : start + len(target)])
+                wave.buffer.used = device.record_event()
+            self._send_ahead(self._next_layer.get(index), len(waves))
         finally:
             pool_share.result()
-        step.finish(self._y, out)
 
-    def warm_up(self, step: Any) -> None:
-        """Compile what only a wave launches. The step must have no work."""
-        step.run_full(*self._stores(self._buffers[0]))
+    def plan_waves(
+        self, layout: SlotLayout, experts: np.ndarray, lacking: np.ndarray
+    ) -> Iterator[Wave]:
+        """Each takes the next buffer in turn, for the slots `lacking` of as many as fit."""
+        while len(experts):
+            sizes = (layout.sizes * lacking)[:, experts].T
+            ends = sizes.cumsum().reshape(sizes.shape)
+            count = int((ends[:, 1] <= self.wave_bytes).sum())
+            own, experts, starts = experts[:count], experts[count:], np.full(lacking.shape, ABSENT)
+            # An empty slot counts as present.
+            is_there = lacking[:, own] | (layout.sizes[:, own] == 0)
+            starts[:, own] = np.where(is_there, (ends - sizes)[:count].T, ABSENT)
+            self._ring.rotate()
+            yield Wave(self._ring[0], own, starts)
 
-    def _run_pool(self, index: int, plan: Plan) -> None:
-        y = self._y.numpy()[0, : len(plan.blocks)]
-        y.fill(0)
-        rows = plan.blocks.any(1).nonzero()[:, 0]
-        share = self._pool.run(index, self.x[rows], Plan(*(field[rows] for field in plan)))
-        y[rows.numpy(), : share.shape[1]] = share.numpy()
-
-    def _waves(self, division: Division) -> Iterator[np.ndarray]:
-        """A launch reads bases from one place, so cached experts have waves of their own."""
-        pending = division.order
-        while len(pending):
-            is_absent = division.sizes[0, pending] > 0
-            alike = np.flatnonzero(is_absent == is_absent[0])
-            taken = alike[: self.fitting(division.sizes[:, pending[alike]])]
-            yield pending[taken]
-            pending = np.delete(pending, taken)
-
-    def fitting(self, sizes: np.ndarray) -> int:
-        """How many of these experts, from the first, make one wave."""
-        return int((self._first_slot + sizes.sum(0).cumsum() <= self.wave_bytes).sum())
-
-    def send(self, layout: SlotLayout, wave: np.ndarray, sizes: np.ndarray) -> _Buffer:
-        """Returns once the copy is queued on the copy stream."""
-        device = self._device
-        self._buffers.reverse()
-        buffer = self._buffers[0]
-        buffer.arrived.synchronize()
-        room, end, pieces = buffer.on_host.numpy(), self._first_slot, []
-        tables = room[: self._table_bytes].view(np.int64).reshape(2, -1)
-        tables.fill(ABSENT)
-        for expert in wave.tolist():
-            for part, planes in enumerate((BASE_SLOT, RESIDUAL_SLOT)):
-                # An empty residual counts as present. No pair reads one that was not needed.
-                tables[part, expert] = end
-                if size := int(sizes[part, expert]):
-                    pieces += layout.pieces(expert, planes, room[end : end + size])
-                    end += size
-        self._gatherer.run(pieces)
+    def send(self, layout: SlotLayout, wave: Wave, widths: np.ndarray | None = None) -> None:
+        """Queues the copies, for when the buffer's last wave has been run."""
+        device, link, buffer = self._device, self._link, wave.buffer
+        copies = [
+            copy
+            for expert, starts in zip(wave.experts, wave.starts.T[wave.experts], strict=True)
+            for slot, start in enumerate(starts.tolist())
+            if start != ABSENT
+            for copy in layout.copies(
+                expert, slot, buffer.room, start, None if widths is None else widths[:, expert]
+            )
+        ]
+        if not link.is_direct:
+            buffer.staging = (
+                link.staging(self.wave_bytes) if buffer.staging is None else buffer.staging
+            )
+            buffer.arrived.synchronize()
+        jobs = link.gather(copies, buffer.staging)
         with device.copy_stream():
             device.wait_event(buffer.used)
-            device.copy(buffer.on_device[:end], buffer.on_host[:end])
+            link.send(copies, buffer.staging, jobs)
             buffer.arrived = device.record_event()
-        self.sent_bytes += end - self._first_slot
-        return buffer
+        self.sent_bytes += sum(len(copy.target) for copy in copies)
 
-    def _stores(self, buffer: _Buffer) -> tuple[Store, Store]:
-        bases, residuals = buffer.on_device[: self._table_bytes].view(torch.int64).view(2, -1)
-        return Store(buffer.on_device, bases), Store(buffer.on_device, residuals)
+    def _send_ahead(self, index: int | None, most_waves: int) -> None:
+        """The experts that the next layer is likeliest to want, while its attention runs."""
+        self.forget()
+        # Staging would hold up the CPU, which has that attention to queue.
+        if index is None or not self._link.is_direct:
+            return
+        lacking, layout = self._cache.addresses(index) == ABSENT, self._layouts[index]
+        likeliest = np.argsort(-self._cache.chances(index), kind="stable")
+        waves = self.plan_waves(layout, likeliest[lacking.any(0)[likeliest]], lacking)
+        self._early = index, list(islice(waves, min(most_waves, WAVE_BUFFERS)))
+        for wave in self._early[1]:
+            self.send(layout, wave)
+
+    def _whole_slots(self, layout: SlotLayout, waves: list[Wave], division: Division) -> np.ndarray:
+        """bool [slot, experts]: those that the waves bring with no block left out."""
+        is_cut = division.widths < layout.layer.shape.blocks
+        is_cut[1] &= layout.sizes[1] > 0
+        present = np.any([wave.starts != ABSENT for wave in waves], 0)
+        return present & ~(is_cut & np.isin(np.arange(is_cut.shape[1]), division.order))
+
+    def _send_tables(self, cached: np.ndarray, waves: list[Wave]) -> Tensor:
+        """An expert is in one of them, so that each pair is run once."""
+        on_host, on_device = (tables[: 1 + len(waves)] for tables in self._tables)
+        first, *others = on_host.fill_(ABSENT).numpy()
+        first[:] = cached
+        for table, (buffer, experts, starts) in zip(others, waves, strict=True):
+            own = np.where(starts != ABSENT, starts + buffer.room.data_ptr(), cached)
+            table[:, experts], first[:, experts] = own[:, experts], ABSENT
+        self._device.copy(on_device, on_host)
+        return on_device
+
+    def _send_rows(self, x: Tensor, rows: np.ndarray) -> Event:
+        """Only the pool's tokens cross the link, either way."""
+        device, tokens, places = self._device, self._pool_tokens[: len(rows)], self._rows.numpy()
+        tokens.numpy()[:], places[:] = rows, -1
+        places[rows] = np.arange(len(rows))
+        device.copy(self.pool_rows, self._rows)
+        chosen = x.index_select(0, tokens.to(device.place, non_blocking=True))
+        device.copy(self._x[: len(rows)], chosen)
+        return self._device.record_event()
+
+    def _run_pool(self, index: int, division: Division, has_x: Event) -> None:
+        x = self._x[: len(division.pool_rows)]
+        has_x.synchronize()
+        self._pool.run(index, x, division.pool_plan, out=self.y[0, : len(x), : x.shape[1]])

@@ -1,22 +1,27 @@
 """What the layers of one model share on a device."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from vllm_hybrid_moe.moe.gpu.cache import ExpertCache
 from vllm_hybrid_moe.moe.gpu.costs import measure_link, measure_pool
 from vllm_hybrid_moe.moe.gpu.interface import Device
-from vllm_hybrid_moe.moe.gpu.slots import Gatherer, slot_layouts
+from vllm_hybrid_moe.moe.gpu.link import Link
+from vllm_hybrid_moe.moe.gpu.slots import slot_layouts
 from vllm_hybrid_moe.moe.gpu.streaming import GpuStreamer
 from vllm_hybrid_moe.native.channel import raise_unless_open
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
 from vllm_hybrid_moe.pool.base import FOR_CPU, FOR_GPU, Pool
+from vllm_hybrid_moe.routing.admission import RecentUse, Tiers
 from vllm_hybrid_moe.routing.placement import Costs, break_even
-from vllm_hybrid_moe.triton_kernels.operands import Routes
+from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.triton_kernels.operands import Routes, Store
 
 
 class DeviceSpec(NamedTuple):
@@ -25,6 +30,9 @@ class DeviceSpec(NamedTuple):
     device: Device
     max_num_tokens: int
     dtype: torch.dtype
+    # The engine's, each with such a device; and at least what `device_budget="auto"` will give it.
+    workers: int = 1
+    expected_bytes: int = 0
 
     @property
     def is_emulated(self) -> bool:
@@ -35,25 +43,39 @@ class DeviceSpec(NamedTuple):
         return FOR_CPU if self.is_emulated else FOR_GPU
 
 
+class Outlook(NamedTuple):
+    """What is known of the experts before any token. Both arrays are [layer, expert]."""
+
+    shares: np.ndarray  # of a layer's pairs, in any unit
+    for_good: np.ndarray  # bool: RAM has no room for them
+    # Told which of those the device has taken.
+    leave_ram: Callable[[np.ndarray], None] = lambda _: None
+
+
 class Workspace:
-    """No buffer in it moves once the cache is reserved. One layer uses it at a time."""
+    """No buffer in it ever moves. One layer uses it at a time."""
 
     def __init__(
         self,
         device_spec: DeviceSpec,
         pool: Pool,
+        rules: Mapping[int, Rule],
         stream_from: Literal["auto", "never"] | int = "auto",
         shard: Shard = WHOLE,
         disk: Disk | None = None,
+        outlook: Outlook | None = None,
     ) -> None:
         """`pool` must have threads of its own, and hold the blocks of `shard`.
 
         With a `disk`, what goes to the device is read from there and not from memory.
         """
-        device, channel = device_spec.device, pool.channel
+        device, channel, top_k = device_spec.device, pool.channel, pool.channel.shape.top_k
         self.device_spec, self.device, self.pool, self.shard = device_spec, device, pool, shard
-        self.layouts = slot_layouts(pool.layers, shard, disk)
+        self.rules, self.layouts = rules, slot_layouts(pool.layers, shard, disk)
         self.handoff = device.connect(channel)
+        self.hands_off, self._is_in_a_graph = True, False
+        # No token of the step from this one on is decoding, and so none has a price.
+        self.decoding_end = device_spec.max_num_tokens
         self.pool_x, self.partial, self.pool_y = map(
             torch.from_numpy, (channel.x, channel.partial, channel.y)
         )
@@ -61,46 +83,83 @@ class Workspace:
         plan = channel.experts, channel.gates, channel.blocks, channel.prices, channel.work
         self.sent = Routes(*map(torch.from_numpy, (*plan, channel.work)))
 
-        gatherer, top_k = Gatherer(pool.threads, channel), channel.shape.top_k
-        self.cache = ExpertCache(device, self.layouts, top_k, gatherer)
+        layouts = list(self.layouts.values())
+        shape, blocks = layouts[0].layer.shape, layouts[0].blocks
+        size = len(layouts), shape.experts
+        shares, self.for_good, self._leave_ram = outlook or Outlook(
+            np.ones(size), np.zeros(size, bool)
+        )
+        self.link = Link(device, pool.threads, channel)
+        if not disk and pool.is_all_in_ram:
+            self.link.register(layouts, ~self.for_good)
+        tiers = (
+            Tiers.of(own.layer.shape, rules[n], top_k, blocks) for n, own in self.layouts.items()
+        )
+        recent = RecentUse(shares, top_k)
+        self.cache = ExpertCache(device, self.link, self.layouts, Tiers.stacked(tiers), recent)
         self.streamer: GpuStreamer | None = None
         self.stream_from, self.costs = math.inf, Costs(math.inf, 0, 0)
         # Moving weights from RAM to RAM never pays.
-        if stream_from != "never" and (stream_from != "auto" or not device_spec.is_emulated):
-            self._prepare_streaming(gatherer, stream_from)
+        pays = stream_from != "auto" or not device_spec.is_emulated
+        if stream_from != "never" and pays and not self.for_good.all():
+            self._prepare_streaming(stream_from)
 
         self.round_tokens = min(device_spec.max_num_tokens, channel.shape.max_num_tokens)
         tokens = device_spec.max_num_tokens if self.streamer else self.round_tokens
-        layout = next(iter(self.layouts.values()))
-        shape = layout.layer.shape
         self.routes = Routes.empty(tokens, top_k, device.place)
+        sizes = tokens, top_k, shape.experts, shape.hidden, blocks
         self.scratch = device.kernels.expert_pass(
-            tokens,
-            top_k,
-            shape.experts,
-            shape.hidden,
-            layout.blocks,
-            device_spec.dtype,
-            device.place,
+            *sizes, device_spec.dtype, device.place, selects=shape.format.by_neuron
         )
+        self._nowhere = torch.empty(0, dtype=torch.uint8, device=device.place)
 
-    def _prepare_streaming(self, gatherer: Gatherer, stream_from: Literal["auto"] | int) -> None:
-        (device, max_num_tokens, dtype), pool = self.device_spec, self.pool
-        layouts = list(self.layouts.values())
-        streamer = GpuStreamer(device, pool, layouts, gatherer, max_num_tokens, dtype)
-        index = next(iter(self.layouts))
-        self.costs = measure_pool(pool, index, layouts[0], measure_link(streamer, layouts[0]))
+    def _prepare_streaming(self, stream_from: Literal["auto"] | int) -> None:
+        (device, max_num_tokens, dtype, *_), pool = self.device_spec, self.pool
+        streamer = GpuStreamer(
+            device, self.link, pool, self.cache, self.layouts, max_num_tokens, dtype
+        )
+        row = self.for_good.sum(1).argmin()
+        (index, layout), in_ram = (
+            list(self.layouts.items())[row],
+            np.flatnonzero(~self.for_good[row]),
+        )
+        self.costs = measure_pool(
+            pool, index, layout, in_ram, measure_link(streamer, layout, in_ram)
+        )
         if stream_from == "auto":
-            sizes = np.stack([layout.base_bytes + layout.residual_bytes for layout in layouts])
+            sizes = np.stack([layout.sizes.sum(0) for layout in self.layouts.values()])
             top_k = pool.channel.shape.top_k
             stream_from = break_even(self.costs, sizes.shape[1], top_k, float(sizes.mean()))
         if stream_from <= max_num_tokens:
             self.streamer, self.stream_from = streamer, stream_from
 
+    def reserve(self, budget: int) -> None:
+        """Give the cache at most so many bytes. Only once, and with the device idle."""
+        self._leave_ram(self.cache.reserve(budget, self.for_good))
+        if self.cache.held.all() and not self._is_in_a_graph:
+            self.hands_off, self.streamer, self.stream_from = False, None, math.inf
+            self.link.unregister()
+
+    def stores(self, table: Tensor) -> tuple[Store, Store]:
+        """From addresses [base or residual slot, experts]."""
+        return Store(self._nowhere, table[0]), Store(self._nowhere, table[1])
+
+    def post(self, layer: int, tokens: int) -> None:
+        self._is_in_a_graph |= self.device.is_capturing()
+        self.handoff.post(layer, tokens)
+
+    def priced(self, first: int, tokens: int) -> range:
+        """Those of so many tokens from `first` on that may have a price, counted from there."""
+        is_known = not self.device.is_capturing()
+        return range(min(tokens, self.decoding_end - first) if is_known else tokens)
+
     def before_step(self) -> None:
         """All the CPU's work for a step, which a replayed graph does not do. It never waits."""
         self.check()
-        self.pool.channel.wake()
+        if self.hands_off:
+            self.pool.channel.wake()
+        if self.streamer:
+            self.streamer.forget()
         self.cache.between_steps()
 
     def check(self) -> None:
@@ -108,9 +167,13 @@ class Workspace:
         raise_unless_open(self.pool.channel.status())
 
     def summary(self) -> str:
-        share = self.cache.nbytes / self.cache.whole_bytes
-        streaming = f"streaming from {self.stream_from} tokens" if self.streamer else "no streaming"
+        bases, whole = self.cache.held.mean((1, 2))
+        on_device = f"{self.device.name} with {self.device.kernels.name} kernels"
+        if not self.hands_off:
+            return f"every expert on {on_device}"
+        how = "in place" if self.link.is_direct else "staged"
+        streaming = f"streaming {how} from {self.stream_from} tokens"
         return (
-            f"{share:.0%} of the bases on {self.device.name}, {self.device.kernels.name} kernels, "
-            f"hand-off by {self.handoff.kind}, {streaming}"
+            f"{whole:.0%} of the experts whole and {bases - whole:.0%} as bases on {on_device}, "
+            f"hand-off by {self.handoff.kind}, {streaming if self.streamer else 'no streaming'}"
         )

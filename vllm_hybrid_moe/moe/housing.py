@@ -1,0 +1,85 @@
+"""Where a worker's experts live: in RAM, on its device for good, or as a last resort on disk."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.config import Budget, Settings
+from vllm_hybrid_moe.moe.gpu.workspace import Outlook
+from vllm_hybrid_moe.moe.rules import follows_profile, profile_for
+from vllm_hybrid_moe.native.disk import Disk
+from vllm_hybrid_moe.native.unit import Shard
+from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.scan import scan
+from vllm_hybrid_moe.pack.store import fit_pack, whole_on_device
+from vllm_hybrid_moe.routing.cache_policy import best_first
+
+logger = logging.getLogger(__name__)
+
+
+def devices_budget(settings: Settings, workers: int, expected_bytes: int) -> Budget:
+    """Of all an engine's devices, if "auto" will give each at least `expected_bytes`."""
+    own = Budget(expected_bytes) if settings.device_budget == "auto" else settings.device_budget
+    return replace(own, size=own.size * workers)
+
+
+def house(
+    checkpoint: Checkpoint,
+    pack: Pack,
+    settings: Settings,
+    layers: list[int],
+    shard: Shard,
+    devices: Budget,
+    workers_here: int | None,
+) -> tuple[Disk | None, Outlook]:
+    """Checks the weights, which brings them into RAM. If they do not fit, gives what streams them."""
+    fit, shapes = (
+        fit_pack(checkpoint, pack, settings, devices),
+        [pack.layers[n].shape for n in layers],
+    )
+    sizes = np.stack([shape.block_bytes.sum(0) * shape.blocks for shape in shapes])
+    own_bytes = int(sizes.sum())
+    # The budget is the machine's. With all workers on it, each takes its share of the weights.
+    budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
+    if workers_here:
+        budget = fit.ram_bytes // workers_here
+    # Both as shares of this worker's experts.
+    on_device = (
+        whole_on_device(devices, [layer.shape for layer in pack.layers.values()]) / pack.nbytes
+    )
+    on_device *= not settings.remote_units
+    excess = 1 - (budget / own_bytes if workers_here else fit.ram_bytes / pack.nbytes)
+
+    profile = profile_for(pack) if follows_profile(settings) else None
+    known = profile.frequencies if profile else {}
+    shares = np.array([known.get(n, [1] * sizes.shape[1]) for n in layers], float)
+    shares /= shares.sum(1, keepdims=True)
+    order, for_good = best_first(shares, sizes), np.zeros(sizes.shape, bool)
+    for_good.flat[order] = sizes.flat[order].cumsum() <= round(min(excess, on_device) * own_bytes)
+    if not fit.streams or excess <= on_device:
+        pack.verify(layers)
+        return None, Outlook(shares, for_good, partial(_leave_ram, pack, layers, for_good))
+    if settings.host_budget == "auto":
+        logger.warning(
+            "THE EXPERTS DO NOT FIT IN RAM: they take %.2f GB, and there are %.2f GB for them. The "
+            "rest will be read from %s for every token, which is many times slower. Add memory, "
+            "or use a smaller recipe. Setting `host_budget` silences this.",
+            *(pack.nbytes / 1e9, (fit.ram_bytes + on_device * pack.nbytes) / 1e9, pack.path),
+        )
+    return scan(pack, layers, budget, shard), Outlook(shares, for_good)
+
+
+def _leave_ram(pack: Pack, layers: list[int], wanted: np.ndarray, taken: np.ndarray) -> None:
+    if left := (wanted & ~taken).sum():
+        logger.warning(
+            "The GPU has less room than was expected, and %d experts that RAM has none for are not "
+            "on it. They may be read from disk, which is slow. Lower --max-model-len, or use a "
+            "smaller recipe.",
+            left,
+        )
+    if taken.any():
+        spans = [pack.layers[index].spans(own) for index, own in zip(layers, taken, strict=True)]
+        pack.forget(np.concatenate(spans))
