@@ -13,7 +13,7 @@ from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
-from vllm_hybrid_moe.moe.gpu.slots import STAGING_BYTES
+from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES
 
 # Beside the peak of its activations, vLLM keeps free a margin: the larger of these.
 MARGIN_BYTES, MARGIN_OF_PEAK = GIB, 0.75
