@@ -122,6 +122,22 @@ def test_other_backends_keep_vllms_method_beside_a_hybrid_engine():
     assert type(RoutedExperts._get_quant_method(layer, "experts", quantisation, config)) is Theirs
 
 
+@pytest.mark.parametrize(("backend", "tokens"), [("auto", 65536), ("hybrid", 4096)])
+def test_only_a_hybrid_engine_expands_less_latent_context(backend, tokens):
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
+
+    patching.apply(PATCHES["worker"])
+    config = SimpleNamespace(
+        moe_backend=backend,
+        model_config=SimpleNamespace(max_model_len=32768),
+        scheduler_config=SimpleNamespace(max_num_seqs=32),
+        cache_config=SimpleNamespace(block_size=16),
+        parallel_config=SimpleNamespace(decode_context_parallel_size=1),
+    )
+    builder = object.__new__(MLACommonMetadataBuilder)
+    assert builder.determine_chunked_prefill_workspace_size(config) == tokens
+
+
 # Rewrites one of vLLM's modules as it is imported, and so before the plugin loads.
 MOVED_VLLM = """
 import json, sys
@@ -149,7 +165,7 @@ except Exception as error:
     outcome["refusal"] = f"{type(error).__name__}: {error}"
 json.dump(outcome, open(report, "w"))
 """
-BATCH_SIZES = "_set_default_max_num_seqs_and_batched_tokens_args"
+ON_FAILURE = "register_failure_callback"
 START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_config"
 
 
@@ -157,10 +173,10 @@ START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_co
     ("module", "old", "new", "cause"),
     [
         pytest.param(
-            "vllm.engine.arg_utils",
-            BATCH_SIZES,
-            "_size_batches",
-            f"{BATCH_SIZES} is gone",
+            "vllm.v1.executor.abstract",
+            ON_FAILURE,
+            "on_failure",
+            f"{ON_FAILURE} is gone",
             id="renamed",
         ),
         pytest.param(

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
-from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES
+from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
 
 # Beside the peak of its activations, vLLM keeps free a margin: the larger of these.
 MARGIN_BYTES, MARGIN_OF_PEAK = GIB, 0.75
@@ -42,12 +43,13 @@ CONTEXT_STEP = 1024
 MAX_GPUS = 16
 
 
+@cache
 def _scratch_bytes(family: Family, tokens: int, dtype: torch.dtype) -> int:
     from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
     from vllm_hybrid_moe.triton_kernels.settings import LaunchSettings
 
     sizes = family.top_k, family.experts, family.hidden, groups_in(family.intermediate)
-    return ExpertPass(tokens, *sizes, dtype, "meta", LaunchSettings()).nbytes
+    return ExpertPass(tokens, *sizes, dtype, "meta", LaunchSettings(), selects=True).nbytes
 
 
 def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat16) -> int:
@@ -143,8 +145,9 @@ class Footprint:
 
     @property
     def needs(self) -> Needs:
-        scratch = _scratch_bytes(self.model.family, self.batch, torch.bfloat16) + 2 * STAGING_BYTES
-        steps = self._activations + self._latent_parts + scratch
+        scratch = _scratch_bytes(self.model.family, self.batch, torch.bfloat16)
+        ring = ring_bytes(self.model.best_shape.nbytes // self.split.tensor)
+        steps = self._activations + self._latent_parts + scratch + ring
         working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + steps
         return Needs(self._dense, self.stated_kv or self._kv, working)
 
@@ -187,7 +190,7 @@ class Footprint:
         splits = (Split(pipeline=count) for count in counts)
         if split := next((s for s in splits if replace(self, split=s).spare >= 0), None):
             cures.append(f"{split.workers} such GPUs with --pipeline-parallel-size {split.workers}")
-        cures.append(f"a GPU of {as_sold(-(-sum(needs) // GIB) * GIB)}")
+        cures.append(f"a GPU with {as_sold(-(-sum(needs) // GIB) * GIB)} free")
         return (
             f"{self.model.family.name} does not fit: a GPU has {shown(self.memory)}, and must hold "
             f"{shown(needs.dense)} of dense weights, {shown(needs.kv)} of KV cache for "

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,9 +14,12 @@ import torch
 from vllm_hybrid_moe.capacity.attention import Attention
 from vllm_hybrid_moe.checkpoint.config import Quantisation, text_config, without_quantisation
 from vllm_hybrid_moe.checkpoint.families import Family, Shapes
+from vllm_hybrid_moe.config import EXACT
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import MXFP4, FourBit, Int4
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
+from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.store import AUTO_RECIPES
 
 # vLLM serves a checkpoint in float32 at half precision too.
 HALF = 2
@@ -91,6 +95,14 @@ class Model:
             has_zeros = quantisation.method != "compressed-tensors" and not quantisation.symmetric
             return Int4.of(quantisation.blocks[0][1] or -1, torch.float16, has_zeros)
         return MXFP4 if quantisation.four_bit else None
+
+    @cached_property
+    def best_shape(self) -> LayerShape:
+        """A layer of the pack that `recipe="auto"` gives where memory is ample."""
+        try:
+            return uniform_shape(self, EXACT)
+        except HybridMoEError:
+            return uniform_shape(self, AUTO_RECIPES[0])
 
     @property
     def stored_layers(self) -> int:

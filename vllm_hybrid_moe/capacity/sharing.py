@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from vllm_hybrid_moe.capacity.footprint import BATCH_SIZES, VLLM_BATCH, Footprint
 from vllm_hybrid_moe.capacity.sizes import GIB
-from vllm_hybrid_moe.config import EXACT, Settings
+from vllm_hybrid_moe.config import Recipe, RowRecipe, Settings
 from vllm_hybrid_moe.pack.convert import uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
-from vllm_hybrid_moe.pack.store import AUTO_RECIPES
 
 # Where there is no estimate to go by; and what comes before any expert.
 USUAL_CONTEXT, SHORT_CONTEXT = 32768, 8192
@@ -29,8 +28,9 @@ class Choices(NamedTuple):
 
 
 def _best_shape(gpu: Footprint, settings: Settings) -> LayerShape:
-    best = EXACT if gpu.model.four_bit else AUTO_RECIPES[0]
-    return uniform_shape(gpu.model, best if settings.recipe == "auto" else settings.recipe)
+    # A named recipe may need what only the tensors can tell.
+    is_sized = isinstance(settings.recipe, Recipe | RowRecipe)
+    return uniform_shape(gpu.model, settings.recipe) if is_sized else gpu.model.best_shape
 
 
 def _own_layers(gpu: Footprint) -> float:
@@ -42,8 +42,8 @@ def stated_bytes(gpu: Footprint, settings: Settings) -> int:
     if settings.device_budget == "auto":
         return 0
     shape, layers = _best_shape(gpu, settings), _own_layers(gpu)
-    bases = int(shape.read_bytes[0].sum()) * shape.blocks
-    return min(settings.device_budget.of(round(bases * layers)), round(shape.nbytes * layers))
+    asked = settings.device_budget.of(round(shape.base_bytes * layers))
+    return min(asked, round(shape.nbytes * layers))
 
 
 def _with_batch(gpu: Footprint, context: int, stated: int) -> Footprint:
@@ -55,7 +55,8 @@ def _with_batch(gpu: Footprint, context: int, stated: int) -> Footprint:
 def _with_context(gpu: Footprint, short: int, stated: int, wanted: int) -> Footprint:
     if (beside_all := gpu.longest_context(wanted)) >= short:
         return replace(gpu, context=beside_all)
-    shared = gpu.longest_context(max((gpu.spare + gpu.needs.kv) * (1 - KV_SHARE), stated))
+    room = replace(gpu, context=0).spare
+    shared = gpu.longest_context(max(room * (1 - KV_SHARE), stated))
     return replace(gpu, context=max(shared, min(gpu.longest_context(stated), short)) or short)
 
 

@@ -65,7 +65,7 @@ def _as_loaded(config: Any, model: Model) -> Model | None:
 
 def footprint_of(config: Any, checkpoint: Checkpoint, card: Card) -> Footprint | None:
     parallel, cache = config.parallel_config, config.cache_config
-    stored = _model(config, checkpoint)
+    stored = _model(config, checkpoint) if checkpoint.family.experts else None
     if not (model := stored and _as_loaded(config, stored)):
         return None
     share = None if cache.kv_cache_memory_bytes else cache.gpu_memory_utilization

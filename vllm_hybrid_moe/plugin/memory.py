@@ -29,12 +29,16 @@ class ExpertMemory:
         self._wanted = sum(workspace.cache.pack_bytes for workspace in self._waiting)
         self._peak = 0
 
+    @property
+    def is_reserved(self) -> bool:
+        return not self._waiting
+
     def profile(self, run: Callable[[], int]) -> int:
         """`run` is vLLM's, and says what the KV cache could have. This says what it may have."""
         worker, cache = self._worker, self._config.cache_config
         torch.accelerator.reset_peak_memory_stats(worker.device)
         available = run()
-        if not self._waiting:
+        if self.is_reserved:
             return available
         if cache.kv_cache_memory_bytes:  # vLLM has then measured nothing
             peak = torch.accelerator.max_memory_allocated(worker.device)
@@ -56,8 +60,6 @@ class ExpertMemory:
 
     def reserve_the_rest(self) -> None:
         """After warm-up. vLLM then gives an extensible KV cache whatever is still free."""
-        if not self._waiting:
-            return
         runner = self._worker.model_runner
         if kv := runner.extensible_kv_cache:
             groups = runner.kv_cache_config.kv_cache_groups

@@ -95,7 +95,7 @@ class HybridWorker(Worker):
         super().shutdown()
 
 
-@overriding()
+@overriding("_run_self_test")
 class HybridCudaWorker(HybridWorker):
     def init_device(self) -> None:
         super().init_device()
@@ -110,19 +110,25 @@ class HybridCudaWorker(HybridWorker):
             return self._memory.profile(super().determine_available_memory)
 
     def compile_or_warm_up_model(self) -> Any:
+        if self._memory.is_reserved:
+            self._run_self_test()
         # Not only dummy runs: vLLM sizes its KV cache with requests that look real.
         with self.model_runner.on_padding():
             return super().compile_or_warm_up_model()
 
     def _maybe_activate_jit_monitor(self) -> None:
         """The end of warm-up: graphs exist, kernels may compile, and the KV cache is not sized."""
-        self._memory.reserve_the_rest()
+        if not self._memory.is_reserved:
+            self._memory.reserve_the_rest()
+            self._run_self_test()
+        super()._maybe_activate_jit_monitor()
+
+    def _run_self_test(self) -> None:
         for served in self._served:
             # Layers with the same mix of bits run the same kernels.
             for layer in {layer.device_layer.recipes: layer for layer in served.layers}.values():
                 require_sound(layer)
             logger.info("Hybrid MoE passed its self-test: %s", served.experts.summary())
-        super()._maybe_activate_jit_monitor()
 
 
 @cache

@@ -1,7 +1,9 @@
 """Runs each case in a fork of this process, which imports vLLM once."""
 
+# ruff: noqa: E402
 import json
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -12,18 +14,21 @@ from support.pretended_gpu.platform import pretend
 
 pretend()
 
-from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.usage.usage_lib import UsageContext  # noqa: E402
-from vllm.v1.engine.core import EngineCore  # noqa: E402
-from vllm.v1.executor import Executor  # noqa: E402
+from vllm.engine.arg_utils import EngineArgs
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.core import EngineCore
+from vllm.v1.executor import Executor
 
-from support.pretended_gpu import weightless, worker  # noqa: E402
-from vllm_hybrid_moe.checkpoint.reader import Checkpoint  # noqa: E402
-from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice  # noqa: E402
-from vllm_hybrid_moe.moe.gpu.workspace import Workspace  # noqa: E402
-from vllm_hybrid_moe.plugin import configuration, fitting, loading, preflight  # noqa: E402
-from vllm_hybrid_moe.plugin import worker as hybrid_worker  # noqa: E402
+from support.pretended_gpu import weightless, worker
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
+from vllm_hybrid_moe.moe.gpu.workspace import Workspace
+from vllm_hybrid_moe.plugin import configuration, fitting, loading, preflight
+from vllm_hybrid_moe.plugin import worker as hybrid_worker
+from vllm_hybrid_moe.plugin.cards import cards_for
 
+# An executor waits for ever for a worker whose output thread has died.
+CASE_SECONDS = 600
 DEFAULTS = {
     "moe_backend": "hybrid",
     "worker_cls": f"{worker.__name__}.Worker",
@@ -50,7 +55,7 @@ def charge(workspace, budget):
 
 
 def place_experts(has_weights):
-    """With weights they are real, on the emulated device, and their cache is charged to the card."""
+    """With weights they are real, on the emulated device. The card is charged for their cache."""
     allocate_flags = loading.allocate_flags
     loading.allocate_flags = lambda tokens, _: allocate_flags(tokens, "cpu")
     after(Workspace if has_weights else weightless.Workspace, "reserve", charge)
@@ -73,7 +78,7 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     args = EngineArgs(**DEFAULTS | arguments, additional_config=settings)
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     report["expected"] = fitting.expected_device_bytes(config, checkpoint)
-    if gpu := fitting.footprint_of(config, checkpoint, *fitting.cards_for(config.parallel_config)[:1]):
+    if gpu := fitting.footprint_of(config, checkpoint, cards_for(config.parallel_config)[0]):
         report["estimate"] = {**gpu.needs._asdict(), "experts": gpu.spare}
 
     engine = object.__new__(EngineCore)
@@ -97,6 +102,7 @@ def main(cases, folder):
         with (folder / f"{number}.log").open("w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+        signal.alarm(CASE_SECONDS)
         report = {"converted": False}
         try:
             start(report, **case)

@@ -37,6 +37,7 @@ def pretend():
     class Pretended(NonNvmlCudaPlatform):
         dist_backend = "gloo"
         get_device_communicator_cls = Platform.get_device_communicator_cls
+        set_device = classmethod(lambda cls, device: None)
         device_count = classmethod(lambda cls: 2)
         is_cumem_allocator_available = classmethod(lambda cls: True)
         is_pin_memory_available = classmethod(lambda cls: False)

@@ -4,13 +4,15 @@ import json
 import math
 from itertools import groupby
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import torch
 
 from vllm_hybrid_moe.capacity.model import _as_transformers_builds
 from vllm_hybrid_moe.checkpoint.families import Family
-from vllm_hybrid_moe.config import EXACT, RowRecipe
-from vllm_hybrid_moe.pack.convert import uniform_shape
+from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
+from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
+from vllm_hybrid_moe.triton_kernels.settings import LaunchSettings
 
 ITEM_BYTES = {"BF16": 2, "F8_E4M3": 1, "F32": 4}
 FP8_BLOCK = 128
@@ -50,17 +52,14 @@ class Workspace:
     """Takes of the card what the real one would."""
 
     def __init__(self, model, layers, config):
-        from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
-        from vllm_hybrid_moe.triton_kernels.settings import LaunchSettings
-
-        self.recipe, family = EXACT if model.four_bit else RowRecipe(6), model.family
-        shape, ranks = uniform_shape(model, self.recipe), config.parallel_config.tensor_parallel_size
-        tokens, blocks = config.scheduler_config.max_num_batched_tokens, -(-shape.blocks // ranks)
-        sizes = family.top_k, family.experts, family.hidden, blocks
-        self._scratch = ExpertPass(tokens, *sizes, torch.bfloat16, "meta", LaunchSettings())
-        self._ring = torch.empty(2**28, dtype=torch.uint8, device="meta")
-        self._expert_bytes = shape.nbytes // ranks // family.experts
-        self.cache = SimpleNamespace(nbytes=0, pack_bytes=shape.nbytes * layers // ranks)
+        family, ranks = model.family, config.parallel_config.tensor_parallel_size
+        tokens, shape = config.scheduler_config.max_num_batched_tokens, model.best_shape
+        sizes = tokens, family.top_k, family.experts, family.hidden, -(-shape.blocks // ranks)
+        layer_bytes = shape.nbytes // ranks
+        self._scratch = ExpertPass(*sizes, torch.bfloat16, "meta", LaunchSettings(), selects=True)
+        self._ring = torch.empty(ring_bytes(layer_bytes), dtype=torch.uint8, device="meta")
+        self._expert_bytes = layer_bytes // family.experts
+        self.cache = SimpleNamespace(nbytes=0, pack_bytes=layer_bytes * layers)
 
     def reserve(self, budget):
         self.cache.nbytes = min(budget - budget % self._expert_bytes, self.cache.pack_bytes)
@@ -79,7 +78,7 @@ def attach_experts(model, checkpoint, config, is_draft):
 
     layers = sum(isinstance(module, RoutedExperts) for module in model.modules())
     workspace = Workspace(_model(config, checkpoint), layers, config)
-    pack = SimpleNamespace(origin=SimpleNamespace(recipe=str(workspace.recipe)))
-    experts = SimpleNamespace(workspace=workspace, pack=pack, summary=str)
+    experts = MagicMock(workspace=workspace)
+    experts.pack.origin.recipe = None
     flags = loading.allocate_flags(config.scheduler_config.max_num_batched_tokens, "meta")
     model.hybrid_moe = loading.Served(experts, flags, [])
