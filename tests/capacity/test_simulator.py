@@ -56,8 +56,10 @@ def seconds_a_layer(speed, tokens=1):
 
 def test_decoding_reads_what_the_device_does_not_hold(simulate):
     assert seconds_a_layer(simulate().decode(1)) == (TOP_K * BASE + RESIDUAL) / 1e3
-    finishing = RESIDUAL + WEIGHTS * (1 / 8 + 1 / 128)
-    assert seconds_a_layer(simulate(cached_share=1).decode(1)) == finishing / 1e3
+    # With nothing known of the routing, bases come first.
+    finishing, bases = RESIDUAL + WEIGHTS * (1 / 8 + 1 / 128), BASE / (BASE + RESIDUAL)
+    assert seconds_a_layer(simulate(cached_share=bases).decode(1)) == finishing / 1e3
+    assert simulate(cached_share=1).decode(1).tokens_per_second > 1000
 
 
 def test_ranks_work_at_once_and_stages_in_turn(simulate):
@@ -78,6 +80,12 @@ def test_what_ram_lacks_comes_from_disk(simulate):
     assert seconds_a_layer(speed) == (TOP_K * BASE + RESIDUAL) / 4 / 10
 
 
+def test_what_lives_on_the_device_takes_no_ram(simulate):
+    halves = simulate(hardware=replace(SLOW_MEMORY, disk=10), held_share=0.5, cached_share=0.5)
+    assert halves.decode(1) == replace(halves, hardware=SLOW_MEMORY).decode(1)
+    assert halves.decode(1).hit_rate == pytest.approx(0.5, abs=0.05)
+
+
 def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
     monkeypatch.setattr(hardware, "UNPACKING_MACS", 0)
 
@@ -92,7 +100,7 @@ def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
 
 
 def test_the_cache_follows_skewed_routing(simulate):
-    even = simulate(cached_share=0.25)
+    even = simulate(cached_share=0.25 * BASE / (BASE + RESIDUAL))
     skewed = even.trace._replace(experts=np.broadcast_to(np.arange(12, 16), even.trace.gates.shape))
     assert even.decode(1).hit_rate == pytest.approx(0.25, abs=0.08)
     assert replace(even, trace=skewed).decode(1).hit_rate > 0.9

@@ -13,8 +13,6 @@ UNPACKING_MACS = 3.6
 ROUND_SECONDS = 20e-6
 # Assumed, since no accelerator has been measured.
 DEVICE_READING_SHARE, DEVICE_MULTIPLYING_SHARE = 0.7, 0.5
-# A streamed byte is read, written to pinned memory and read again.
-STREAMING_PASSES = 3
 # Activations go to a unit, and its results come back, in float32.
 ACTIVATION_BYTES = 4
 
@@ -93,7 +91,7 @@ class Hardware:
             multiplying, token = 1.0, 2 * shape.hidden * ACTIVATION_BYTES / link
         else:
             pool, units, token = self.cpu_rates(split), self.nodes, 0.0
-            link = min(self.link, self.cpu_peak.bytes / split.tensor / STREAMING_PASSES)
+            link = min(self.link, self.cpu_peak.bytes / split.tensor)
             unpacking, multiplying = shape.format.slowdown
         return Costs(
             link_byte=1 / link,

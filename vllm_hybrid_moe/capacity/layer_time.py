@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_hybrid_moe.capacity.hardware import ACTIVATION_BYTES, Rates
-from vllm_hybrid_moe.layout import GATE_UP
+from vllm_hybrid_moe.layout import GATE_UP, GROUP
+from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
 from vllm_hybrid_moe.pack.layer import Plane
 from vllm_hybrid_moe.pool.base import ROUND_TOKENS
 from vllm_hybrid_moe.routing.placement import Costs, Demand, Loads
@@ -21,37 +22,40 @@ class Device(NamedTuple):
     stream_from: float
 
 
-def _device_seconds(demand: Demand, runs: np.ndarray, rates: Rates, gate_up: bool) -> float:
-    """For the bases that `runs` [experts, blocks] read: gate and up alone, or all of them."""
-    shape = demand.shape
-    parts = shape.part_bytes[[Plane.BASE, Plane.SCALES]].sum(0)
-    sizes = parts[:, GATE_UP] if gate_up else parts.sum(1)
-    weights = shape.expert_weights / shape.blocks * sizes / parts.sum(1)
-    return rates.seconds((runs > 0).sum(1) @ sizes, runs.sum(1) @ weights)
+def _sent_ahead(demand: Demand, held: np.ndarray, size: float) -> np.ndarray:
+    """`held`, once so many bytes of the experts that are not have arrived."""
+    sizes = (demand.shape.slot_bytes * ~held).sum(0) * demand.shape.blocks / demand.shard.shards
+    return held | (sizes.cumsum() <= size)
 
 
 def layer_seconds(
-    demand: Demand, resident: np.ndarray, costs: Costs, device: Device | None
+    demand: Demand, held: np.ndarray, costs: Costs, device: Device | None, before: float = 0.0
 ) -> float:
+    """`before` is the time since the last MoE layer, in which the link may send ahead."""
     shape, rounds = demand.shape, -(-demand.tokens // ROUND_TOKENS)
-    near = demand.near_seconds(resident, costs, rounds, partials=shape.format.splits)
+    near = demand.near_seconds(held, costs, rounds, partials=shape.format.splits)
     pool = costs.to_reach_pool(demand.tokens, rounds) + float(near.sum(1).max())
     if device is None:
         return pool
+    runs = [demand.plain, demand.critical] * demand.on_device(held)[..., None]
+    macs = runs.sum() * shape.expert_weights / shape.blocks
+    own = device.rates.seconds(demand.reading(*runs, rounds, False)[0].sum(), macs)
+    if held.all():
+        return own
     # Each unit's result crosses the link by itself.
     serial = demand.tokens * shape.hidden * (1 + costs.units) * ACTIVATION_BYTES / device.link
     if demand.tokens >= device.stream_from:
-        loads = Loads.of(demand, resident, costs, ROUND_TOKENS)
+        ahead = min(ring_bytes(shape.nbytes // demand.shard.shards), before / costs.link_byte)
+        loads = Loads.of(demand, _sent_ahead(demand, held, ahead), costs, ROUND_TOKENS)
         serial += PLACING_SECONDS
         if (moved := loads.best()).any():
             return serial + loads.seconds(moved)
 
-    finished = demand.critical * resident[:, None] * shape.format.splits
-    matrices = shape.activation_spec.input_matrices
-    neurons = finished.sum() * matrices * shape.intermediate / shape.blocks
+    finished = demand.critical * (held[0] & ~held[1])[:, None] * shape.format.splits
+    sizes = shape.part_bytes[[Plane.BASE, Plane.SCALES], :, GATE_UP].sum(0)
+    rows = finished.sum() * shape.activation_spec.input_matrices * GROUP
     partials = max(
-        _device_seconds(demand, finished, device.rates, gate_up=True),
-        neurons * ACTIVATION_BYTES / device.link,
+        device.rates.seconds((finished > 0).sum(1) @ sizes, rows * shape.hidden),
+        rows * ACTIVATION_BYTES / device.link,
     )
-    plain = _device_seconds(demand, demand.plain * resident[:, None], device.rates, gate_up=False)
-    return serial + partials + max(plain, pool)
+    return serial + partials + max(own, pool)

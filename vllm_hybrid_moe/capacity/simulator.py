@@ -15,10 +15,12 @@ from vllm_hybrid_moe.capacity.model import HALF, Model
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.unit import Shard
-from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
-from vllm_hybrid_moe.routing.admission import RecentUse
+from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.routing.admission import RecentUse, Tiers
+from vllm_hybrid_moe.routing.cache_policy import CachePolicy, likeliest
 from vllm_hybrid_moe.routing.placement import Demand, break_even
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
+from vllm_hybrid_moe.routing.usage import DECODING_BITS, chosen_share
 
 # Of a decoding request, in tokens.
 CONTEXT = 1024
@@ -28,14 +30,6 @@ DECODE_STEPS, TIMED_EVERY = 256, 16
 CPU_STEP_SECONDS, CPU_ATTENTION_SHARE = 2.7e-3, 0.2
 # Assumed for a GPU: a layer's small kernels and its hand-off, and an all-reduce over PCIe.
 GPU_LAYER_SECONDS, ALL_REDUCE_SECONDS = 100e-6, 30e-6
-# Measured on Granite at the default price, scales aside. Selection itself is not simulated.
-DECODING_BITS = 2.8
-
-
-def _chosen_share(shape: LayerShape) -> float:
-    base, residual = (bits_for_each_weight([shape], p) for p in (Plane.BASE, Plane.RESIDUAL))
-    always = base * (1 - 1 / (shape.activation_spec.input_matrices + 1))
-    return min((DECODING_BITS - always) / (base + residual - always), 1)
 
 
 class Speed(NamedTuple):
@@ -54,7 +48,7 @@ class Simulator:
     trace: Trace
     shapes: Sequence[LayerShape]
     rules: Sequence[Rule]
-    # Of the bases on the GPUs, and of the pack in RAM.
+    # Of the pack: on the GPUs, and in RAM.
     cached_share: float
     held_share: float
     # The longest step, and the shortest that streams, if that is not left to the costs.
@@ -62,48 +56,66 @@ class Simulator:
     stream_from: float | Literal["auto", "never"] = "auto"
     # For each weight of the dense layers, with no GPU.
     host_weight_bytes: int = 1
+    # For each weight of a pair with a price, scales aside. Selection itself is not simulated.
+    read_bits: float = DECODING_BITS
 
     def decode(self, requests: int) -> Speed:
         """Each request reads the trace from a place of its own."""
         tokens = len(self.trace.experts)
-        starts, resident = np.arange(requests) * tokens // requests, self._first_resident()
-        recent, timed, hits = RecentUse(self._base_bytes, self.model.family.top_k), [], []
+        starts, policy = np.arange(requests) * tokens // requests, self._filled_cache()
+        timed, hits = [], []
         for step in range(DECODE_STEPS):
-            rows = (starts + step) % tokens
+            rows, held = (starts + step) % tokens, self._held(policy)
             if step % TIMED_EVERY == TIMED_EVERY - 1:
-                timed.append(self._experts_seconds(rows, TokenFlag.DECODE, resident))
+                timed.append(self._experts_seconds(rows, TokenFlag.DECODE, held))
             uses = self._uses(rows)
-            hits.append(uses[resident].sum() / uses.sum())
+            hits.append(uses[held[0]].sum() / uses.sum())
             if 0 < self.cached_share < 1:
                 # A swap takes effect at once here, and a few steps later in a server.
-                recent.note(uses)
-                incoming, outgoing = recent.swaps(resident)
-                resident.flat[incoming], resident.flat[outgoing] = True, False
+                policy.recent.note(uses)
+                policy.turn()
         seconds = np.mean(timed) + self._dense_seconds(requests, requests, CONTEXT)
         return Speed(requests / float(seconds), float(np.mean(hits)))
 
     def prefill(self, tokens: int) -> Speed:
         """One prompt, in as many steps as it takes."""
-        rows, resident = np.arange(tokens) % len(self.trace.experts), self._first_resident()
+        rows, held = np.arange(tokens) % len(self.trace.experts), self._held(self._filled_cache())
         seconds, uses = 0.0, self._uses(rows)
         for first in range(0, tokens, self.batch):
             step = rows[first : first + self.batch]
-            seconds += self._experts_seconds(step, TokenFlag(0), resident)
-            seconds += self._dense_seconds(len(step), 1, first + len(step) // 2)
-        return Speed(tokens / seconds, float(uses[resident].sum() / uses.sum()))
+            dense = self._dense_seconds(len(step), 1, first + len(step) // 2)
+            before = dense / self.model.family.depth
+            seconds += dense + self._experts_seconds(step, TokenFlag(0), held, before)
+        return Speed(tokens / seconds, float(uses[held[0]].sum() / uses.sum()))
 
     @cached_property
-    def _base_bytes(self) -> np.ndarray:
-        return np.stack([shape.read_bytes[0] * shape.blocks for shape in self.shapes])
+    def _tiers(self) -> Tiers:
+        layers, top_k = zip(self.shapes, self.rules, strict=True), self.model.family.top_k
+        return Tiers.stacked(Tiers.of(shape, rule, top_k, shape.blocks) for shape, rule in layers)
 
-    def _first_resident(self) -> np.ndarray:
-        sizes = self._base_bytes
-        resident = np.zeros(sizes.shape, bool)
-        resident.flat[first_residents(sizes, round(self.cached_share * sizes.sum()))] = True
-        return resident
+    @cached_property
+    def _for_good(self) -> np.ndarray:
+        """bool [layer, expert]: on the device, since RAM has no room for them."""
+        sizes, pack = self._tiers.sizes.sum(0), sum(shape.nbytes for shape in self.shapes)
+        share = min(self.cached_share, 1 - self.held_share) * (sizes.sum() == pack)
+        return likeliest(np.ones(sizes.shape), sizes, share * pack)
+
+    def _filled_cache(self) -> CachePolicy:
+        sizes, savings, _ = self._tiers
+        budget = self.cached_share * sum(shape.nbytes for shape in self.shapes)
+        budget -= (sizes * self._for_good).sum()
+        recent = RecentUse(np.ones(sizes.shape[1:]), self.model.family.top_k)
+        policy = CachePolicy(sizes * ~self._for_good, savings, round(budget), recent)
+        policy.fill()
+        return policy
+
+    def _held(self, policy: CachePolicy) -> np.ndarray:
+        """bool [slot, layer, expert]"""
+        base, residual = policy.held | self._for_good
+        return np.stack([base, base & (residual | self._tiers.is_joined)])
 
     def _uses(self, rows: np.ndarray) -> np.ndarray:
-        layers, experts = self._base_bytes.shape
+        layers, experts = self._for_good.shape
         entries = self.trace.experts[rows] + np.arange(layers)[:, None] * experts
         return np.bincount(entries.ravel(), minlength=layers * experts).reshape(layers, experts)
 
@@ -120,21 +132,24 @@ class Simulator:
             stream_from = math.inf
         return Device(self.hardware.gpus.rates, self.hardware.link, stream_from)
 
-    def _experts_seconds(self, rows: np.ndarray, flag: TokenFlag, resident: np.ndarray) -> float:
+    def _experts_seconds(
+        self, rows: np.ndarray, flag: TokenFlag, held: np.ndarray, before: float = 0.0
+    ) -> float:
         """Tensor-parallel ranks work at once, and the first stands for all. Stages take turns."""
         flags = torch.full((len(rows),), flag.value, dtype=torch.uint8)
         shard, hardware, seconds = Shard(0, self.split.tensor), self.hardware, 0.0
+        on_disk = max(0, 1 - self.held_share / max(1 - self._for_good.mean(), 1e-9))
         for layer, (shape, rule) in enumerate(zip(self.shapes, self.rules, strict=True)):
             routing = (torch.from_numpy(field[rows, layer]) for field in self.trace)
             plan = make_plan(next(routing), next(routing), flags, rule, shape.blocks)
             experts, _, critical, blocks, prices = (field.numpy() for field in plan)
-            chosen = _chosen_share(shape) if prices.any() else 1
+            chosen = chosen_share(shape, self.read_bits) if prices.any() else 1
             demand = Demand(shape, experts, critical, blocks, shard, chosen)
             costs = hardware.costs(shape, self.split)
             # A miss is read while the rest is computed.
-            missed = demand.missing_bytes(resident[layer]).sum() * (1 - self.held_share)
+            missed = demand.missing_bytes(own := held[:, layer]).sum() * on_disk
             reading = missed * self.split.tensor / hardware.disk
-            seconds += max(layer_seconds(demand, resident[layer], costs, self.device), reading)
+            seconds += max(layer_seconds(demand, own, costs, self.device, before), reading)
         return seconds * len(self.model.family.layers) / len(self.shapes)
 
     def _dense_seconds(self, tokens: int, requests: int, context: int) -> float:

@@ -15,7 +15,7 @@ from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.scan import scan
 from vllm_hybrid_moe.pack.store import fit_pack, whole_on_device
-from vllm_hybrid_moe.routing.cache_policy import best_first
+from vllm_hybrid_moe.routing.cache_policy import likeliest
 
 logger = logging.getLogger(__name__)
 
@@ -57,8 +57,7 @@ def house(
     known = profile.frequencies if profile else {}
     shares = np.array([known.get(n, [1] * sizes.shape[1]) for n in layers], float)
     shares /= shares.sum(1, keepdims=True)
-    order, for_good = best_first(shares, sizes), np.zeros(sizes.shape, bool)
-    for_good.flat[order] = sizes.flat[order].cumsum() <= round(min(excess, on_device) * own_bytes)
+    for_good = likeliest(shares, sizes, min(excess, on_device) * own_bytes)
     if not fit.streams or excess <= on_device:
         pack.verify(layers)
         return None, Outlook(shares, for_good, partial(_leave_ram, pack, layers, for_good))

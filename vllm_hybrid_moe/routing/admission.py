@@ -18,25 +18,27 @@ MEMORY, GUESS = 35.0, 4.0
 class Tiers(NamedTuple):
     """Tier 0 is an expert's base slot, and tier 1 the residual slot that makes it whole.
 
-    Where the base alone is the worse buy, tier 0 is both. The arrays are [tier, expert].
+    The first two arrays are [tier, expert].
     """
 
     sizes: np.ndarray  # int64; 0 for what is never held
     savings: np.ndarray  # the bytes that the pool need not read, for a decoding pair
+    is_joined: np.ndarray  # bool [expert]: the base alone is the worse buy, so tier 0 is both slots
 
     @classmethod
     def of(cls, shape: LayerShape, rule: Rule, top_k: int, blocks: int) -> Self:
         """For slots of so many blocks."""
         sizes, savings = shape.slot_bytes * blocks, slot_savings(shape, rule, top_k) * blocks
         if any(shape.format.residual_is_copy):
-            return cls(sizes * [[1], [0]], savings * [[1], [0]])
+            return cls(sizes * [[1], [0]], savings * [[1], [0]], sizes[0] == 0)
         is_joined = savings[1] * sizes[0] >= savings[0] * sizes[1]
-        return cls(*(np.where(is_joined, [a.sum(0), 0 * a[0]], a) for a in (sizes, savings)))
+        sizes, savings = (np.where(is_joined, [a.sum(0), 0 * a[0]], a) for a in (sizes, savings))
+        return cls(sizes, savings, is_joined)
 
     @classmethod
     def stacked(cls, layers: Iterable[Self]) -> Self:
-        """[tier, layer, expert]"""
-        return cls(*(np.stack(field, 1) for field in zip(*layers, strict=True)))
+        """With a layer before each array's expert."""
+        return cls(*(np.stack(field, -2) for field in zip(*layers, strict=True)))
 
 
 def slot_savings(shape: LayerShape, rule: Rule, top_k: int) -> np.ndarray:

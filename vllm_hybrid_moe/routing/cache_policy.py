@@ -11,8 +11,7 @@ import numpy as np
 from vllm_hybrid_moe.routing.admission import RecentUse
 
 VACANT = -1
-# In the pool's bytes saved a token for each byte held: what a newcomer must promise beyond the
-# entry that it displaces. Its copy reads RAM too.
+# A newcomer must promise this many more uses a token than the entry that it displaces.
 MIN_GAIN = 0.07
 # Of the pool's bytes that are left: what a new division of the arena must promise to save.
 MIN_DIVISION_GAIN = 0.005
@@ -29,11 +28,18 @@ class Moves(NamedTuple):
     outgoing: np.ndarray  # the entries that were there, and the residuals of such bases
 
 
-def best_first(merits: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _best_first(merits: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The entries that have a size. Equals are dealt to the layers in turn."""
     in_turn = np.arange(sizes.size).reshape(sizes.shape).swapaxes(-1, -2).ravel()
     in_turn = in_turn[sizes.flat[in_turn] > 0]
     return in_turn[np.argsort(-merits.flat[in_turn], kind="stable")]
+
+
+def likeliest(shares: np.ndarray, sizes: np.ndarray, budget: float) -> np.ndarray:
+    """A mask [layer, expert] of those with the highest shares that fit."""
+    order, chosen = _best_first(shares, sizes), np.zeros(sizes.shape, bool)
+    chosen.flat[order] = sizes.flat[order].cumsum() <= round(budget)
+    return chosen
 
 
 class CachePolicy:
@@ -89,7 +95,7 @@ class CachePolicy:
         Bases are laid from the bottom up and residuals from the top down, so that few slots move.
         """
         merits = self._densities * self.recent.chances
-        order = best_first(merits, self.sizes)
+        order = _best_first(merits, self.sizes)
         kinds, values = self._kind_of[order], merits.flat[order] * self.sizes.flat[order]
         fits = self.sizes.flat[order].cumsum() <= self.budget
         counts = np.bincount(kinds[fits], minlength=len(self._slots))
@@ -113,7 +119,8 @@ class CachePolicy:
         enters, leaves = ~held & may_enter, held & may_leave
         leaves[0] &= leaves[1] | ~held[1]
         enters[1] &= held[0]
-        found = [self._candidates(n, merits, enters, leaves) for n in range(len(self._slots))]
+        bars = merits + self._densities.ravel() * MIN_GAIN
+        found = [self._candidates(n, merits, bars, enters, leaves) for n in range(len(self._slots))]
         incoming, starts, outgoing, gains = map(np.concatenate, zip(*found, strict=True))
         taken = np.argsort(-gains, kind="stable")
         # A residual whose base is about to leave must wait.
@@ -132,21 +139,26 @@ class CachePolicy:
         return self._members[kind][self.starts.flat[self._members[kind]] != VACANT]
 
     def _candidates(
-        self, kind: int, merits: np.ndarray, enters: np.ndarray, leaves: np.ndarray
+        self,
+        kind: int,
+        merits: np.ndarray,
+        bars: np.ndarray,
+        enters: np.ndarray,
+        leaves: np.ndarray,
     ) -> tuple[np.ndarray, ...]:
         members, vacant, present = self._members[kind], self._slots[kind], self._present(kind)
         is_full = len(present) == len(vacant)
         vacant = vacant[:0] if is_full else np.setdiff1d(vacant, self.starts.flat[present], True)
         best, worst = members[enters.ravel()[members]], present[leaves.ravel()[present]]
         # Few entries are near enough to a swap to be worth sorting.
-        worst = worst[merits[worst] < merits[best].max(initial=0) - MIN_GAIN]
+        worst = worst[bars[worst] < merits[best].max(initial=0)]
         if is_full:
-            best = best[merits[best] > merits[worst].min(initial=np.inf) + MIN_GAIN]
+            best = best[merits[best] > bars[worst].min(initial=np.inf)]
         best = best[np.lexsort((best % self.sizes.shape[2], -merits[best]))]
-        worst = worst[merits[worst].argsort(kind="stable")]
+        worst = worst[bars[worst].argsort(kind="stable")]
         outgoing = np.concatenate([np.full(len(vacant), VACANT), worst])
         starts = np.concatenate([vacant, self.starts.flat[worst]])
-        costs = np.concatenate([np.full(len(vacant), -1.0), merits[worst] + MIN_GAIN])
+        costs = np.concatenate([np.full(len(vacant), -1.0), bars[worst]])
         gains = merits[best[: len(costs)]] - costs[: len(best)]
         count = (gains > 0).sum()
         return best[:count], starts[:count], outgoing[:count], gains[:count]

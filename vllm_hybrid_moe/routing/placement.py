@@ -87,6 +87,21 @@ class Demand:
         ]
         return np.stack(needed) * ~held
 
+    def reading(
+        self, plain: np.ndarray, critical: np.ndarray, rounds: int, has_partial: np.ndarray | bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes [experts, blocks] that these runs read, and those that they unpack."""
+        base, full = self.shape.read_bytes[..., None]
+        gate_up = self.shape.part_bytes[Plane.BASE, :, GATE_UP, None]
+        rows = full - gate_up - self.shape.block_bytes[Plane.SCALES, :, None]
+        # As if each pair drew its rows at random.
+        unread = rows * (1 - self.chosen) ** np.maximum(critical, 1)
+        full = full - unread - gate_up * np.reshape(has_partial, (-1, 1))
+        # A round unpacks a block once for each precision, and reads it once for both.
+        coarse, precise = np.minimum(plain, rounds), np.minimum(critical, rounds)
+        read = full * precise + base * np.minimum(coarse, rounds - precise)
+        return read, full * precise + base * coarse
+
     def near_seconds(
         self, held: np.ndarray, costs: Costs, rounds: int = 1, partials: bool = False
     ) -> np.ndarray:
@@ -95,16 +110,7 @@ class Demand:
         With `partials`, the device computes the base gate/up of critical pairs where it can.
         """
         plain, critical = [self.plain, self.critical] * ~self.on_device(held)[..., None]
-        base, full = self.shape.read_bytes[..., None]
-        gate_up = self.shape.part_bytes[Plane.BASE, :, GATE_UP, None]
-        rows = full - gate_up - self.shape.block_bytes[Plane.SCALES, :, None]
-        # As if each pair drew its rows at random.
-        unread = rows * (1 - self.chosen) ** np.maximum(critical, 1)
-        full = full - unread - gate_up * held[0, :, None] * partials
-        # A round unpacks a block once for each precision, and reads it once for both.
-        coarse, precise = np.minimum(plain, rounds), np.minimum(critical, rounds)
-        read = full * precise + base * np.minimum(coarse, rounds - precise)
-        unpacked = full * precise + base * coarse
+        read, unpacked = self.reading(plain, critical, rounds, held[0] * partials)
         owned = np.stack(
             [self._blocks_of(self.shard.part(unit, costs.units)) for unit in range(costs.units)]
         )

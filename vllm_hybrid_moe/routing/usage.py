@@ -13,11 +13,11 @@ from vllm_hybrid_moe.routing.plan import Plan
 DECODING_BITS = 2.8
 
 
-def chosen_share(shape: LayerShape) -> float:
+def chosen_share(shape: LayerShape, bits: float = DECODING_BITS) -> float:
     """Of the bytes that selection decides on: about how many a pair with a price reads."""
     base, residual = (bits_for_each_weight([shape], p) for p in (Plane.BASE, Plane.RESIDUAL))
     always = base * (1 - 1 / (shape.activation_spec.input_matrices + 1))
-    return min((DECODING_BITS - always) / (base + residual - always), 1)
+    return float(np.clip((bits - always) / (base + residual - always), 0, 1))
 
 
 def block_costs(shape: LayerShape) -> tuple[np.ndarray, np.ndarray]:

@@ -32,9 +32,8 @@ class ExpertCache:
         self._device, self._link, self.recent = device, link, recent
         self._layouts = list(layouts.values())
         self._rows = {index: row for row, index in enumerate(layouts)}
-        self._sizes, self._savings = tiers
+        self._sizes, self._savings, self._is_joined = tiers
         self._slot_sizes = np.stack([layout.sizes for layout in self._layouts], 1)
-        self._is_joined = self._sizes[0] == self._slot_sizes.sum(0)
         # As last queued.
         self._addresses = np.full(self._sizes.shape, ABSENT)
         self.nbytes = self.copies = self.hits = self.lookups = 0
@@ -144,7 +143,7 @@ class ExpertCache:
             return []
         row, may_enter = self._rows[layer], np.zeros(self._sizes.shape, bool)
         may_enter[:, row] = arriving
-        may_enter[0, row] &= arriving[1] | (self._slot_sizes[0, row] == self._sizes[0, row])
+        may_enter[0, row] &= arriving[1] | ~self._is_joined[row]
         earlier = np.arange(len(self._layouts))[:, None] < row
         incoming, starts, outgoing = self._policy.offer(may_enter, self.held & earlier)
         if not len(incoming):
