@@ -27,6 +27,7 @@ _ACTIVATIONS = {
 
 # DeepSeek-V4 numbers its prediction layers as `mtp.0`.
 _LAYER = re.compile(r"\b(?:layers|mtp)\.(\d+)")
+_PREDICTION = re.compile(r"\bmtp\.")
 _EXPERT_TENSOR = re.compile(
     _LAYER.pattern + r"\.(?:.+\.)?(?:experts\.(?:(?P<expert>\d+)\.)?|"
     r"block_sparse_moe\.(?=input_linear|output_linear))(?P<rest>.+)"
@@ -171,10 +172,13 @@ class Family:
     def is_expert_tensor(name: str) -> bool:
         return bool(_EXPERT_TENSOR.search(name))
 
-    def layer_index(self, name: str) -> int:
-        """Of a tensor or a module. Prediction layers that count from 0 follow the main stack."""
-        index = int(_LAYER.findall(name)[0])
-        return index + self.depth if index < self.depth and re.search(r"\bmtp\.", name) else index
+    def layer_index(self, name: str, predicts: bool = False) -> int:
+        """Of a tensor or a module. Prediction layers that count from 0 follow the main stack.
+
+        `predicts` is for one whose name may not say so, as in vLLM's MiniMax-M3.
+        """
+        index, predicts = int(_LAYER.findall(name)[0]), predicts or bool(_PREDICTION.search(name))
+        return index + self.depth if predicts and index < self.depth else index
 
     def places(self, shapes: Shapes) -> dict[int, list[dict[str, Place]]]:
         """By layer, expert and part, from the shapes of a checkpoint's unquantised tensors."""

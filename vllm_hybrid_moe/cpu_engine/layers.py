@@ -1,6 +1,6 @@
 """vLLM's linear, embedding, norm and rotary layers, on the native ops."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -85,6 +85,14 @@ class NativeLayers:
                 method.embedding = lambda layer, ids: ops.embed(on, ids, layer.weight)
             if type(module) is DeepseekScalingRotaryEmbedding:
                 module._forward_method = _through_ir(module)
+
+    def adopt_predictor(self, model: nn.Module) -> None:
+        """An MTP layer's input goes through a layer of torch's, which would run on one thread."""
+        self.adopt(model)
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                self.prepare_linear(module, remove_weight=True)
+                module.forward = partial(module.cpu_linear, _=None, bias=module.bias)
 
 
 def _is_router(layer: nn.Module) -> bool:

@@ -43,13 +43,14 @@ class CpuEnginePlatform(CpuPlatform):
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 
-        drop_checkpoint_quantisation(vllm_config)
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         vllm_config.scheduler_config.async_scheduling = False
-        if model := vllm_config.model_config:
+        draft = getattr(vllm_config.speculative_config, "draft_model_config", None)
+        for model in filter(None, (vllm_config.model_config, draft)):
+            drop_checkpoint_quantisation(vllm_config, model)
             model.dtype = torch.float32
             if model.original_max_model_len is None:
                 model.original_max_model_len = -1  # as long as fits the KV cache
@@ -112,8 +113,10 @@ def _unsupported_features(config: "VllmConfig") -> dict[str, Any]:
     features = dict.fromkeys(config._get_standalone_cpu_model_runner_unsupported_features(), True)
     if speculation := config.speculative_config:
         del features["speculative decoding"]
+        method = speculation.method
         features |= {
-            f"speculation by {speculation.method!r} (only 'ngram')": speculation.method != "ngram",
+            f"speculation by {method!r} (only 'ngram' and 'mtp')": method not in ("ngram", "mtp"),
+            "drafts from several MTP layers": speculation.use_multi_module_mtp(),
             "speculation in a pipeline": config.parallel_config.pipeline_parallel_size > 1,
         }
     cache, model = config.cache_config, config.model_config

@@ -5,10 +5,9 @@ from typing import Any
 from vllm_hybrid_moe.plugin.patching import is_hybrid
 
 
-def drop_checkpoint_quantisation(config: Any) -> None:
+def drop_checkpoint_quantisation(config: Any, model: Any) -> None:
     """The hybrid loader decodes such layers, so vLLM is to build plain ones."""
-    model = config.model_config
-    if not (model and is_hybrid(config) and model.model_arch_config.quantization_config):
+    if not (is_hybrid(config) and model.model_arch_config.quantization_config):
         return
     config.quant_config = model.quantization = model.model_arch_config.quantization_config = None
     # Some models choose their loader by whether the attribute exists.

@@ -66,13 +66,8 @@ class Replay:
 
     def _trace(self, tokens: int, execute: bool) -> tuple[Recording, Output]:
         runner, on = self._runner, self._on
-        buffers, tables = runner.input_buffers, runner.block_tables.input_block_tables
-        sequences = {
-            layer: ops.Sequences(buffers.query_start_loc, buffers.seq_lens, table)
-            for table, groups in zip(tables, runner.attn_groups, strict=True)
-            for group in groups
-            for layer in group.layer_names
-        }
+        buffers = runner.input_buffers
+        sequences = runner.sequences(buffers.query_start_loc, buffers.seq_lens)
         received = runner.intermediate_tensors
         inputs = {
             "input_ids": self._ids[:tokens] if runner.is_first_pp_rank else None,

@@ -1,26 +1,29 @@
-"""vLLM's CPU model runner, on our ops and layers, with n-gram speculation."""
+"""vLLM's CPU model runner, on our ops and layers, with speculation."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
-from vllm.v1.outputs import DraftTokenIds, ModelRunnerOutput
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.cpu.input_batch import BatchReqState, InputBatch
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.eagle.utils import load_eagle_model
 
 from vllm_hybrid_moe.cpu_engine import sampling
 from vllm_hybrid_moe.cpu_engine.layers import NativeLayers
+from vllm_hybrid_moe.cpu_engine.native.ops import Sequences
 from vllm_hybrid_moe.cpu_engine.patches import PATCHES
+from vllm_hybrid_moe.cpu_engine.prediction import predict
 from vllm_hybrid_moe.cpu_engine.speculation import accept, propose
 from vllm_hybrid_moe.plugin.patching import applied, apply, overriding
 
 
-@overriding("take_draft_token_ids")
+@overriding("sequences", "take_draft_token_ids")
 class CpuEngineRunner(StandaloneCPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         apply(PATCHES["worker"])
@@ -28,12 +31,30 @@ class CpuEngineRunner(StandaloneCPUModelRunner):
         self.layers = NativeLayers(vllm_config)
         self.speculation = vllm_config.speculative_config
         self._drafts: dict[str, list[int]] = {}
-        self._sampled_requests: list[str] = []
+        self._predictor: nn.Module | None = None
+        # The last step's batch, its hidden states, and the tokens that each request gained.
+        self._sampled: tuple[InputBatch, Tensor, Tensor] | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         with applied(PATCHES["loading"], self.layers):
             super().load_model(*args, **kwargs)
+            if self.speculation and self.speculation.method == "mtp":
+                self._predictor = load_eagle_model(self.model, self.vllm_config)
+                self.layers.adopt_predictor(self._predictor)
         self.layers.adopt(self.model)
+
+    def get_draft_model(self) -> nn.Module | None:
+        return self._predictor
+
+    def sequences(self, starts: Tensor, lengths: Tensor) -> dict[str, Sequences]:
+        """For each attention layer, over the block tables of the current step."""
+        tables = self.block_tables.input_block_tables
+        return {
+            layer: Sequences(starts, lengths, table)
+            for table, groups in zip(tables, self.attn_groups, strict=True)
+            for group in groups
+            for layer in group.layer_names
+        }
 
     def update_pp_decode_requests(self) -> None:
         """Sampled tokens arrive in step, so none need wait its turn in the queue."""
@@ -68,28 +89,28 @@ class CpuEngineRunner(StandaloneCPUModelRunner):
         output = self.sampler(logits, batch)
         if any(drafts):
             output = _with_accepted_drafts(output, batch, drafts)
+        if self.speculation:
+            self._sampled = input_batch, hidden_states, output.num_sampled
         return output, output.num_sampled, output.num_rejected
 
-    def sample_tokens(self, grammar_output: GrammarOutput | None) -> ModelRunnerOutput | None:
-        output = super().sample_tokens(grammar_output)
-        if self.speculation and output:
-            results = zip(output.req_ids, output.sampled_token_ids, strict=True)
-            self._sampled_requests = [request for request, tokens in results if tokens]
-        return output
-
     def take_draft_token_ids(self) -> DraftTokenIds | None:
-        if not self.speculation:
+        if not self._sampled:
             return None
-        requests, self._sampled_requests = self._sampled_requests, []
-        states, wanted = self.req_states, self.speculation
-        history, lengths = states.all_token_ids.numpy(), states.total_len.numpy()
-        shortest, longest = wanted.prompt_lookup_min, wanted.prompt_lookup_max
-        count = wanted.num_speculative_tokens
-        drafts = [
-            propose(history[slot, : lengths[slot]], shortest, longest, count)
-            for slot in (states.req_id_to_index[request] for request in requests)
-        ]
-        return DraftTokenIds(requests, drafts)
+        (batch, hidden_states, gained), self._sampled = self._sampled, None
+        rows = gained.nonzero().flatten().tolist()
+        if self._predictor:
+            predicted = predict(self, self._predictor, batch, hidden_states)
+            drafts = [predicted[row] for row in rows]
+        else:
+            states, wanted = self.req_states, self.speculation
+            history, lengths = states.all_token_ids.numpy(), states.total_len.numpy()
+            shortest, longest = wanted.prompt_lookup_min, wanted.prompt_lookup_max
+            count = wanted.num_speculative_tokens
+            drafts = [
+                propose(history[slot, : lengths[slot]], shortest, longest, count)
+                for slot in batch.idx_mapping_np[rows]
+            ]
+        return DraftTokenIds([batch.req_ids[row] for row in rows], drafts)
 
 
 def _with_logits_for_drafts(batch: InputBatch, drafts: list[list[int]]) -> InputBatch:

@@ -1,4 +1,4 @@
-"""N-gram speculation. A draft token is accepted if it is the token that the sampler draws in its
+"""N-gram drafts, and the test of any draft: a token is accepted if the sampler draws it in its
 place, so the output is the same as without speculation, seed for seed."""
 
 import numpy as np

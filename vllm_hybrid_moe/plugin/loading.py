@@ -83,23 +83,28 @@ def _register(load_format: str) -> str:
     return FORMAT_PREFIX + load_format
 
 
+def _hybrid_draft(config: Any) -> str | None:
+    """The checkpoint of a draft whose experts this backend runs."""
+    speculation = config.speculative_config
+    draft = speculation and speculation.draft_model_config
+    has_experts = draft and draft.runner_type == "draft" and draft.is_moe
+    return draft.model if has_experts and speculation.moe_backend in (None, BACKEND) else None
+
+
 def choose_loader(config: Any) -> None:
     apply(PATCHES["worker"])
-    load_configs, speculation = [config.load_config], config.speculative_config
-    draft = speculation and speculation.draft_model_config
-    if draft and draft.is_moe and speculation.moe_backend in (None, BACKEND):
-        load_configs.append(speculation.draft_load_config)
+    load_configs = [config.load_config]
+    if _hybrid_draft(config):
+        load_configs.append(config.speculative_config.draft_load_config)
     for load_config in filter(None, load_configs):
         load_config.load_format = _register(load_config.load_format.removeprefix(FORMAT_PREFIX))
 
 
 def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) -> Experts:
-    settings, speculation = settings_for(config), config.speculative_config
-    if speculation and speculation.method == "mtp" and get_pp_group().is_last_rank:
-        depth = config.model_config.hf_text_config.num_hidden_layers
-        layers = sorted(
-            {*layers, *(n for n in open_pack(checkpoint, settings).layers if n >= depth)}
-        )
+    settings = settings_for(config)
+    if _hybrid_draft(config) == checkpoint.name and get_pp_group().is_last_rank:
+        stored = open_pack(checkpoint, settings).layers
+        layers = sorted({*layers, *(n for n in stored if n >= checkpoint.family.depth)})
     here = workers_here(config.parallel_config)
     on_a_cluster = here if here < config.parallel_config.world_size else None
     experts = open_experts(checkpoint, settings, layers, shard, device_for(config), on_a_cluster)
@@ -112,8 +117,9 @@ def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) 
 
 
 def _attach_experts(model: nn.Module, checkpoint: Checkpoint, config: Any, is_draft: bool) -> None:
+    predicts = is_draft and config.speculative_config.method == "mtp"
     layers = {
-        checkpoint.family.layer_index(module.layer_name): module
+        checkpoint.family.layer_index(module.layer_name, predicts): module
         for module in model.modules()
         if isinstance(module, RoutedExperts)
     }

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.plugin.drafting import extend_speculator, flag_step
 from vllm_hybrid_moe.plugin.loading import served_by
 from vllm_hybrid_moe.plugin.patching import overriding
 from vllm_hybrid_moe.plugin.step import fill_flags
@@ -17,14 +18,17 @@ from vllm_hybrid_moe.plugin.step import fill_flags
 def _runner_class(base: Any) -> type:
     @overriding("on_padding")
     class HybridRunner(base):
-        _is_on_padding = False
+        is_on_padding = False
 
         def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             batch = super().prepare_inputs(scheduler_output, *args, **kwargs)
-            if not self._is_on_padding and (served := getattr(self.model, "hybrid_moe", None)):
+            if self.is_on_padding:
+                return batch
+            if served := getattr(self.model, "hybrid_moe", None):
                 lengths = self.req_states.prompt_len
                 lengths = lengths if isinstance(lengths, Tensor) else lengths.gpu
                 fill_flags(served.flags, batch, lengths)
+            flag_step(self.get_draft_model(), batch.has_prefill)
             return batch
 
         def _dummy_run(self, num_tokens: int, *args: Any, **kwargs: Any) -> Any:
@@ -34,14 +38,14 @@ def _runner_class(base: Any) -> type:
         @contextmanager
         def on_padding(self) -> Iterator[None]:
             """Made-up tokens would cost the pool minutes, and train the cache."""
-            was_on_padding, self._is_on_padding = self._is_on_padding, True
+            was_on_padding, self.is_on_padding = self.is_on_padding, True
             models = [] if was_on_padding else served_by(self)
             for served in models:
                 served.flags.fill_(TokenFlag.PADDING.value)
             try:
                 yield
             finally:
-                self._is_on_padding = was_on_padding
+                self.is_on_padding = was_on_padding
                 for served in models:
                     served.flags.fill_(TokenFlag.DECODE.value)
 
@@ -52,4 +56,5 @@ def extend_runner(runner: Any) -> Any:
     """The worker has chosen the class, which may be the platform's or the user's own."""
     if not hasattr(runner, "on_padding"):
         runner.__class__ = _runner_class(runner.__class__)
+        extend_speculator(runner)
     return runner

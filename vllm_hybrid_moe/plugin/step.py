@@ -9,7 +9,6 @@ from vllm_hybrid_moe.layout import TokenFlag
 
 
 def allocate_flags(tokens: int, device: torch.device) -> Tensor:
-    """A draft model never fills its own, and so counts as decoding."""
     return torch.full((tokens,), TokenFlag.DECODE.value, dtype=torch.uint8, device=device)
 
 
