@@ -1,7 +1,6 @@
 """The device inside real vLLM, against Transformers with the reference for its experts."""
 
 import gc
-import json
 import os
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,7 +12,6 @@ from support.devices import FREE_LINK
 from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
-from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.native.channel import Status
 
 PROMPT = [5, 77, 301, 12, 9, 140]
@@ -219,68 +217,6 @@ def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeyp
     bound = 2 * ROUNDING if critical == "auto" else ROUNDING
     assert miss(output, from_reference(wide, prompt, output, critical=critical)) < bound
     assert miss(output, from_reference(wide, prompt, output, critical="all")) > bound
-
-
-def with_prediction_layer(folder):
-    """A DeepSeek-V3 of two layers, and a third for MTP, which Transformers does not build."""
-    from safetensors.torch import load_file, save_file
-
-    tiny_model(
-        folder, "deepseek_v3", num_hidden_layers=3, topk_method="noaux_tc", scoring_func="sigmoid"
-    )
-    tensors = load_file(folder / "model.safetensors")
-    norms = {f"{name}.weight": torch.ones(128) for name in ("enorm", "hnorm", "shared_head.norm")}
-    added = norms | {
-        "eh_proj.weight": torch.eye(128, 256),
-        "shared_head.head.weight": tensors["lm_head.weight"].clone(),
-        "embed_tokens.weight": tensors["model.embed_tokens.weight"].clone(),
-    }
-    tensors |= {f"model.layers.2.{name}": value for name, value in added.items()}
-    save_file(tensors, folder / "both")
-    (folder / "both").replace(folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("empty_cache")
-@pytest.mark.parametrize("method", ["mtp", "draft_model"])
-def test_a_drafts_experts_are_loaded_as_on_a_gpu(method, model, tmp_path, monkeypatch):
-    """The platform with no GPU cannot run these drafts, so the test loads one as a GPU's does."""
-    from vllm.config import replace, set_current_vllm_config
-    from vllm.model_executor.model_loader import get_model
-    from vllm.model_executor.model_loader.utils import get_draft_load_config
-
-    from vllm_hybrid_moe.cpu_engine.patches import PATCHES
-    from vllm_hybrid_moe.plugin.patching import applied
-
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr("vllm_hybrid_moe.cpu_engine.platform.refuse", lambda _: None)
-    is_mtp, speculation = method == "mtp", {"method": method, "num_speculative_tokens": 1}
-    target = with_prediction_layer(tmp_path) if is_mtp else model
-    if not is_mtp:
-        tiny_model(tmp_path, seed=1)
-        speculation |= {"model": str(tmp_path), "draft_load_config": {"load_format": "safetensors"}}
-    with engine(target, {"speculative_config": speculation}, device_budget="50%") as llm:
-        config = (worker := worker_of(llm)).vllm_config
-        wanted = config.speculative_config.draft_model_config
-        config = config if is_mtp else replace(config, model_config=wanted)
-        with (
-            set_current_vllm_config(config),
-            applied(PATCHES["loading"], worker.model_runner.layers),
-        ):
-            draft = get_model(
-                vllm_config=config,
-                model_config=wanted,
-                prefix="" if is_mtp else "draft_model",
-                load_config=get_draft_load_config(config),
-            ).hybrid_moe
-        assert [layer.index for layer in draft.layers] == ([2] if is_mtp else [0, 1])
-        assert (draft.experts is served(llm).experts) == is_mtp
-        assert draft.experts.workspace.cache.nbytes and (draft.flags == TokenFlag.DECODE).all()
-        require_sound(draft.layers[0])
 
 
 @pytest.mark.slow

@@ -60,6 +60,11 @@ def stacked(prefix, gate_up, down):
     return {f"{prefix}.gate_up_proj": (2, *gate_up), f"{prefix}.down_proj": (2, *down)}
 
 
+def test_a_drafts_module_may_count_from_zero_without_saying_so():
+    names = [f"model.layers.{index}.block_sparse_moe.experts" for index in (0, 4)]
+    assert [Family(SMALL).layer_index(name, predicts=True) for name in names] == [4, 4]
+
+
 @pytest.mark.parametrize(
     ("shapes", "layer", "up"),
     [

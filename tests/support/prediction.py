@@ -12,7 +12,8 @@ from support.families import build
 def with_prediction_layer(folder, family="deepseek_v3"):
     """One MoE layer, and for MTP a copy that is fed the next token and a little of the first's
     output. So it guesses often, and only with its own experts, which are in reverse order."""
-    model = build(family, num_hidden_layers=1, first_k_dense_replace=0, n_group=1, topk_group=1)
+    layers = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "mlp_layer_types": ["sparse"]}
+    model = build(family, **layers, n_group=1, topk_group=1)
     embedding = model.model.embed_tokens.weight
     # So that the MTP layer's norm leaves it as it is.
     embedding /= embedding.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-6)
