@@ -1,19 +1,29 @@
-"""The cache's hit rate on a model's own routing, beside LRU, the best static set and Belady's.
+"""The share of the bytes that the pool still reads, on a model's own routing, by what is cached.
 
 Each text is a topic: its start is one prefill step, and its other tokens are decode steps. The
-cache is simulated, with the delays that it has under vLLM's asynchronous scheduling.
+cache is simulated, with the delays that it has under vLLM's asynchronous scheduling. What a pair
+reads is measured, on the same texts.
 """
 
 import argparse
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from vllm_hybrid_moe.adapters.skeleton import load_skeleton
+from vllm_hybrid_moe.adapters.transformers import split_layers
 from vllm_hybrid_moe.bench.report import table
-from vllm_hybrid_moe.capacity.trace import Trace
+from vllm_hybrid_moe.calibrate.model import load_tokenizer
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.routing.admission import RecentUse, first_residents
+from vllm_hybrid_moe.cli.options import add_settings, parse_settings
+from vllm_hybrid_moe.layout import GATE_UP, GROUP, TokenFlag, Work
+from vllm_hybrid_moe.moe.experts import open_experts
+from vllm_hybrid_moe.moe.selection import run_selectively
+from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.routing.admission import RecentUse, Tiers, slot_savings
+from vllm_hybrid_moe.routing.cache_policy import CachePolicy
+from vllm_hybrid_moe.routing.plan import make_plan
 
 SHARES = (0.05, 0.1, 0.25, 0.5)
 PROMPT_TOKENS, DECODED_TOKENS = 128, 512
@@ -21,128 +31,100 @@ PROMPT_TOKENS, DECODED_TOKENS = 128, 512
 STEPS_UNSEEN = 2
 
 
-def record(model, texts):
-    """Each step's uses [steps, layers, experts], and which steps decode."""
-    checkpoint = Checkpoint(model)
-    steps = []
+def pair_savings(layer, x, plan):
+    """[slot, token, rank]: the bytes that each of the expert's slots would spare the pool."""
+    shape, (experts, _, critical, blocks, _) = layer.shape, (field.numpy() for field in plan)
+    read = (shape.read_bytes[critical * 1, experts] * blocks).astype(float)
+    gate_up = (shape.part_bytes[Plane.BASE, experts, GATE_UP] * blocks).astype(float)
+    for expert in np.unique(experts) if plan.prices.any() else ():
+        pairs = np.nonzero(experts == expert)
+        own = x[pairs[0]], plan.gates[pairs], plan.blocks[pairs] * GROUP, plan.prices[pairs]
+        depths, row = run_selectively(layer, expert, *own).depths.numpy(), shape.padded_hidden // 4
+        scales = shape.block_bytes[Plane.SCALES, expert] * blocks[pairs]
+        read[pairs] = depths.sum((1, 2)) * row + scales
+        if shape.format.keeps_codes:  # A row that is refined is read again from its base.
+            gate_up[pairs] -= (depths[:, :-1] > 1).sum((1, 2)) * row
+    on_plain, on_critical = (work != Work.SKIP for work in shape.format.with_base)
+    by_base = np.where(critical, gate_up * on_critical, read * on_plain)
+    return np.stack([by_base, read - by_base])
+
+
+def record(checkpoint, experts, texts):
+    """For each step: its uses [layer, expert], and what a decoding one saves [slot, layer, expert]."""
+    split, seen = split_layers(experts, experts.rules), []
+
+    def run(index, x, chosen, gates, *rest):
+        layer, flags = experts.pack.layers[index], torch.full((len(x),), TokenFlag.DECODE.value)
+        plan = make_plan(chosen, gates, flags.byte(), experts.rules[index], layer.shape.blocks)
+        is_chosen = np.eye(layer.shape.experts)[plan.experts]
+        savings = np.einsum("stk,tke->tse", pair_savings(layer, x, plan), is_chosen)
+        seen.append((is_chosen.sum(1), savings))
+        return split(index, x, chosen, gates, *rest)
+
+    model, tokenizer = load_skeleton(checkpoint, run, torch.float32)[0], load_tokenizer(checkpoint)
     for text in texts:
-        trace = Trace.record(
-            checkpoint, Settings(), text.read_text(), PROMPT_TOKENS + DECODED_TOKENS
-        )
-        uses = np.eye(checkpoint.family.experts, dtype=int)[trace.experts].sum(2)
-        steps += [uses[:PROMPT_TOKENS].sum(0), *uses[PROMPT_TOKENS:]]
-    return np.array(steps), checkpoint.family.top_k
+        ids = tokenizer(text.read_text()[:20_000]).input_ids[: PROMPT_TOKENS + DECODED_TOKENS]
+        seen.clear()
+        model.base_model(torch.tensor([ids]))
+        uses, savings = (np.stack(field, -2) for field in zip(*seen, strict=True))
+        yield uses[:PROMPT_TOKENS].sum(0), 0 * savings[0]
+        yield from zip(uses[PROMPT_TOKENS:], savings[PROMPT_TOKENS:], strict=True)
 
 
-def best_of(merit, count):
-    """A mask of the `count` best in each row."""
-    return (-merit).argsort(-1, kind="stable").argsort(-1) < count
-
-
-# Each policy yields what is resident during each step, and the copies made for it.
-
-
-def delayed(steps, resident, note, swaps):
-    """A swap takes a step to gather, and its slot is empty for the step in which it is copied."""
-    gathered = copied = None
-    for number in range(len(steps)):
+def cached(steps, tiers, budget, top_k):
+    """The bytes saved, and those copied. A slot is empty for the step in which it is filled."""
+    recent = RecentUse(np.ones(tiers.is_joined.shape), top_k)
+    policy, saved, copied = CachePolicy(*tiers[:2], budget, recent), 0, 0
+    policy.fill()
+    for number, (_, savings) in enumerate(steps):
         if number >= STEPS_UNSEEN:
-            note(steps[number - STEPS_UNSEEN])
-        copies = 0
-        if copied is not None:
-            resident.flat[copied], copies, copied = True, len(copied), None
-        elif gathered is not None:
-            (copied, outgoing), gathered = gathered, None
-            resident.flat[outgoing] = False
-        if copied is None and len((wanted := swaps(resident))[0]):
-            gathered = wanted
-        yield resident, copies
+            recent.note(steps[number - STEPS_UNSEEN][0])
+        before = policy.held
+        incoming = policy.turn().incoming
+        before.flat[incoming] = False
+        base, residual = before & policy.held
+        saved += savings[0, base].sum() + savings[1, base & (residual | tiers.is_joined)].sum()
+        copied += tiers.sizes.flat[incoming].sum()
+    return saved, copied
 
 
-def at_start(steps, slots):
-    resident = np.zeros(steps[0].shape, bool)
-    resident.flat[first_residents(np.ones(resident.shape, int), slots)] = True
-    return resident
-
-
-def ours(steps, slots, top_k):
-    recent = RecentUse(np.ones(steps[0].shape, int), top_k)
-    return delayed(steps, at_start(steps, slots), recent.note, recent.swaps)
-
-
-class Lru:
-    """For each layer: one list for all would evict a layer's experts just before their turn."""
-
-    def __init__(self, resident):
-        self.last, self.now, self.room = np.zeros(resident.shape), 0, resident.sum(1)[:, None]
-
-    def note(self, uses):
-        self.now += 1
-        # Within a prefill, the most used counts as the latest.
-        self.last = np.where(uses > 0, self.now + uses / uses.max() / 2, self.last)
-
-    def wanted(self, resident):
-        return best_of(self.last + resident * 1e-6, self.room)
-
-    def swaps(self, resident):
-        wanted = self.wanted(resident)
-        return np.flatnonzero(wanted & ~resident), np.flatnonzero(resident & ~wanted)
-
-
-def lru(steps, slots, _):
-    policy = Lru(resident := at_start(steps, slots))
-    return delayed(steps, resident, policy.note, policy.swaps)
-
-
-def instant_lru(steps, slots, _):
-    """Its copies take no time, which no cache that keeps them off the critical path can match."""
-    policy, copies = Lru(resident := at_start(steps, slots)), 0
-    for uses in steps:
-        yield resident, copies
-        policy.note(uses)
-        before, resident = resident, policy.wanted(resident)
-        copies = (resident & ~before).sum()
-
-
-def best_static(steps, slots, top_k):
-    decoded = steps[steps[:, 0].sum(1) == top_k].sum(0)
-    return [(best_of(decoded.ravel(), slots).reshape(decoded.shape), 0)] * len(steps)
-
-
-def belady(steps, slots, top_k):
-    """Knows the future, and keeps what is needed soonest, of what it has or has just missed."""
-    needed = (steps > 0) & (steps[:, :1].sum(2, keepdims=True) == top_k)
-    turn = np.arange(steps[:, :, 0].size).reshape(len(steps), -1, 1)
-    upcoming = np.minimum.accumulate(np.where(needed, turn, np.inf)[::-1])[::-1]
-    upcoming = np.concatenate([upcoming[1:], np.full_like(upcoming[:1], np.inf)])
-    resident = at_start(steps, slots)
-    due = np.minimum(np.where(needed[0], turn[0], np.inf), upcoming[0])
-    for uses, later in zip(steps, upcoming, strict=True):
-        seen, copies = np.zeros_like(resident), 0
-        for layer, used in enumerate(uses > 0):
-            seen[layer], due[layer] = resident[layer], later[layer]
-            resident[layer] |= used
-            held = np.flatnonzero(resident)
-            resident.flat[held[due.flat[held].argsort(kind="stable")[slots:]]] = False
-            copies += (resident[layer] & ~seen[layer]).sum()
-        yield seen, copies
-
-
-def rows(steps, top_k):
-    decodes = steps[:, 0].sum(1) == top_k
-    for policy in (ours, lru, instant_lru, best_static, belady):
-        row = {"policy": policy.__name__}
+def rows(steps, shapes, rules, top_k):
+    layers = list(zip(shapes, rules, strict=True))
+    ours = Tiers.stacked(Tiers.of(shape, rule, top_k, shape.blocks) for shape, rule in layers)
+    sizes = np.stack([shape.slot_bytes * shape.blocks for shape in shapes], 1)
+    savings = np.stack([slot_savings(*layer, top_k) * layer[0].blocks for layer in layers], 1)
+    first, never = np.array([1, 0])[:, None, None], np.zeros_like(ours.is_joined)
+    policies = {
+        "two tiers": ours,
+        "bases only": Tiers(sizes * first, savings * first, never),
+        "whole experts only": Tiers(sizes.sum(0) * first, savings.sum(0) * first, ~never),
+    }
+    by_layer = sum(savings for _, savings in steps).sum((0, 2))
+    for name, tiers in policies.items():
+        row = {"policy": name}
         for share in SHARES:
-            states = zip(steps, policy(steps, int(share * steps[0].size), top_k), strict=True)
-            hits, copies = np.array([(uses[held].sum(), n) for uses, (held, n) in states]).T
-            row[f"hits {share:.0%}"] = float(hits[decodes].sum() / steps[decodes].sum())
-            row[f"copies {share:.0%}"] = int(copies.sum())
+            saved, copied = cached(steps, tiers, int(share * sizes.sum()), top_k)
+            row[f"pool {share:.0%}"] = float(1 - saved / by_layer.sum())
+            row[f"copied {share:.0%}"] = float(copied / by_layer.sum())
         yield row
+    # The layers that read most, in hindsight, and a part of the next.
+    order = np.argsort(-by_layer / sizes.sum((0, 2)))
+    held, saved = (np.r_[0, a[order].cumsum()] / a.sum() for a in (sizes.sum((0, 2)), by_layer))
+    yield {"policy": "whole layers"} | {
+        f"pool {share:.0%}": float(1 - np.interp(share, held, saved)) for share in SHARES
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    add_settings(parser)
     args = parser.parse_args()
-    print(table(list(rows(*record(args.model, args.texts)))))
+    checkpoint = Checkpoint(args.model)
+    layers = checkpoint.family.layers
+    experts = open_experts(checkpoint, parse_settings(args.set), layers)
+    with experts.pool, torch.no_grad():
+        steps = list(record(checkpoint, experts, args.texts))
+    shapes, rules = [experts.pack.layers[n].shape for n in layers], map(experts.rules.get, layers)
+    print(table(list(rows(steps, shapes, list(rules), checkpoint.family.top_k))))

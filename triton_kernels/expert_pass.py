@@ -117,6 +117,7 @@ class ExpertPass:
         if grouped is None:
             grouped = tokens * self.top_k > self.settings.grouped_above * len(layer.bits)
         form = GroupedStep if grouped or tokens > DECODE_TOKENS else DecodeStep
-        step = form(self, layer, routes, x, range(tokens) if priced is None else priced)
+        priced = range(tokens) if priced is None else priced
+        step = form(self, layer, routes, x, priced if layer.constants.depth else range(0))
         step.prepare(pool_x)
         return step

@@ -10,14 +10,25 @@ from vllm_hybrid_moe.triton_kernels.planes import BASE, FULL
 
 
 @triton.jit
-def is_wanted(routes, pair, pairs, work):
-    """A FULL pair with a price is left to the kernels that select."""
+def is_wanted(routes, pair, pairs, work, priced_start, priced_end):
+    """A FULL pair with a price is left to the kernels that select, if those will see it."""
     wanted = tl.load(routes.device_work + pair, pair < pairs, 0) == work
-    return wanted & (tl.load(routes.prices + pair, wanted & (work == FULL), 0.0) <= 0)
+    may_select = wanted & (work == FULL) & (pair >= priced_start) & (pair < priced_end)
+    return wanted & (tl.load(routes.prices + pair, may_select, 0.0) <= 0)
 
 
-@triton.jit(do_not_specialize=["pairs", "tile_count"])
-def group_pairs(routes, order, tiles, pairs, tile_count, TOKENS: tl.constexpr, SIZE: tl.constexpr):
+@triton.jit(do_not_specialize=["pairs", "tile_count", "priced_start", "priced_end"])
+def group_pairs(
+    routes,
+    order,
+    tiles,
+    pairs,
+    tile_count,
+    priced_start,
+    priced_end,
+    TOKENS: tl.constexpr,
+    SIZE: tl.constexpr,
+):
     """The grid is [expert, work - BASE]. `order` is [work - BASE, pairs].
 
     `tiles` is [work - BASE, tile_count, 3]: the expert, a start in `order` and a count, which
@@ -28,14 +39,14 @@ def group_pairs(routes, order, tiles, pairs, tile_count, TOKENS: tl.constexpr, S
     earlier = tl.full((SIZE,), 0, tl.int32)
     for first in range(0, pairs, SIZE):
         pair = first + lanes
-        wanted = is_wanted(routes, pair, pairs, kind + BASE)
+        wanted = is_wanted(routes, pair, pairs, kind + BASE, priced_start, priced_end)
         earlier += (wanted & (tl.load(routes.experts + pair, pair < pairs) < expert)).to(tl.int32)
     start = tl.sum(earlier)
 
     end = start
     for first in range(0, pairs, SIZE):
         pair = first + lanes
-        wanted = is_wanted(routes, pair, pairs, kind + BASE)
+        wanted = is_wanted(routes, pair, pairs, kind + BASE, priced_start, priced_end)
         own = (wanted & (tl.load(routes.experts + pair, pair < pairs) == expert)).to(tl.int32)
         tl.store(order + kind * pairs + end + tl.cumsum(own, 0) - 1, pair, own == 1)
         end += tl.sum(own)

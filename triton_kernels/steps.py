@@ -278,6 +278,7 @@ class GroupedStep(Step):
             group_pairs,
             (len(self.layer.bits), KINDS_OF_WORK),
             *(self.routes, self.scratch.order, self.scratch.tiles, self._pairs, self._tile_count),
+            *(token * self.scratch.top_k for token in (self.priced.start, self.priced.stop)),
             TOKENS=self.scratch.settings.tile_tokens,
             SIZE=STRIP,
         )
@@ -285,7 +286,7 @@ class GroupedStep(Step):
     def run_full(self, bases: Store, residuals: Store) -> None:
         """Tensor cores would read every plane, so pairs with a price take the decode form."""
         self._run(Work.FULL, bases, residuals)
-        if not self.layer.constants.depth or not self.priced:
+        if not self.priced:
             return
         # Kernels are compiled for addresses that are multiples of 16.
         for first in range(self.priced.start // 16 * 16, self.priced.stop, DECODE_TOKENS):

@@ -40,6 +40,8 @@ CUDA_BYTES, GRAPH_BYTES = 3 * GIB // 4, GIB // 2
 LIVE_STATES, LIVE_HEADS, LIVE_LATENT_HEADS, LIVE_LOGITS = 6, 1.5, 3, 1024
 CONTEXT_STEP = 1024
 MAX_GPUS = 16
+# Allowed for a desktop and other programs, where the answer may not depend on the moment.
+OTHERS_BYTES = 3 * GIB // 2
 
 
 def _scratch_bytes(family: Family, tokens: int, dtype: torch.dtype) -> int:

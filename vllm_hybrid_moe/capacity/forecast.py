@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from vllm_hybrid_moe.capacity.footprint import (
+    OTHERS_BYTES,
     VLLM_BATCH,
     Footprint,
     dense_ram,
@@ -17,13 +18,14 @@ from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.simulator import Simulator
 from vllm_hybrid_moe.capacity.trace import Trace
-from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.store import HostFit, fit_host
+from vllm_hybrid_moe.pack.store import HostFit, fit_host, whole_on_device
 from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.usage import DECODING_BITS
 
 # Measured with a tiny model and no GPU: the API server with all libraries, and each other process.
 SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
@@ -83,7 +85,18 @@ class Forecast:
         settings, near = replace(self.settings, remote_units=0), self.hardware.near
         memory = near.number * near.memory or self.hardware.ram
         dense = 0 if self.gpu else self.model.dense.nbytes
-        return fit_host(self.pack_bytes, settings, memory, dense, self.model.four_bit is not None)
+        is_four_bit = self.model.four_bit is not None
+        return fit_host(self.pack_bytes, settings, memory, dense, is_four_bit, (), self._on_gpus)
+
+    def _on_gpus(self, recipe: AnyRecipe) -> int:
+        """What the server counts on them to keep out of RAM."""
+        if not self.gpu:
+            return 0
+        budget = self.settings.device_budget
+        assured = max(self.gpu.spare - self.gpu.doubt - OTHERS_BYTES, 0)
+        own = Budget(assured) if budget == "auto" else budget
+        every = replace(own, size=own.size * self.split.workers)
+        return whole_on_device(every, self._shapes(recipe))
 
     def pack_bytes(self, recipe: AnyRecipe) -> int:
         return self.pack.nbytes if self.pack else self.model.pack_bytes(recipe)
@@ -92,13 +105,16 @@ class Forecast:
     def recipe(self) -> str:
         return self.pack.origin.recipe if self.pack else str(self.host.recipe)
 
-    @cached_property
-    def shapes(self) -> list[LayerShape]:
-        """Of the layers that are served, which prediction layers are not."""
+    def _shapes(self, recipe: AnyRecipe) -> list[LayerShape]:
         layers = self.model.family.layers
         if self.pack:
             return [self.pack.layers[index].shape for index in layers]
-        return [uniform_shape(self.model, self.host.recipe)] * len(layers)
+        return [uniform_shape(self.model, recipe)] * len(layers)
+
+    @cached_property
+    def shapes(self) -> list[LayerShape]:
+        """Of the layers that are served, which prediction layers are not."""
+        return self._shapes(self.host.recipe)
 
     @property
     def served_bytes(self) -> int:
@@ -109,17 +125,25 @@ class Forecast:
         return min(self.host.ram_bytes, self.served_bytes)
 
     @property
-    def base_bytes(self) -> int:
-        """All of one worker's."""
-        whole = sum(int(shape.read_bytes[0].sum()) * shape.blocks for shape in self.shapes)
-        return whole // self.split.workers
-
-    @property
     def cached_bytes(self) -> int:
+        """On each GPU."""
         if not self.gpu:
             return 0
-        budget, whole = self.settings.device_budget, self.base_bytes
-        return min(whole, self.gpu.spare if budget == "auto" else budget.of(whole))
+        budget, workers = self.settings.device_budget, self.split.workers
+        bases = sum(shape.base_bytes for shape in self.shapes) // workers
+        most = (
+            bases if any(self.shapes[0].format.residual_is_copy) else self.served_bytes // workers
+        )
+        return min(most, self.gpu.spare if budget == "auto" else budget.of(bases))
+
+    @property
+    def cached_share(self) -> float:
+        return self.cached_bytes / (self.served_bytes // self.split.workers)
+
+    @property
+    def disk_bytes(self) -> int:
+        left = self.served_bytes - self.expert_ram - self._on_gpus(self.host.recipe)
+        return max(left, 0) if self.host.streams else 0
 
     @property
     def conversion_seconds(self) -> float:
@@ -129,13 +153,16 @@ class Forecast:
         weight = self.shapes[0].format.conversion_seconds
         return max(model.expert_weights * weight / hardware.cores, moved / hardware.disk)
 
-    def simulator(self, trace: Trace, rules: list[Rule]) -> Simulator:
+    def simulator(
+        self, trace: Trace, rules: list[Rule], read_bits: float = DECODING_BITS
+    ) -> Simulator:
         layers, model = trace.experts.shape[1], self.gpu.model if self.gpu else self.model
         return Simulator(
             *(model, self.hardware, self.split, trace, self.shapes[:layers], rules[:layers]),
-            cached_share=self.cached_bytes / self.base_bytes,
+            cached_share=self.cached_share,
             held_share=self.expert_ram / self.served_bytes,
             batch=self.gpu.batch if self.gpu else VLLM_BATCH,
             stream_from=self.settings.stream_from,
             host_weight_bytes=host_weight_bytes(self.settings),
+            read_bits=read_bits,
         )

@@ -35,7 +35,7 @@ def figures_of(forecast: Forecast, simulator: Simulator) -> dict[str, Any]:
             "engine": forecast.engine_ram,
         },
         "ram_for_full_context": 0 if gpu else round(kv),
-        "streamed_bytes": forecast.served_bytes - forecast.expert_ram,
+        "streamed_bytes": forecast.disk_bytes,
         "simulated": {
             "decode": {n: speed.tokens_per_second for n, speed in decode.items()},
             "prefill": {n: simulator.prefill(n).tokens_per_second for n in prompts},
@@ -98,12 +98,15 @@ def as_text(figures: dict[str, Any], forecast: Forecast) -> str:
         "Pack": _pack(figures),
     }
     if gpu:
-        share, hits = gpu["bases"] / forecast.base_bytes, figures["simulated"]["hit_rate"]
+        share, hits = forecast.cached_share, figures["simulated"]["hit_rate"]
         parts["Each GPU" if forecast.split.workers > 1 else "GPU"] = _sizes(
             (gpu["dense"], "dense weights"),
             (gpu["kv"], cache),
             (gpu["working"], "working memory"),
-            (gpu["bases"], f"expert bases: {share:.0%} of them, for {hits:.0%} of the pairs"),
+            (
+                gpu["bases"],
+                f"experts: {share:.0%} of the pack, with a base for {hits:.0%} of the pairs",
+            ),
         )
     parts["RAM"] = _sizes(
         (ram["experts"], "experts" + ", in near memory" * bool(forecast.hardware.near.number)),

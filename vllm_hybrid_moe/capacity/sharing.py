@@ -42,8 +42,9 @@ def stated_bytes(gpu: Footprint, settings: Settings) -> int:
     if settings.device_budget == "auto":
         return 0
     shape, layers = _best_shape(gpu, settings), _own_layers(gpu)
-    bases = int(shape.read_bytes[0].sum()) * shape.blocks
-    return min(settings.device_budget.of(round(bases * layers)), round(shape.nbytes * layers))
+    return min(
+        settings.device_budget.of(round(shape.base_bytes * layers)), round(shape.nbytes * layers)
+    )
 
 
 def _with_batch(gpu: Footprint, context: int, stated: int) -> Footprint:

@@ -14,18 +14,18 @@ from vllm_hybrid_moe.capacity.hardware import Split
 from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.probing import free_disk
 from vllm_hybrid_moe.capacity.report import as_text, figures_of
-from vllm_hybrid_moe.capacity.simulator import DECODING_BITS
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, read_config
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import hardware
-from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings
+from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, positive
 from vllm_hybrid_moe.config import SECTION, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule, with_averaging
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.paths import cache_folder, expanded
+from vllm_hybrid_moe.routing.usage import DECODING_BITS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--routing", type=expanded, metavar="FILE", help="replay this, and not routing drawn evenly"
     )
     add("--record", type=expanded, metavar="TEXT", help="run the model on this, into --routing")
+    add(
+        "--read-bits", type=positive, metavar="X", help=f"as for `tune`; by default {DECODING_BITS}"
+    )
     hardware.add_arguments(parser)
 
 
@@ -105,9 +108,14 @@ def run(args: argparse.Namespace) -> None:
             rules, critical = profiled, "the folder's profile"
     else:
         with_averaging({0: rule}, family.top_k, settings)  # refuses what the server would
+    if args.read_bits and not rule.price:
+        raise HybridMoEError(
+            f"--read-bits needs rows to choose, and here {critical}. Leave it out."
+        )
+    read_bits = args.read_bits or DECODING_BITS
     if rule.price:
-        critical = f"rows chosen at an assumed {DECODING_BITS} bits"
-    simulator = forecast.simulator(_trace(name, args, forecast), rules)
+        critical = f"rows chosen at an assumed {read_bits:g} bits"
+    simulator = forecast.simulator(_trace(name, args, forecast), rules, read_bits)
     is_here = not (forecast.pack or args.ram or args.gpu_memory)
     figures = figures_of(forecast, simulator) | {
         "routing": f"{'recorded' if is_recorded else 'even'} routing, {critical}",

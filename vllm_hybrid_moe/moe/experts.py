@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
-from vllm_hybrid_moe.moe.housing import devices_budget, house
+from vllm_hybrid_moe.moe.housing import house
 from vllm_hybrid_moe.moe.rules import choose_rules
 from vllm_hybrid_moe.native.disk import Disk, DiskCounts
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
@@ -70,17 +70,18 @@ def open_experts(
     shard: Shard = WHOLE,
     device_spec: DeviceSpec | None = None,
     workers_here: int | None = None,
+    devices: Budget | None = None,
 ) -> Experts:
     """A pipeline stage names its `layers`, and a tensor-parallel rank its `shard`.
 
     With a `device_spec`, its device shares the work. If `device_budget` is "auto", the caller
     reserves the cache, once it knows what is left. `workers_here` is for an engine on several
-    machines: how many of its workers share this one.
+    machines: how many of its workers share this one. `devices` is what all their devices
+    have for experts, if not just this one's stated budget.
     """
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
-    devices = NO_DEVICE
-    if device_spec:
-        devices = devices_budget(settings, device_spec.workers, device_spec.expected_bytes)
+    stated = settings.device_budget
+    devices = devices or (stated if device_spec and stated != "auto" else NO_DEVICE)
     pack = open_pack(checkpoint, settings, devices)
     rules = choose_rules(checkpoint, pack, settings)
     chosen = list(pack.layers if layers is None else layers)

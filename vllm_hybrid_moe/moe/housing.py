@@ -1,7 +1,6 @@
 """Where a worker's experts live: in RAM, on its device for good, or as a last resort on disk."""
 
 import logging
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,12 +17,6 @@ from vllm_hybrid_moe.pack.store import fit_pack, whole_on_device
 from vllm_hybrid_moe.routing.cache_policy import likeliest
 
 logger = logging.getLogger(__name__)
-
-
-def devices_budget(settings: Settings, workers: int, expected_bytes: int) -> Budget:
-    """Of all an engine's devices, if "auto" will give each at least `expected_bytes`."""
-    own = Budget(expected_bytes) if settings.device_budget == "auto" else settings.device_budget
-    return replace(own, size=own.size * workers)
 
 
 def house(

@@ -13,6 +13,7 @@ from vllm_hybrid_moe.capacity.footprint import (
     CUDA_BYTES,
     KV_SLACK,
     MARGIN_BYTES,
+    OTHERS_BYTES,
     Footprint,
     dense_ram,
     require_ram,
@@ -20,17 +21,14 @@ from vllm_hybrid_moe.capacity.footprint import (
 from vllm_hybrid_moe.capacity.hardware import Split
 from vllm_hybrid_moe.capacity.model import HALF, Model
 from vllm_hybrid_moe.capacity.sharing import stated_bytes
-from vllm_hybrid_moe.capacity.sizes import GIB, shown
+from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.plugin.cards import Card, cards_for
 from vllm_hybrid_moe.plugin.configuration import settings_for
 
 logger = logging.getLogger(__name__)
-
-# Allowed for a desktop and other programs, where the answer may not depend on the moment.
-OTHERS_BYTES = 3 * GIB // 2
 
 
 def _model(config: Any, checkpoint: Checkpoint) -> Model | None:
@@ -132,3 +130,11 @@ def expected_device_bytes(config: Any, checkpoint: Checkpoint) -> int:
         assert stored
         uncounted = max(checkpoint.dense_bytes - stored.dense.nbytes, 0)
     return max(gpu.spare - gpu.doubt - uncounted, 0)
+
+
+def devices_for(config: Any, checkpoint: Checkpoint) -> Budget:
+    """What all the engine's devices together have for experts."""
+    own = settings_for(config).device_budget
+    if own == "auto":
+        own = Budget(expected_device_bytes(config, checkpoint) if current_platform.is_cuda() else 0)
+    return replace(own, size=own.size * config.parallel_config.world_size)

@@ -21,6 +21,7 @@ from vllm_hybrid_moe.moe.experts import Experts, open_experts
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, device_for, settings_for
+from vllm_hybrid_moe.plugin.fitting import devices_for
 from vllm_hybrid_moe.plugin.method import HybridMethod
 from vllm_hybrid_moe.plugin.neighbours import workers_here
 from vllm_hybrid_moe.plugin.patches import PATCHES
@@ -101,13 +102,14 @@ def choose_loader(config: Any) -> None:
 
 
 def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) -> Experts:
-    settings = settings_for(config)
+    settings, device_spec = settings_for(config), device_for(config)
+    devices = devices_for(config, checkpoint)
     if _hybrid_draft(config) == checkpoint.name and get_pp_group().is_last_rank:
-        stored = open_pack(checkpoint, settings).layers
+        stored = open_pack(checkpoint, settings, devices).layers
         layers = sorted({*layers, *(n for n in stored if n >= checkpoint.family.depth)})
     here = workers_here(config.parallel_config)
     on_a_cluster = here if here < config.parallel_config.world_size else None
-    experts = open_experts(checkpoint, settings, layers, shard, device_for(config), on_a_cluster)
+    experts = open_experts(checkpoint, settings, layers, shard, device_spec, on_a_cluster, devices)
     # vLLM only logs the exception of a worker that does not return the step's output, and learns
     # that an idle worker's process has failed only if that ends.
     if config.parallel_config.distributed_executor_backend != "uni":

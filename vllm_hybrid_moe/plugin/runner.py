@@ -11,7 +11,7 @@ from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.plugin.drafting import extend_speculator, flag_step
 from vllm_hybrid_moe.plugin.loading import served_by
 from vllm_hybrid_moe.plugin.patching import overriding
-from vllm_hybrid_moe.plugin.step import fill_flags
+from vllm_hybrid_moe.plugin.step import decoding_end, fill_flags
 
 
 @cache
@@ -26,8 +26,12 @@ def _runner_class(base: Any) -> type:
                 return batch
             if served := getattr(self.model, "hybrid_moe", None):
                 lengths = self.req_states.prompt_len
-                lengths = lengths if isinstance(lengths, Tensor) else lengths.gpu
-                fill_flags(served.flags, batch, lengths)
+                on_gpu = not isinstance(lengths, Tensor)
+                fill_flags(served.flags, batch, lengths.gpu if on_gpu else lengths)
+                if on_gpu:
+                    end = decoding_end(batch, lengths.np) if batch.has_prefill else batch.num_tokens
+                    for layer in served.layers:
+                        layer.decoding_end = end
             flag_step(self.get_draft_model(), batch.has_prefill)
             return batch
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,3 +29,10 @@ def fill_flags(flags: Tensor, batch: Any, prompt_lengths: Tensor) -> None:
         flags[:tokens].fill_(TokenFlag.DECODE.value)
     if batch.num_tokens_after_padding > tokens:
         flags[tokens : batch.num_tokens_after_padding].fill_(TokenFlag.PADDING.value)
+
+
+def decoding_end(batch: Any, prompt_lengths: np.ndarray) -> int:
+    """No token from this one on gets the flag DECODE. vLLM puts decoding requests first."""
+    lengths = batch.seq_lens_cpu_upper_bound[: batch.num_reqs].numpy()
+    decoding = np.flatnonzero(lengths > prompt_lengths[batch.idx_mapping_np])
+    return int(batch.query_start_loc_np[decoding[-1] + 1]) if len(decoding) else 0

@@ -73,7 +73,9 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     args = EngineArgs(**DEFAULTS | arguments, additional_config=settings)
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     report["expected"] = fitting.expected_device_bytes(config, checkpoint)
-    if gpu := fitting.footprint_of(config, checkpoint, *fitting.cards_for(config.parallel_config)[:1]):
+    if gpu := fitting.footprint_of(
+        config, checkpoint, *fitting.cards_for(config.parallel_config)[:1]
+    ):
         report["estimate"] = {**gpu.needs._asdict(), "experts": gpu.spare}
 
     engine = object.__new__(EngineCore)

@@ -54,7 +54,10 @@ class Workspace:
         from vllm_hybrid_moe.triton_kernels.settings import LaunchSettings
 
         self.recipe, family = EXACT if model.four_bit else RowRecipe(6), model.family
-        shape, ranks = uniform_shape(model, self.recipe), config.parallel_config.tensor_parallel_size
+        shape, ranks = (
+            uniform_shape(model, self.recipe),
+            config.parallel_config.tensor_parallel_size,
+        )
         tokens, blocks = config.scheduler_config.max_num_batched_tokens, -(-shape.blocks // ranks)
         sizes = family.top_k, family.experts, family.hidden, blocks
         self._scratch = ExpertPass(tokens, *sizes, torch.bfloat16, "meta", LaunchSettings())

@@ -46,7 +46,11 @@ class Runner(GPUModelRunner):
         if isinstance(layer, Attention):
             # The projection, its normed and rotated copy, and the output.
             return tokens * (3 * layer.num_heads + 3 * layer.num_kv_heads) * layer.head_size
-        key, value, chunk = layer.qk_head_dim, layer.v_head_dim, layer.chunked_prefill_workspace_size
+        key, value, chunk = (
+            layer.qk_head_dim,
+            layer.v_head_dim,
+            layer.chunked_prefill_workspace_size,
+        )
         expanded = layer.qk_nope_head_dim + value
         if context is None:
             return layer.num_heads * (tokens * (key + value) + chunk * expanded)
@@ -127,7 +131,7 @@ class Worker(gpu_worker.Worker):
 
     def initialize_from_config(self, kv_cache_config):
         tensor = extensible_kv_cache.ExtensibleTensor
-        
+
         def on_cuda(size, device, **options):
             return tensor(size, "cuda:0", **options)
 

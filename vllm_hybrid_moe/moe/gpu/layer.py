@@ -44,6 +44,8 @@ class HybridMoELayer:
         self._router = device.kernels.router(
             router, rule, *sizes, device.place, shard, self._counts, shape.format.with_base
         )
+        # A step's tokens from this one on are known not to be decoding, which saves launches.
+        self.decoding_end = workspace.device_spec.max_num_tokens
         self._table = workspace.cache.table(index)
         self._stores = workspace.stores(self._table)
         # Kernels that could find no work are not launched.
@@ -71,22 +73,24 @@ class HybridMoELayer:
         work, tokens = self.workspace, len(x)
         x, inputs = x.contiguous(), tuple(given.contiguous() for given in inputs)
         y, uses = torch.empty_like(x), work.cache.uses(self.index)
-        may_stream = tokens >= work.stream_from and not work.device.is_capturing()
+        is_capturing = work.device.is_capturing()
+        may_stream = tokens >= work.stream_from and not is_capturing
         if may_stream and work.streamer and self._stream(work.streamer, x, route, inputs, y):
             return y
+        priced_end = tokens if is_capturing else min(tokens, self.decoding_end)
         for first in range(0, tokens, work.round_tokens):
             rows = slice(first, first + work.round_tokens)
             routes, routing = work.routes.first(len(x[rows])), (given[rows] for given in inputs)
             sent = work.sent.first(len(x[rows])) if work.hands_off else None
             route(*routing, self._table, routes, None if may_stream else uses, sent)
-            self._round(x[rows], routes, work.priced(first, len(x[rows])), y[rows])
+            priced = range(min(priced_end - first, work.round_tokens) if self.rule.price else 0)
+            self._round(x[rows], routes, priced, y[rows])
         return y
 
     def _round(self, x: Tensor, routes: Routes, priced: range, y: Tensor) -> None:
         """In a graph, what is queued depends on nothing but the number of tokens."""
         work = self.workspace
         pool_x, pool_y = (work.pool_x, work.pool_y) if work.hands_off else (None, None)
-        priced = priced if self.rule.price else range(0)
         step = work.scratch.begin(x, self.device_layer, routes, pool_x, priced=priced)
         if work.hands_off:
             if self._has_partials:

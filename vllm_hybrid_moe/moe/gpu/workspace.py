@@ -30,9 +30,6 @@ class DeviceSpec(NamedTuple):
     device: Device
     max_num_tokens: int
     dtype: torch.dtype
-    # The engine's, each with such a device; and at least what `device_budget="auto"` will give it.
-    workers: int = 1
-    expected_bytes: int = 0
 
     @property
     def is_emulated(self) -> bool:
@@ -74,8 +71,6 @@ class Workspace:
         self.rules, self.layouts = rules, slot_layouts(pool.layers, shard, disk)
         self.handoff = device.connect(channel)
         self.hands_off, self._is_in_a_graph = True, False
-        # No token of the step from this one on is decoding, and so none has a price.
-        self.decoding_end = device_spec.max_num_tokens
         self.pool_x, self.partial, self.pool_y = map(
             torch.from_numpy, (channel.x, channel.partial, channel.y)
         )
@@ -114,7 +109,7 @@ class Workspace:
         self._nowhere = torch.empty(0, dtype=torch.uint8, device=device.place)
 
     def _prepare_streaming(self, stream_from: Literal["auto"] | int) -> None:
-        (device, max_num_tokens, dtype, *_), pool = self.device_spec, self.pool
+        (device, max_num_tokens, dtype), pool = self.device_spec, self.pool
         streamer = GpuStreamer(
             device, self.link, pool, self.cache, self.layouts, max_num_tokens, dtype
         )
@@ -147,11 +142,6 @@ class Workspace:
     def post(self, layer: int, tokens: int) -> None:
         self._is_in_a_graph |= self.device.is_capturing()
         self.handoff.post(layer, tokens)
-
-    def priced(self, first: int, tokens: int) -> range:
-        """Those of so many tokens from `first` on that may have a price, counted from there."""
-        is_known = not self.device.is_capturing()
-        return range(min(tokens, self.decoding_end - first) if is_known else tokens)
 
     def before_step(self) -> None:
         """All the CPU's work for a step, which a replayed graph does not do. It never waits."""
