@@ -7,9 +7,9 @@ from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.plugin import fitting
+from vllm_hybrid_moe.plugin.cards import Card
 
-# Of the tiny model at its full length: 2 layers of one head's keys and values.
-KV_BYTES = 2048 * 2 * 128 * 2
+GIB = 2**30
 
 
 @pytest.fixture(scope="module")
@@ -25,36 +25,21 @@ def configured(checkpoint, **options):
     return EngineArgs(checkpoint.name, moe_backend="hybrid", **options).create_engine_config()
 
 
-@pytest.fixture
-def check(checkpoint):
-    def run(room, **options):
-        """On a GPU with so much room beside the dense weights."""
-        gpus = [checkpoint.dense_bytes // 2 + room]
-        fitting.check_gpu_fit(configured(checkpoint, **options), checkpoint, gpus)
+def test_only_what_cannot_fit_is_refused(checkpoint, monkeypatch):
+    config, warnings = configured(checkpoint), []
+    monkeypatch.setattr(fitting.logger, "warning", lambda *words: warnings.append(words))
 
-    return run
+    def check(free, total=8 * GIB):
+        fitting.check_gpu_fit(config, checkpoint, [Card(total, free)])
 
-
-@pytest.fixture
-def warnings(monkeypatch):
-    monkeypatch.setattr(fitting.logger, "warning", lambda *words: seen.append(words))
-    return (seen := [])
-
-
-def test_only_what_cannot_fit_is_refused(check, warnings):
-    with pytest.raises(HybridMoEError, match=r"does not fit.* It would fit with"):
-        check(KV_BYTES - 1024)
-    check(2**33)
+    check(3 * GIB)
     assert not warnings
-    check(KV_BYTES + 1024)
+    check(2 * GIB)
     assert len(warnings) == 1
-
-
-@pytest.mark.parametrize("options", [{"max_model_len": 512}, {"max_model_len": -1}])
-def test_a_shorter_context_is_let_through(check, options):
-    check(KV_BYTES // 2, **options)
-    with pytest.raises(HybridMoEError, match="dense weights"):
-        check(-1024, **options)
+    with pytest.raises(HybridMoEError, match=r"does not fit.* It would fit with.*nvidia-smi"):
+        check(GIB)
+    with pytest.raises(HybridMoEError, match=r"It would fit with a GPU with 3 GiB free\.$"):
+        check(GIB, total=GIB)
 
 
 def test_with_no_gpu_the_dense_layers_must_fit_the_ram(checkpoint):

@@ -83,23 +83,25 @@ def test_the_gpu_is_filled_and_the_command_holds_what_was_forecast(plan):
 
 
 def test_each_cure_for_a_small_gpu_works(plan):
+    exact, long = ("--set", "dense=source"), ("--max-model-len", 40960)
     with pytest.raises(SystemExit, match="does not fit") as refusal:
-        plan(QWEN, "--max-model-len", 40960)
+        plan(QWEN, *exact, *long)
     length, cards, size = re.search(
-        r"--max-model-len (\d+), .* (\d+) such GPUs .* GPU of (\d+) GiB", str(refusal.value)
+        r"--max-model-len (\d+), .* 8 bits.* (\d+) such GPUs .* (\d+) GiB free", str(refusal.value)
     ).groups()
-    assert plan(QWEN, "--max-model-len", length)["gpu"]["bases"] >= 0
-    assert plan(QWEN, "--max-model-len", 40960, "--split", "pipeline", gpus=cards)
-    assert plan(QWEN, "--max-model-len", 40960, gpu_memory=size)
+    assert plan(QWEN, *exact, "--max-model-len", length)["gpu"]["bases"] >= 0
+    assert "rounded to 8 bits" in " ".join(plan(QWEN, *long)["advice"])
+    assert plan(QWEN, *exact, *long, "--split", "pipeline", gpus=cards)
+    assert plan(QWEN, *exact, *long, gpu_memory=size)
     with pytest.raises(SystemExit, match="does not fit"):
-        plan(QWEN, "--max-model-len", int(length) + 1024)
+        plan(QWEN, *exact, "--max-model-len", int(length) + 1024)
 
 
-def test_the_gpu_that_is_named_has_room_for_its_longer_steps(plan):
+def test_the_gpu_that_is_named_will_do(plan):
     with pytest.raises(SystemExit, match="does not fit") as refusal:
         plan(DEEPSEEK, gpu_memory=12)
-    size = re.search(r"GPU of (\d+) GiB", str(refusal.value))[1]
-    assert plan(DEEPSEEK, "--max-model-len", 32768, gpu_memory=size)
+    size = re.search(r"(\d+) GiB free", str(refusal.value))[1]
+    assert plan(DEEPSEEK, gpu_memory=size)["max_model_len"] >= 8192
 
 
 @pytest.mark.parametrize(("critical", "recipe"), [("auto", "3bit"), (2, "2+1")])

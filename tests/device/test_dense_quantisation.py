@@ -6,7 +6,7 @@ import torch
 from support.engines import engine, generate, mean_error
 from support.families import PRECISE, as_packed, build
 from support.models import tiny_model
-from support.pretended_gpu import reports
+from support.pretended_gpu import reports, started
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 pytestmark = pytest.mark.slow
@@ -88,6 +88,10 @@ def checkpoints(tmp_path_factory):
 @pytest.fixture(scope="module")
 def loaded(checkpoints):
     cases = {n: {"model": str(checkpoints / case[0]), **case[1]} for n, case in CASES.items()}
+    cases |= {
+        f"{name}, short": {"model": str(checkpoints / name), "card": {"size": 3.9, "graphs": 0}}
+        for name in ("mixtral", "gpt-oss", "deepseek", "gptq")
+    }
     # In the shared cache, "auto" would make do with the tiled packs that the GPU's tests leave.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HYBRID_MOE_CACHE", str(checkpoints / "cache"))
@@ -97,18 +101,27 @@ def loaded(checkpoints):
 @pytest.mark.parametrize("name", CASES)
 def test_the_cuda_platform_loads_both(loaded, name):
     *_, method, bits, recipe = CASES[name]
-    model = loaded[name]
-    assert "error" not in model, model["error"]
+    (model,) = started(loaded[name])
     assert model["recipe"] == recipe
-    assert {layer["method"] for layer in model["experts"].values()} == {"HybridMethod"}
-    assert all(layer["bytes"] <= ROUTER_BIAS_BYTES for layer in model["experts"].values())
-    projections = [layer for key, layer in model["dense"].items() if key.endswith("o_proj")]
+    assert {layer["method"] for layer in model["routed"].values()} == {"HybridMethod"}
+    assert all(layer["bytes"] <= ROUTER_BIAS_BYTES for layer in model["routed"].values())
+    projections = [layer for key, layer in model["linear"].items() if key.endswith("o_proj")]
     assert len(projections) == 2
     for layer in projections:
         assert layer["method"] == method
         assert bits <= 8 * layer["bytes"] / HIDDEN**2 < bits + 0.5
     computed = {"weight_scale"} if method == FP8 else set()
-    assert {key for layer in model["dense"].values() for key in layer["unloaded"]} == computed
+    assert {key for layer in model["linear"].values() for key in layer["unloaded"]} == computed
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss", "deepseek", "gptq"])
+def test_a_short_card_rounds_only_16_bit_layers_and_no_router(loaded, name):
+    report = loaded[f"{name}, short"]
+    (model,) = started(report)
+    rounded = {key for key, layer in model["linear"].items() if layer["method"] == FP8}
+    assert bool(rounded) == ("rounded to 8 bits" in report["log"]) == (name != "gptq")
+    routers = {key for key in model["linear"] if key.endswith((".gate", ".router"))}
+    assert routers and (name == "gptq" or rounded == model["linear"].keys() - routers)
 
 
 @pytest.mark.gpu

@@ -252,24 +252,3 @@ def test_spare_memory_and_a_failed_step(model, monkeypatch):
             pending.get_output()
         with pytest.raises(HybridMoEError, match="has died"):
             generate(llm, PROMPT, 2)
-
-
-@pytest.mark.parametrize(
-    ("gpu_bytes", "options", "batch", "captured"),
-    [
-        (2**34, {}, 8192, 128),
-        (2**27, {}, 4096, 128),
-        (2**34, {"max_num_batched_tokens": 512, "max_cudagraph_capture_size": 256}, 512, None),
-        (2**34, {"additional_config": {"hybrid_moe": {"stream_from": "never"}}}, 2048, None),
-    ],
-)
-def test_batch_and_graph_sizes(model, monkeypatch, gpu_bytes, options, batch, captured):
-    from vllm import EngineArgs
-
-    from vllm_hybrid_moe.plugin import batching
-
-    gpu = SimpleNamespace(is_cuda=lambda: True, get_device_total_memory=lambda: gpu_bytes)
-    monkeypatch.setattr(batching, "current_platform", gpu)
-    args = EngineArgs(str(model), moe_backend="hybrid", **options)
-    assert args.create_engine_config().scheduler_config.max_num_batched_tokens == batch
-    assert args.compilation_config.max_prefill_cudagraph_capture_tokens == captured

@@ -5,7 +5,7 @@ from importlib.metadata import version
 import pytest
 
 from support.models import tiny_model
-from support.pretended_gpu import reports
+from support.pretended_gpu import reports, started
 from vllm_hybrid_moe.layout import TokenFlag
 
 TWO_GPUS = {"tensor_parallel_size": 2}
@@ -27,21 +27,20 @@ REFUSED = {
 if not version("vllm").startswith("0.35."):
     REFUSED[f"{ONCE_PER_REGIME}=1"] = {
         "environment": {ONCE_PER_REGIME: "1"},
-        "enforce_eager": False,
     }
+
+STARTED = {
+    "roomy": {},
+    "tight": {"card": {"size": 4.25}},
+    "stated": {"settings": {"device_budget": "50%"}},
+}
 
 
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     tiny_model(folder := tmp_path_factory.mktemp("model"))
-    cases = REFUSED | {"worker": {"warms_up": True}}
+    cases = REFUSED | STARTED
     return reports({name: {"model": str(folder), **case} for name, case in cases.items()}, folder)
-
-
-@pytest.fixture
-def worker(report):
-    assert "error" not in report["worker"], report["worker"]["error"]
-    return report["worker"]
 
 
 @pytest.mark.parametrize("flag", REFUSED)
@@ -49,24 +48,32 @@ def test_a_flag_that_cannot_work_is_refused_by_name(report, flag):
     error = report[flag]["error"]
     refusal = error.splitlines()[-1]
     assert "HybridMoEError: --moe-backend hybrid does not work with" in refusal, error
-    assert flag in refusal
+    assert flag in refusal and not report[flag]["converted"]
 
 
-def test_our_classes_extend_vllms(worker):
-    workers, runners = worker["classes"]
+def test_our_classes_extend_vllms(report):
+    workers, runners = started(report["roomy"])[0]["classes"]
     assert workers[1:4] == ["HybridCudaWorker", "HybridWorker", "Worker"]
-    assert runners[:2] == ["HybridRunner", "GPUModelRunner"]
+    assert runners[:3] == ["HybridRunner", "Runner", "GPUModelRunner"]
 
 
-def test_only_real_steps_reach_the_experts(worker):
-    padding, decode = [TokenFlag.PADDING], [TokenFlag.DECODE]
-    assert worker["flags"] == {
-        **dict.fromkeys(("profile", "sizing step", "dummy run"), padding * 4),
-        "after warm-up": decode * 4,
-        "step": decode * 3 + padding,
-    }
+def test_only_real_steps_reach_the_experts(report):
+    """Among the others are the profile run, autotuning, capture and vLLM's own sizing steps."""
+    *made_up, real = [flags for _, flags in started(report["roomy"])[0]["events"] if flags]
+    assert len(made_up) > 6 and all(flags == [TokenFlag.PADDING] * 2 for flags in made_up)
+    assert real == [TokenFlag.DECODE, TokenFlag.PADDING]
 
 
-def test_the_bases_take_their_memory_from_the_kv_cache(worker):
-    sizes = worker["bytes"]
-    assert sizes["taken"] == sizes["cached"] == sizes["bases"] > 0
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        ("roomy", ["reserve", "self-test", "capture"]),
+        ("tight", ["capture", "reserve", "self-test"]),
+        ("stated", ["reserve", "self-test", "capture"]),
+    ],
+)
+def test_the_cache_is_filled_once_and_then_tested(report, name, order):
+    (worker,) = started(report[name])
+    assert [event for event, _ in worker["events"] if event != "step"] == order
+    assert worker["experts"] > 0
+    assert (worker["experts"] == worker["pack"]) == (name != "stated")

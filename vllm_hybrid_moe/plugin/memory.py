@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from vllm.multimodal.gpu_ipc_memory import reserve_mm_ipc_gpu_memory
 from vllm.platforms import current_platform
 from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 
-from vllm_hybrid_moe.capacity.footprint import GRAPH_BYTES, KV_SLACK, SPARE_KV_BYTES
+from vllm_hybrid_moe.capacity.footprint import GRAPH_BYTES, KV_SLACK, MARGIN_BYTES, SPARE_KV_BYTES
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin.configuration import settings_for
 
@@ -18,6 +19,21 @@ logger = logging.getLogger(__name__)
 
 # The profile run leaves attention out, so a real step may peak this much higher.
 OVER_THE_PROFILE = 1.5
+LEAST_SHARE = 0.01
+
+
+@contextmanager
+def asking_for_what_is_free(worker: Any) -> Iterator[None]:
+    """With no extensible KV cache, vLLM would by default stop unless 92 % of the card is free."""
+    cache = worker.cache_config
+    stated = cache.gpu_memory_utilization
+    cache.gpu_memory_utilization = stated or LEAST_SHARE
+    yield
+    cache.gpu_memory_utilization, at_start = stated, worker.init_snapshot
+    if not stated:
+        usual = round(at_start.total_memory * cache.resolved_gpu_memory_utilization)
+        free = at_start.free_memory - MARGIN_BYTES
+        worker.requested_memory = usual if cache.enable_extensible_kv_cache else min(usual, free)
 
 
 class ExpertMemory:

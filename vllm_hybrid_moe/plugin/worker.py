@@ -14,7 +14,7 @@ from vllm_hybrid_moe.moe.gpu.self_test import require_sound
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin.configuration import log_through_vllm
 from vllm_hybrid_moe.plugin.loading import Served, choose_loader, served_by
-from vllm_hybrid_moe.plugin.memory import ExpertMemory
+from vllm_hybrid_moe.plugin.memory import ExpertMemory, asking_for_what_is_free
 from vllm_hybrid_moe.plugin.neighbours import gpu_node, take_own_cores
 from vllm_hybrid_moe.plugin.observing import Observer
 from vllm_hybrid_moe.plugin.patching import overriding
@@ -98,8 +98,13 @@ class HybridWorker(Worker):
 @overriding("_run_self_test")
 class HybridCudaWorker(HybridWorker):
     def init_device(self) -> None:
-        super().init_device()
+        with asking_for_what_is_free(self):
+            super().init_device()
         take_own_cores(self.vllm_config, gpu_node(self.local_rank))
+
+    def disable_extensible_kv_cache(self) -> None:
+        with asking_for_what_is_free(self):
+            super().disable_extensible_kv_cache()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

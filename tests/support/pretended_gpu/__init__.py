@@ -29,3 +29,9 @@ def reports(cases, folder):
         | {"log": (folder / f"{number}.log").read_text()}
         for number, name in enumerate(cases)
     }
+
+
+def started(report):
+    """Its workers."""
+    assert "error" not in report, report["log"] + report["error"]
+    return report["workers"]
