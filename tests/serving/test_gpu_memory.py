@@ -36,7 +36,8 @@ SMALL = {
     "heavier than thought": {"card": {"size": 10, "graphs": 3.25}},
     "too heavy": {"card": {"size": 10, "activations": 20}},
     "fixed KV": {"card": {"size": 10}, "kv_cache_memory_bytes": GIB // 2},
-    "no virtual memory, nor streaming": {
+    # With no virtual memory, as under WSL, and no streaming.
+    "plain": {
         "card": {"maps": False},
         "settings": {"stream_from": "never"},
     },
@@ -120,7 +121,7 @@ def test_steps_are_long_enough_to_stream_where_there_is_room(small):
     sizes = {name: (report.get("batch"), report.get("captured")) for name, report in small.items()}
     assert sizes["half of the card"] == (8192, 128)
     assert sizes["auto"] == (4096, 128)
-    assert sizes["no virtual memory, nor streaming"][0] == 2048
+    assert sizes["plain"][0] == 2048
 
 
 def test_a_hopeful_estimate_shortens_the_context_and_does_not_fail(small):
@@ -129,7 +130,7 @@ def test_a_hopeful_estimate_shortens_the_context_and_does_not_fail(small):
 
 
 def test_a_driver_with_no_virtual_memory_leaves_the_experts_their_share(small):
-    (worker,) = started(report := small["no virtual memory, nor streaming"])
+    (worker,) = started(report := small["plain"])
     assert worker["kv"] >= report["context"] * QWEN_TOKEN_BYTES
     assert worker["experts"] > 0.9 * report["estimate"]["experts"] and worker["idle"] < MOST_IDLE
 

@@ -122,7 +122,7 @@ def test_other_backends_keep_vllms_method_beside_a_hybrid_engine():
     assert type(RoutedExperts._get_quant_method(layer, "experts", quantisation, config)) is Theirs
 
 
-@pytest.mark.parametrize(("backend", "tokens"), [("auto", 65536), ("hybrid", 4096)])
+@pytest.mark.parametrize(("backend", "tokens"), [("auto", 65536), ("hybrid", 2048)])
 def test_only_a_hybrid_engine_expands_less_latent_context(backend, tokens):
     from vllm.model_executor.layers.attention.mla_attention import MLACommonMetadataBuilder
 
@@ -130,7 +130,7 @@ def test_only_a_hybrid_engine_expands_less_latent_context(backend, tokens):
     config = SimpleNamespace(
         moe_backend=backend,
         model_config=SimpleNamespace(max_model_len=32768),
-        scheduler_config=SimpleNamespace(max_num_seqs=32),
+        scheduler_config=SimpleNamespace(max_num_seqs=32, max_num_batched_tokens=8192),
         cache_config=SimpleNamespace(block_size=16),
         parallel_config=SimpleNamespace(decode_context_parallel_size=1),
     )

@@ -27,9 +27,6 @@ BATCH_SIZES = (8192, 4096)
 VLLM_BATCH = 2048
 # Of the GPU's memory: scratch takes room from the cache.
 MAX_SCRATCH_SHARE = 0.08
-# Latent attention expands so many tokens of context at a time. vLLM's 65,536 take 7 GiB in
-# DeepSeek-V3.
-LATENT_CHUNK = 4096
 # Requests in one step. The sampler's memory grows with them, and far more so latent attention's.
 MAX_REQUESTS, MAX_LATENT_REQUESTS = 256, 32
 # vLLM's Triton kernel decodes a latent context in parts: their least length, and most number.

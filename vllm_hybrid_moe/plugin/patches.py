@@ -12,6 +12,8 @@ from vllm_hybrid_moe.plugin.patching import (
     is_hybrid,
 )
 
+MIN_LATENT_CHUNK = 1024
+
 
 def _require_known_vllm() -> None:
     check_vllm_version()
@@ -82,14 +84,17 @@ def _method(original: Any, layer: Any, prefix: str, quant_config: Any, moe_confi
 
 
 def _latent_chunk(original: Any, vllm_config: Any) -> int:
-    """No flag sets it, and vLLM's own would keep up to 12 GiB of the GPU from the experts."""
+    """The tokens of context that latent attention expands at a time, which no flag sets.
+
+    vLLM's 65,536 would keep 12 GiB from DeepSeek-V3's experts. It measures a chunk and a full step
+    apart, so a chunk must fit in the margin that it keeps for the step.
+    """
     if not is_hybrid(vllm_config):
         return original(vllm_config)
     from vllm.model_executor.layers.attention import mla_attention
 
-    from vllm_hybrid_moe.capacity.footprint import LATENT_CHUNK
-
-    tokens = min(original(vllm_config), LATENT_CHUNK)
+    step = vllm_config.scheduler_config.max_num_batched_tokens
+    tokens = min(original(vllm_config), max(step // 4, MIN_LATENT_CHUNK))
     return mla_attention.align_mla_chunked_context_workspace_size(vllm_config, tokens)
 
 

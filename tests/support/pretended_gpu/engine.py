@@ -1,11 +1,14 @@
 """Runs each case in a fork of this process, which imports vLLM once."""
 
 # ruff: noqa: E402
+import faulthandler
 import json
 import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -29,6 +32,7 @@ from vllm_hybrid_moe.plugin.cards import cards_for
 
 # An executor waits for ever for a worker whose output thread has died.
 CASE_SECONDS = 600
+SLOW_IMPORTS = "vllm.v1.attention.backends.flashinfer", "tilelang", "vllm_hybrid_moe.plugin.metrics"
 DEFAULTS = {
     "moe_backend": "hybrid",
     "worker_cls": f"{worker.__name__}.Worker",
@@ -95,20 +99,25 @@ def start(report, card=(), environment=(), settings=(), **arguments):
 
 
 def main(cases, folder):
+    for name in SLOW_IMPORTS:
+        with suppress(ImportError):
+            import_module(name)
     for number, case in enumerate(cases.values()):
+        (folder / f"{number}.json").write_text(json.dumps({"error": "The engine was killed."}))
         if child := os.fork():
             os.waitpid(child, 0)
             continue
         with (folder / f"{number}.log").open("w") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
+        faulthandler.enable()
         signal.alarm(CASE_SECONDS)
         report = {"converted": False}
         try:
             start(report, **case)
         except Exception:
             report["error"] = traceback.format_exc()
-        (folder / f"{number}.json").write_text(json.dumps(report))
+        (folder / f"{number}.json").write_text(json.dumps(report, default=int))
         sys.stdout.flush()
         os._exit(0)
 

@@ -53,10 +53,11 @@ class Runner(GPUModelRunner):
         expanded = layer.qk_nope_head_dim + value
         if context is None:
             return layer.num_heads * (tokens * (key + value) + chunk * expanded)
-        # As MLACommonBaseImpl.forward_mha: queries, outputs, and the expanded step and context.
-        outputs = (3 if context else 2) * value
-        rows = tokens + min(context, chunk)
-        return layer.num_heads * (tokens * (key + outputs) + rows * (expanded + key))
+        # As in forward_mha: queries, two outputs, and the step's expanded keys and values.
+        step = tokens * (key + 2 * value + expanded + key)
+        # Then two more outputs, and a chunk of context beside what is left of the last.
+        past = context and tokens * 2 * value + min(context, chunk) * (2 * expanded + key)
+        return layer.num_heads * (step + past)
 
     def allocate_step(self, tokens, context, prompt_logprobs=False):
         flags = self.model.hybrid_moe.flags[:2].tolist()
