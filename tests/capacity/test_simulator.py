@@ -16,6 +16,7 @@ from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.convert import uniform_shape
+from vllm_hybrid_moe.routing import cache_policy
 from vllm_hybrid_moe.routing.plan import Rule
 
 LAYERS, EXPERTS, TOP_K, WEIGHTS = 2, 16, 4, 3 * 256 * 512
@@ -54,7 +55,8 @@ def seconds_a_layer(speed, tokens=1):
     return pytest.approx(tokens / speed.tokens_per_second / LAYERS, rel=0.01)
 
 
-def test_decoding_reads_what_the_device_does_not_hold(simulate):
+def test_decoding_reads_what_the_device_does_not_hold(simulate, monkeypatch):
+    monkeypatch.setattr(cache_policy, "PAYBACK_TOKENS", 0)
     assert seconds_a_layer(simulate().decode(1)) == (TOP_K * BASE + RESIDUAL) / 1e3
     # With nothing known of the routing, bases come first.
     finishing, bases = RESIDUAL + WEIGHTS * (1 / 8 + 1 / 128), BASE / (BASE + RESIDUAL)

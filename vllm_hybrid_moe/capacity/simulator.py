@@ -74,7 +74,7 @@ class Simulator:
                 # A swap takes effect at once here, and a few steps later in a server.
                 policy.recent.note(uses)
                 policy.turn()
-        seconds = np.mean(timed) + self._dense_seconds(requests, requests, CONTEXT)
+        seconds = np.mean(timed) + self.dense_seconds(requests, requests, CONTEXT)
         return Speed(requests / float(seconds), float(np.mean(hits)))
 
     def prefill(self, tokens: int) -> Speed:
@@ -83,7 +83,7 @@ class Simulator:
         seconds, uses = 0.0, self._uses(rows)
         for first in range(0, tokens, self.batch):
             step = rows[first : first + self.batch]
-            dense = self._dense_seconds(len(step), 1, first + len(step) // 2)
+            dense = self.dense_seconds(len(step), 1, first + len(step) // 2)
             before = dense / self.model.family.depth
             seconds += dense + self._experts_seconds(step, TokenFlag(0), held, before)
         return Speed(tokens / seconds, float(uses[held[0]].sum() / uses.sum()))
@@ -152,7 +152,7 @@ class Simulator:
             seconds += max(layer_seconds(demand, own, costs, self.device, before), reading)
         return seconds * len(self.model.family.layers) / len(self.shapes)
 
-    def _dense_seconds(self, tokens: int, requests: int, context: int) -> float:
+    def dense_seconds(self, tokens: int, requests: int, context: int) -> float:
         """All but the routed experts, in a step. Only a request's last token meets the head."""
         model, dense, tensor = self.model, self.model.dense, self.split.tensor
         head, depth, gpus = dense.head or dense.embedding, model.family.depth, self.hardware.gpus

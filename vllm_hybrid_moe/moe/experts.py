@@ -91,8 +91,7 @@ def open_experts(
         )
     disk, outlook = house(checkpoint, pack, settings, chosen, shard, devices, workers_here)
     waiting = device_spec.waiting if device_spec else None
-    top_k, needs_file = checkpoint.family.top_k, bool(outlook.for_good.any())
-    pool = start_pool(pack, chosen, top_k, settings, shard, waiting, disk, needs_file)
+    pool = start_pool(pack, chosen, checkpoint.family.top_k, settings, shard, waiting, disk)
     if device_spec is None:
         return Experts(pack, rules, pool, disk=disk)
     workspace = Workspace(device_spec, pool, rules, settings.stream_from, shard, disk, outlook)

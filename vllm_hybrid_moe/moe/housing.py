@@ -52,7 +52,7 @@ def house(
     shares /= shares.sum(1, keepdims=True)
     for_good = likeliest(shares, sizes, min(excess, on_device) * own_bytes)
     if not fit.streams or excess <= on_device:
-        pack.verify(layers)
+        pack.verify(layers, for_good)
         return None, Outlook(shares, for_good, partial(_leave_ram, pack, layers, for_good))
     if settings.host_budget == "auto":
         logger.warning(

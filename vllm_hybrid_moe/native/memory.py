@@ -53,11 +53,16 @@ def guarded(guard: Any) -> Iterator[None]:
             )
 
 
+def leave_holes(data: np.ndarray) -> None:
+    """For a mapped file of which only parts are in RAM. Linux would fill them out to huge pages."""
+    with suppress(OSError):
+        data.base.obj.madvise(mmap.MADV_NOHUGEPAGE)  # type: ignore[union-attr]
+
+
 def forget_file(path: Path | str, data: np.ndarray) -> None:
     """Drop a file, mapped as `data`, from the page cache. A later touch brings back one page."""
     mapping = data.base.obj  # type: ignore[union-attr]
-    with suppress(OSError):
-        mapping.madvise(mmap.MADV_NOHUGEPAGE)
+    leave_holes(data)
     mapping.madvise(mmap.MADV_RANDOM)
     mapping.madvise(mmap.MADV_DONTNEED)
     with Path(path).open("rb") as file:

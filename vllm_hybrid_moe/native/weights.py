@@ -8,7 +8,7 @@ import numpy as np
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.disk import DirectFile, Disk
 from vllm_hybrid_moe.native.library import cpu_ext
-from vllm_hybrid_moe.native.memory import allocate, map_file
+from vllm_hybrid_moe.native.memory import allocate, leave_holes, map_file
 from vllm_hybrid_moe.native.tables import LayerTable
 from vllm_hybrid_moe.native.unit import Shard, Weights
 
@@ -17,9 +17,11 @@ Read = Callable[[int, np.ndarray], None]
 _CACHE_LINE = 64
 
 
-def map_weights(path: Path | str) -> Weights:
+def map_weights(path: Path | str, has_holes: bool = False) -> Weights:
     """One copy, the page cache's, for all the units of a machine."""
     data = map_file(path)
+    if has_holes:
+        leave_holes(data)
     return Weights(len(data), origin=data.ctypes.data, kept=data)
 
 

@@ -24,7 +24,7 @@ from vllm_hybrid_moe.formats import FORMATS, NESTED
 from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.native.memory import map_file
+from vllm_hybrid_moe.native.memory import leave_holes, map_file
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION, Origin
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
@@ -46,6 +46,8 @@ class Pack:
         self.path = Path(path)
         self.layers: dict[int, PackedLayer] = {}
         self.checksums: dict[int, np.ndarray] = {}
+        # Whether some of the experts in use are meant to be out of RAM.
+        self.has_holes = False
         try:
             self._parse(read_header(Files(self.path.parent), self.path, self.path.stat().st_size))
         except OSError as error:
@@ -187,8 +189,13 @@ class Pack:
                     mapping.madvise(mmap.MADV_DONTNEED, start, size)
                     os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
-    def verify(self, layers: Iterable[int] | None = None) -> None:
-        """Check every expert against its checksum, which also brings it into memory."""
+    def verify(
+        self, layers: Iterable[int] | None = None, leaving: np.ndarray | None = None
+    ) -> None:
+        """Check every expert against its checksum, which also brings it into memory.
+
+        Those `leaving` it again, bool [layer, expert], go first, so that they push no other out.
+        """
 
         def check(task: tuple[int, int]) -> None:
             index, expert = task
@@ -201,6 +208,10 @@ class Pack:
 
         chosen = self.layers if layers is None else layers
         tasks = [(n, expert) for n in chosen for expert in range(self.layers[n].shape.experts)]
+        if leaving is not None and leaving.any():
+            tasks = [tasks[n] for n in np.argsort(~leaving.ravel(), kind="stable")]
+            self.has_holes = True
+            leave_holes(self.data)
         with ThreadPoolExecutor(max(_MIN_READERS, usable_cores())) as readers:
             for _ in tqdm(readers.map(check, tasks), "Loading experts", len(tasks), delay=5):
                 pass

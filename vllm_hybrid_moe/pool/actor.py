@@ -29,6 +29,7 @@ class Assignment(NamedTuple):
     site: Site
     memory_node: int | None
     instruction_set: str
+    has_holes: bool = False  # as in Pack
 
 
 def node_for(site: Site, needed: int) -> int | None:
@@ -83,7 +84,7 @@ class UnitActor:
         if isinstance(job.weights, Disk):
             weights = stream_weights(job.weights, job.tables, job.shard)
         else:
-            weights = map_weights(job.weights)
+            weights = map_weights(job.weights, job.has_holes)
         channel = Channel(job.channel_shape, job.channel_path)
         with _anywhere_in(job.site):
             self._unit = Unit(

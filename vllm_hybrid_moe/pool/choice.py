@@ -56,7 +56,6 @@ def start_pool(
     shard: Shard = WHOLE,
     waiting: Waiting | None = None,
     disk: Disk | None = None,
-    needs_file: bool = False,
 ) -> Pool:
     """`waiting` is for a device that goes on working while the pool does."""
     units, threads = count_units(settings), settings.thread_count()
@@ -73,5 +72,4 @@ def start_pool(
         shard=shard,
         waiting=waiting,
         disk=disk,
-        needs_file=needs_file,
     )

@@ -109,5 +109,6 @@ class LocalUnit(LocalActor):
             site=self.site,
             memory_node=node_for(self.site, private_bytes),
             instruction_set=instruction_set(),
+            has_holes=spec.pack.has_holes,
         )
         self.launch(UnitActor, job, spec.waiting)

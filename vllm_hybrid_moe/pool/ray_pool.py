@@ -19,8 +19,7 @@ from vllm_hybrid_moe.pool.topology import choose_sites
 class RayPool(Pool):
     """`units` actors on this machine share the `threads`: with None, one for each NUMA node.
 
-    They also share the budget of any `disk`. `others` take the last mailboxes. With `needs_file`,
-    RAM has no room for a copy of the pack's layers.
+    They also share the budget of any `disk`. `others` take the last mailboxes.
     """
 
     kind = "ray"
@@ -38,7 +37,6 @@ class RayPool(Pool):
         waiting: Waiting | None = None,
         round_tokens: int = ROUND_TOKENS,
         disk: Disk | None = None,
-        needs_file: bool = False,
     ) -> None:
         sites = choose_sites(physical_cores(), threads, units)
         count, threads = len(sites) + len(others), sum(site.threads for site in sites)
@@ -51,7 +49,7 @@ class RayPool(Pool):
         self.weights_path = str(pack.path.resolve())
         # A device also reads the blocks of units elsewhere, and RAM need not have room for those.
         self.is_all_in_ram = not others
-        needs_file |= bool(disk or (others and waiting))
+        needs_file = disk or pack.has_holes or (others and waiting)
         if not needs_file and numa_nodes() > 1 and all(site.node is not None for site in sites):
             holders = {specs[n].shard: site for n, site in enumerate(sites)}
             self._memory = NearMemory(pack, chosen, holders)

@@ -13,8 +13,8 @@ from vllm_hybrid_moe.routing.admission import RecentUse
 VACANT = -1
 # A newcomer must promise this many more uses a token than the entry that it displaces.
 MIN_GAIN = 0.07
-# Of the pool's bytes that are left: what a new division of the arena must promise to save.
-MIN_DIVISION_GAIN = 0.005
+# A new division of the arena must save the pool what it has to copy, within so many tokens.
+PAYBACK_TOKENS = 100
 # Dividing sorts every entry, so it is tried at doubling intervals, up to this many turns.
 DIVISION_TURNS = 128
 # Of the arena, in one turn.
@@ -70,7 +70,7 @@ class CachePolicy:
 
     def fill(self) -> Moves:
         """The first entries."""
-        self._divide(least_gain=-1)
+        self._divide()
         return self.offer(may_enter=True, may_leave=False)
 
     def turn(self, most_bytes: float = np.inf) -> Moves:
@@ -78,7 +78,7 @@ class CachePolicy:
         self._turns, evicted = self._turns + 1, np.empty(0, np.int64)
         if self._turns >= self._division_due:
             self._division_due += min(self._turns, DIVISION_TURNS)
-            evicted = self._divide(MIN_DIVISION_GAIN)
+            evicted = self._divide()
         moves = self._admit(min(most_bytes, TURN_SHARE * self.budget), True, True)
         return moves._replace(outgoing=np.concatenate([evicted, moves.outgoing]))
 
@@ -89,7 +89,7 @@ class CachePolicy:
         both = [self._admit(np.inf, may_enter, may_leave) for _ in range(2)]
         return Moves(*map(np.concatenate, zip(*both, strict=True)))
 
-    def _divide(self, least_gain: float) -> np.ndarray:
+    def _divide(self) -> np.ndarray:
         """Gives each size its number of slots, if that pays. Returns the entries that lose theirs.
 
         Bases are laid from the bottom up and residuals from the top down, so that few slots move.
@@ -99,17 +99,18 @@ class CachePolicy:
         kinds, values = self._kind_of[order], merits.flat[order] * self.sizes.flat[order]
         fits = self.sizes.flat[order].cumsum() <= self.budget
         counts = np.bincount(kinds[fits], minlength=len(self._slots))
-        saved = sum(values[kinds == n][: len(slots)].sum() for n, slots in enumerate(self._slots))
-        if values[fits].sum() - saved < least_gain * (values.sum() - saved):
-            return order[:0]
-        ends, evicted = [0, 0], []
+        ends, slots, evicted, gain = [0, 0], [], [], values[fits].sum()
         for kind, (size, tier) in enumerate(zip(self._kind_sizes, self._kind_tiers, strict=True)):
-            slots = ends[tier] + np.arange(counts[kind]) * size
-            self._slots[kind] = self.budget - slots - size if tier else slots
+            starts = ends[tier] + np.arange(counts[kind]) * size
+            slots.append(self.budget - starts - size if tier else starts)
             ends[tier] += counts[kind] * size
             present = self._present(kind)
-            evicted.append(present[~np.isin(self.starts.flat[present], self._slots[kind])])
-        self.starts.flat[outgoing := np.concatenate(evicted)] = VACANT
+            evicted.append(present[~np.isin(self.starts.flat[present], slots[kind])])
+            gain -= values[kinds == kind][: len(self._slots[kind])].sum()
+        outgoing = np.concatenate(evicted)
+        if gain * PAYBACK_TOKENS < self.sizes.flat[outgoing].sum():
+            return outgoing[:0]
+        self._slots, self.starts.flat[outgoing] = slots, VACANT
         return outgoing
 
     def _admit(
