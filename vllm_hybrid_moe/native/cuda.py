@@ -1,6 +1,10 @@
 """The few calls of NVIDIA's driver that torch does not offer. docs/gpu.md cites each."""
 
 import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from ctypes import c_void_p
 from typing import Any
 
@@ -9,12 +13,11 @@ import numpy as np
 from vllm_hybrid_moe.errors import HybridMoEError
 
 
-class NotSupported(HybridMoEError):
-    pass
-
-
 class Driver:
-    """The calling thread must have a current context, as it has once torch has used the GPU."""
+    """The calling thread must have a current context, as it has once torch has used the GPU.
+
+    A call that is refused leaves no error behind for torch to find.
+    """
 
     def __init__(self) -> None:
         try:
@@ -37,22 +40,69 @@ class Driver:
 
     def _check(self, name: str, code: int) -> None:
         if code:
-            result = self._api.CUresult(code)
-            kind = NotSupported if result.name == "CUDA_ERROR_NOT_SUPPORTED" else HybridMoEError
-            raise kind(
-                f"NVIDIA's driver answered {name} with {result.name} ({code}). "
+            raise HybridMoEError(
+                f"NVIDIA's driver answered {name} with {self._api.CUresult(code).name} ({code}). "
                 "Run `hybrid-moe doctor`."
             )
 
     def register(self, memory: np.ndarray) -> int:
-        """Lock whole pages in RAM. Returns the address at which the GPU sees them."""
+        """Lock whole pages in RAM while the array lives. Returns where the GPU sees them."""
         flags = self._api.CU_MEMHOSTREGISTER_PORTABLE | self._api.CU_MEMHOSTREGISTER_DEVICEMAP
-        self._call("cuMemHostRegister", memory.ctypes.data, memory.nbytes, flags)
-        (address,) = self._call("cuMemHostGetDevicePointer", memory.ctypes.data, 0)
+        if not memory.flags.writeable:
+            flags |= self._api.CU_MEMHOSTREGISTER_READ_ONLY
+        start, (context,) = memory.ctypes.data, self._call("cuCtxGetCurrent")
+        self._call("cuMemHostRegister", start, memory.nbytes, flags)
+        # An array calls this before it lets go of its pages. A later mapping would inherit them.
+        weakref.finalize(memory, self._unregister, start, context, os.getpid()).atexit = False
+        (address,) = self._call("cuMemHostGetDevicePointer", start, 0)
         return int(address)
 
-    def unregister(self, memory: np.ndarray) -> None:
-        self._call("cuMemHostUnregister", memory.ctypes.data)
+    def _unregister(self, start: int, context: Any, creator: int) -> None:
+        """On whichever thread dropped the array, and perhaps with a copy still queued."""
+        if os.getpid() != creator:
+            return
+        # If the context has gone, the registration has gone with it.
+        with suppress(HybridMoEError), ExitStack() as undo:
+            self._call("cuCtxPushCurrent", context)
+            undo.callback(self._call, "cuCtxPopCurrent")
+            self._call("cuCtxSynchronize")
+            self._call("cuMemHostUnregister", start)
+
+    def copy_rows(self, stream: int, target: int, source: np.ndarray) -> None:
+        """From registered bytes [rows, columns] to contiguous ones on the device."""
+        if source.flags.c_contiguous:  # which no limit on the pitch applies to
+            self._call("cuMemcpyHtoDAsync", target, source.ctypes.data, source.nbytes, stream)
+            return
+        copy, kinds = self._api.CUDA_MEMCPY2D(), self._api.CUmemorytype
+        copy.srcMemoryType, copy.dstMemoryType = (
+            kinds.CU_MEMORYTYPE_HOST,
+            kinds.CU_MEMORYTYPE_DEVICE,
+        )
+        copy.srcHost, copy.dstDevice = source.ctypes.data, target
+        copy.Height, copy.WidthInBytes = source.shape
+        copy.srcPitch, copy.dstPitch = source.strides[0], source.shape[1]
+        self._call("cuMemcpy2DAsync", copy, stream)
+
+    def run_as_graph(self, work: Callable[[int], None]) -> None:
+        """Capture what `work` queues on a stream, replay it once, and wait for that.
+
+        A capture that fails in torch would leave its allocator and generator in mid-capture.
+        """
+        with ExitStack() as undo:
+            apart = self._api.CUstream_flags.CU_STREAM_NON_BLOCKING
+            (stream,) = self._call("cuStreamCreate", int(apart))
+            undo.callback(self._call, "cuStreamDestroy", stream)
+            mode = self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            self._call("cuStreamBeginCapture", stream, mode)
+            try:
+                work(int(stream))
+            finally:
+                (graph,) = self._call("cuStreamEndCapture", stream)
+                undo.callback(self._call, "cuGraphDestroy", graph)
+            (executable,) = self._call("cuGraphInstantiate", graph, 0)
+            undo.callback(self._call, "cuGraphExecDestroy", executable)
+            self._call("cuGraphLaunch", executable, stream)
+            self._call("cuStreamSynchronize", stream)
 
     def write_word(self, stream: int, address: int, value: int) -> None:
         after_fence = self._api.CUstreamWriteValue_flags.CU_STREAM_WRITE_VALUE_DEFAULT

@@ -2,9 +2,8 @@
 
 import logging
 import os
-import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from torch import Tensor
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.gpu.interface import Event, Handoff, triton_kernels
 from vllm_hybrid_moe.native.channel import TOKEN_BITS, Channel
-from vllm_hybrid_moe.native.cuda import Driver, NotSupported
+from vllm_hybrid_moe.native.cuda import Driver
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 
 logger = logging.getLogger(__name__)
@@ -46,30 +45,28 @@ def connect(channel: Channel, driver: Driver, stream: Callable[[], int], wanted:
     if wanted not in HANDOFFS:
         raise HybridMoEError(f"{HANDOFF_VARIABLE} is {wanted!r}. Use {', '.join(HANDOFFS)}.")
     shift = driver.register(channel.memory) - channel.memory.ctypes.data
-    weakref.finalize(channel, _unregister, driver, channel.memory, os.getpid()).atexit = False
+    words = [request.ctypes.data + shift for request in channel.requests]
+
+    def empty_round(on: int) -> None:
+        trial = MemoryHandoff(driver, words, lambda: on)
+        trial.post(0, 0)  # which asks for nothing
+        trial.wait()
+
     if wanted != "function":
-        words = [request.ctypes.data + shift for request in channel.requests]
-        handoff = MemoryHandoff(driver, words, stream)
         try:
-            # No attribute says whether the driver has them. A request of 0 asks for nothing.
-            handoff.post(0, 0)
-            handoff.wait()
-            return handoff
-        except NotSupported:
+            # No attribute says whether the driver has them, or can capture them.
+            empty_round(stream())
+            driver.run_as_graph(empty_round)
+            return MemoryHandoff(driver, words, stream)
+        except HybridMoEError as refusal:
             if wanted == "memory":
                 raise
             logger.warning(
-                "This GPU's driver has no stream memory operations, so each layer hands over to "
-                "the CPU through two host functions, which are slower."
+                "This GPU's driver cannot run or capture stream memory operations, so each layer "
+                "hands over to the CPU through two host functions, which are slower. %s",
+                refusal,
             )
     return FunctionHandoff(channel, lambda *call: driver.launch_host_function(stream(), *call))
-
-
-def _unregister(driver: Driver, memory: np.ndarray, creator: int) -> None:
-    """Before the pages are unmapped, or a later mapping at their address would inherit them."""
-    if os.getpid() == creator:
-        with suppress(HybridMoEError):  # the context has gone, and the registration with it
-            driver.unregister(memory)
 
 
 class CudaDevice:
@@ -100,7 +97,16 @@ class CudaDevice:
     def copy(self, target: Tensor, source: Tensor) -> None:
         target.copy_(source, non_blocking=True)
 
+    def register(self, memory: np.ndarray) -> None:
+        torch.cuda.synchronize(self.place)  # which gives this thread its context
+        self._driver.register(memory)
+
+    def copy_rows(self, target: Tensor, source: np.ndarray) -> None:
+        self._driver.copy_rows(self._stream(), target.data_ptr(), source)
+
     def read(self, source: Tensor) -> Tensor:
+        # A new thread is on GPU 0, and going back there from the stream would make a context on it.
+        torch.cuda.set_device(self.place)
         with torch.cuda.stream(self._reading):
             return source.cpu()
 
