@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import triton
 
 from support.devices import GPUS, make_device, mixed_layer, random_step, split_model
 from support.layers import random_input, random_plan, with_prices
@@ -29,16 +28,6 @@ def build(target, *arguments):
         [os.environ.get("CXX", "c++"), "-std=c++20", *arguments, "-o", target], check=True
     )
     return str(target)
-
-
-def test_the_drivers_calls_on_a_stand_in(tmp_path):
-    headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
-    flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers}"
-    build(tmp_path / "libcuda.so.1", *flags, HERE / "stand_in_driver.cpp")
-    command = [sys.executable, "-Pm", "pytest", "--noconftest", HERE / "on_stand_in_driver.py"]
-    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_a_missing_driver(monkeypatch):

@@ -77,7 +77,7 @@ class Gpu:
                     raise Refusal("INVALID_CONTEXT")
                 result[0] = method(*arguments[:size]) or 0
         except Refusal as refusal:
-            return CUresult[f"CUDA_ERROR_{refusal}"]
+            return getattr(CUresult, f"CUDA_ERROR_{refusal}")
         except Exception:
             return CUresult.CUDA_ERROR_ILLEGAL_ADDRESS
         return 0
@@ -197,7 +197,9 @@ class Gpu:
         self.enqueue(stream, partial(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function), argument))
 
     def load(self, ptx):
-        return self._keep(Kernel(ctypes.string_at(ptx).decode()))
+        kernel = Kernel(ctypes.string_at(ptx).decode())
+        gc.freeze()  # its many closures would slow every collection
+        return self._keep(kernel)
 
     def launch(self, stream, kernel, parameters, threads, shared, *grid):
         kernel, pointers = self._objects[kernel], ctypes.cast(parameters, WORDS)

@@ -46,7 +46,8 @@ CUresult cuCtxSynchronize() { return call("synchronize"); }
 
 CUresult cuMemHostRegister(void* memory, size_t size, unsigned flags) {
   const unsigned read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY;
-  REQUIRE(size && flags - read_only == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
+  REQUIRE(size &&
+          flags - read_only == (CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
   return call("register", memory, size, read_only);
 }
 CUresult cuMemHostUnregister(void* memory) { return call("unregister", memory); }

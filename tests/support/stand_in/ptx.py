@@ -34,7 +34,9 @@ class Programs(dict):
 
 class Kernel:
     def __init__(self, ptx):
-        text = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.MULTILINE).partition(".section")[0]
+        text = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", ptx, flags=re.MULTILINE).partition(
+            ".section"
+        )[0]
         self.name, head, body = re.search(r"\.entry (\w+)\((.*?)\).*?\{(.*)", text, re.S).groups()
         parameters = re.findall(r"\.param \.(\w+)[^,]*?(\w+)\s*(?:,|$)", head)
         self._parameters = [name for _, name in parameters]

@@ -62,40 +62,43 @@ def in_warp(i):
     )
 
 
-def _described(i, operand, kind, rows):
-    """[warps, rows, k] from swizzled shared memory, k contiguous. `rows` is given the warps."""
-    read, size = i.reader(operand, "s64"), bytes_in(kind)
+def _described(i, operand, rows, transposed):
+    """[warps, rows, k] from swizzled shared memory. `rows` is [warps or 1, rows]."""
+    read, size = i.reader(operand, "s64"), bytes_in(i.kind)
 
     def matrix(programs):
         descriptor = np.broadcast_to(read(programs), programs.shape)[:, ::32, None, None]
-        start, stride = (descriptor & 0x3FFF) << 4, (descriptor >> 32 & 0x3FFF) << 4
-        width, row = SWIZZLE_BYTES[descriptor >> 62 & 3], rows(np.arange(descriptor.shape[1]))
+        start, leading, stride = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
+        width, warps = SWIZZLE_BYTES[descriptor >> 62 & 3], np.arange(descriptor.shape[1])
         if not width.all():
             raise NotImplementedError("wgmma with no swizzle")
-        places = start + row // 8 * stride + row % 8 * width + np.array([0, 16])
+        # In pieces of 16 bytes, along lines that are rows, or if it is transposed, columns.
+        own = rows[warps % len(rows)]
+        line, byte = own[..., None], np.array([0, 16])
+        if transposed:
+            line, byte = np.arange(16)[:, None], own[:, None, ::8] * size
+        places = start + line // 8 * stride + line % 8 * width
+        places = places + byte // width * leading + byte % width
         places ^= (places >> 7) % (width >> 4) << 4
-        data, places = in_shared(programs, places.reshape(len(places), -1), 16)
-        pieces = np.ndarray(len(data) - 15, "V16", data, 0, (1,))[places]
-        return (
-            codec(kind)[0](pieces.view(f"u{size}"))
-            .astype("f4")
-            .reshape(-1, row.shape[-2], 32 // size)
-        )
+        data, offsets = in_shared(programs, places.reshape(len(places), -1), 16)
+        pieces = np.ndarray(len(data) - 15, "V16", data, 0, (1,))[offsets]
+        values = codec(i.kind)[0](pieces.view(f"u{size}")).astype("f4")
+        values = values.reshape(len(places) * len(warps), places.shape[2], -1)
+        return values.swapaxes(1, 2) if transposed else values
 
     return matrix
 
 
 def in_warpgroup(i):
     sums, a, b, keeps, *options = i.operands
-    if i.modifiers[-3] != "f32" or options[:2] != ["1", "1"] or "1" in options[2:]:
-        raise ValueError("negated, transposed or summed in 16 bits")
+    if i.modifiers[-3] != "f32" or options[:2] != ["1", "1"]:
+        raise ValueError("negated, or summed in 16 bits")
+    *_, turns_a, turns_b = (option == "1" for option in ["0", "0", *options[2:]])
     if isinstance(a, list):
         left = _left(i, i.kind)
     else:
-        left = _described(
-            i, a, i.kind, lambda warps: (warps[:, None] % 4 * 16 + np.arange(16))[..., None]
-        )
-    right = _described(i, b, i.kind, lambda _: np.arange(2 * len(sums))[:, None])
+        left = _described(i, a, np.arange(64).reshape(4, 16), turns_a)
+    right = _described(i, b, np.arange(2 * len(sums))[None], turns_b)
     accumulate, keeps = _accumulator(i, sums), i.reader(keeps, "pred")
     return lambda programs: accumulate(
         programs, left(programs) @ right(programs).swapaxes(1, 2), keeps(programs)

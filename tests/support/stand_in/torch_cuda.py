@@ -107,15 +107,17 @@ def install(gpu):
                 made.handle = runtime.call(gpu.end_capture)
                 weakref.finalize(made, gpu.destroy, made.handle)
 
-    @contextmanager
-    def device(place):
-        gpu.push_context(runtime.ordinal(place) + 1)
-        yield
-        gpu.pop_context()
+    def _exchange_device(ordinal):
+        before = runtime.current_device()
+        gpu.set_device(ordinal)
+        return before
 
-    replaced = Stream, Event, CUDAGraph, current_stream, set_stream, synchronize, graph, device
+    def _maybe_exchange_device(ordinal):
+        gpu.thread.contexts[-1] = ordinal + 1  # which makes no context
+
+    replaced = Stream, Event, CUDAGraph, current_stream, set_stream, synchronize, graph
     vars(torch.cuda).update(
-        {thing.__name__: thing for thing in replaced},
+        {thing.__name__: thing for thing in (*replaced, _exchange_device, _maybe_exchange_device)},
         is_available=lambda: True,
         device_count=lambda: ORDINAL + 1,
         current_device=runtime.current_device,

@@ -1,5 +1,6 @@
 """A CUDA GPU as the device. The main stream is whichever is current."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable
@@ -126,6 +127,7 @@ class CudaDevice:
         return torch.cuda.is_current_stream_capturing()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        gc.collect()  # memory that is unregistered in mid-capture would spoil it
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             work()
