@@ -10,7 +10,13 @@ import pytest
 import torch
 
 from support.devices import FREE_LINK, ROUTER, RULE, expected, random_step
-from support.layers import WEIGHT_FORMATS, random_coded_layer, relative_error, rounding_of
+from support.layers import (
+    WEIGHT_FORMATS,
+    random_coded_layer,
+    random_layer,
+    relative_error,
+    rounding_of,
+)
 from support.stand_in.driver import ORDINAL
 from support.stand_in.memory import Fault
 from vllm_hybrid_moe.bench.device import split_layer
@@ -21,6 +27,8 @@ from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.channel import Channel, ChannelShape
 from vllm_hybrid_moe.native.memory import map_file
+from vllm_hybrid_moe.pool.base import FOR_GPU
+from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing import admission
 
 EXPERTS, STREAMED_TOKENS = 8, 16
@@ -98,6 +106,19 @@ def test_a_missing_event_shows(gpu, packed, paces):
         except (Fault, RuntimeError):  # a table that had not arrived
             assert isinstance(gpu.fault, Fault)
     gpu.restart(0)
+
+
+@pytest.mark.parametrize("handoff", ["memory", "function"])
+def test_a_model_may_be_dropped_with_a_step_still_queued(gpu, handoff):
+    gpu.restart(0, (0, 0))
+    with LocalPool({0: random_layer(2, 128, 128)}, 1, 1, waiting=FOR_GPU) as pool:
+        queued = CudaDevice(handoff).connect(pool.channel)
+        queued.post(0, 1)
+        queued.wait()
+    del pool
+    assert gpu.scheduler.default.queue
+    del queued
+    assert not gpu.scheduler.default.queue
 
 
 @contextmanager

@@ -50,23 +50,28 @@ class Driver:
         flags = self._api.CU_MEMHOSTREGISTER_PORTABLE | self._api.CU_MEMHOSTREGISTER_DEVICEMAP
         if not memory.flags.writeable:
             flags |= self._api.CU_MEMHOSTREGISTER_READ_ONLY
-        start, (context,) = memory.ctypes.data, self._call("cuCtxGetCurrent")
+        start = memory.ctypes.data
         self._call("cuMemHostRegister", start, memory.nbytes, flags)
-        # An array calls this before it lets go of its pages. A later mapping would inherit them.
-        weakref.finalize(memory, self._unregister, start, context, os.getpid()).atexit = False
+        # While the pages are still mapped, or a later mapping at their address would inherit them.
+        self.when_dropped(memory, lambda: self._call("cuMemHostUnregister", start))
         (address,) = self._call("cuMemHostGetDevicePointer", start, 0)
         return int(address)
 
-    def _unregister(self, start: int, context: Any, creator: int) -> None:
-        """On whichever thread dropped the array, and perhaps with a copy still queued."""
-        if os.getpid() != creator:
-            return
-        # If the context has gone, the registration has gone with it.
-        with suppress(HybridMoEError), ExitStack() as undo:
-            self._call("cuCtxPushCurrent", context)
-            undo.callback(self._call, "cuCtxPopCurrent")
-            self._call("cuCtxSynchronize")
-            self._call("cuMemHostUnregister", start)
+    def when_dropped(self, owner: object, release: Callable[[], object]) -> None:
+        """Before `owner` lets go of what it holds, wait for all queued work and call `release`."""
+        (context,), creator = self._call("cuCtxGetCurrent"), os.getpid()
+
+        def finish() -> None:
+            if os.getpid() != creator:
+                return
+            # It may be any thread's turn. If the context has gone, nothing is left to release.
+            with suppress(HybridMoEError), ExitStack() as undo:
+                self._call("cuCtxPushCurrent", context)
+                undo.callback(self._call, "cuCtxPopCurrent")
+                self._call("cuCtxSynchronize")
+                release()
+
+        weakref.finalize(owner, finish).atexit = False
 
     def copy_rows(self, stream: int, target: int, source: np.ndarray) -> None:
         """From registered bytes [rows, columns] to contiguous ones on the device."""

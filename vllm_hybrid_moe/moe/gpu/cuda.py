@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 HANDOFF_VARIABLE = "HYBRID_MOE_HANDOFF"
 HANDOFFS = ("auto", "memory", "function")
+# The pool's own watchdog judges what is a stall.
+ENDLESS_MS = 2**31 - 1
 
 
 class MemoryHandoff:
@@ -90,6 +92,10 @@ class CudaDevice:
         handoff = connect(channel, self._driver, self._stream, self._handoff)
         # The trial request must not land on top of a real one from the CPU.
         torch.cuda.synchronize(self.place)
+        # A model may be dropped with a step still queued. That needs the hand-off's memory, and,
+        # with the pool gone, a watchdog to free its waits.
+        watchdogs = [channel.start_watchdog(patience_ms=ENDLESS_MS)]
+        self._driver.when_dropped(handoff, watchdogs.clear)
         return handoff
 
     def _stream(self) -> int:
