@@ -52,3 +52,4 @@ def gpu(request):
     yield gpu
     with gpu.calling():
         gpu.synchronize()
+    assert 0 not in gpu.ordinals_used, "a thread has made a context on GPU 0"

@@ -27,10 +27,10 @@ class Runtime(threading.local):
         return self.current_device() if index is None else index
 
     def call(self, method, *arguments):
-        """On the current stream. The runtime gives the thread a context, if it has none."""
+        """On the current stream. The runtime gives a thread with no context one on GPU 0."""
         with self.gpu.calling():
             if not self.gpu.current_context():
-                self.gpu.set_device(ORDINAL)
+                self.gpu.set_device(0)
             return method(self.streams.get(ORDINAL, 0), *arguments)
 
     def allocate(self, size, pinned=False):
@@ -44,8 +44,11 @@ class Runtime(threading.local):
             raise RuntimeError("called a synchronizing CUDA operation")
         self.call(self.gpu.synchronize_stream)
 
-    def is_pinned(self, tensor):
-        return self.gpu.memory.device_address(tensor.data_ptr()) is not None
+    def is_pinned(self, tensor, is_written):
+        """Its first byte decides, and the rest must then lie in the same range."""
+        if (address := self.gpu.memory.device_address(tensor.data_ptr())) is not None:
+            self.gpu.memory.at(address, tensor.nbytes, is_written)
+        return address is not None
 
 
 def install(gpu):
@@ -85,16 +88,15 @@ def install(gpu):
                 return self.point.passed
 
         def synchronize(self):
-            with gpu.calling():
-                gpu.forbid_in_capture()
-                gpu.scheduler.reach(self.point)
+            runtime.call(lambda _: gpu.forbid_in_capture() or gpu.scheduler.reach(self.point))
 
     class CUDAGraph:
         def replay(self):
             runtime.call(gpu.replay, self.handle)
 
     def synchronize(device=None):
-        runtime.call(lambda _: gpu.synchronize())
+        with torch.cuda.device(device):
+            runtime.call(lambda _: gpu.synchronize())
 
     @contextmanager
     def graph(made):

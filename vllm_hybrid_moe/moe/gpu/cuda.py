@@ -72,6 +72,22 @@ def connect(channel: Channel, driver: Driver, stream: Callable[[], int], wanted:
     return FunctionHandoff(channel, lambda *call: driver.launch_host_function(stream(), *call))
 
 
+class CudaEvent:
+    """At the end of the current stream."""
+
+    def __init__(self, place: torch.device) -> None:
+        # Whoever waits for it sleeps, and leaves the core to the pool.
+        self._place, self.event = place, torch.cuda.Event(blocking=True)
+        self.event.record(torch.cuda.current_stream(place))
+
+    def query(self) -> bool:
+        return self.event.query()
+
+    def synchronize(self) -> None:
+        torch.cuda.set_device(self._place)  # as in `CudaDevice.read`
+        self.event.synchronize()
+
+
 class CudaDevice:
     """The current GPU."""
 
@@ -112,19 +128,16 @@ class CudaDevice:
         self._driver.copy_rows(self._stream(), target.data_ptr(), source)
 
     def read(self, source: Tensor) -> Tensor:
-        # A new thread is on GPU 0, and going back there from the stream would make a context on it.
+        # A new thread is on GPU 0, and CUDA's runtime would make a context there for it.
         torch.cuda.set_device(self.place)
         with torch.cuda.stream(self._reading):
             return source.cpu()
 
     def record_event(self) -> Event:
-        # Whoever waits for it sleeps, and leaves the core to the pool.
-        event = torch.cuda.Event(blocking=True)
-        event.record(torch.cuda.current_stream(self.place))
-        return event
+        return CudaEvent(self.place)
 
     def wait_event(self, event: Any) -> None:
-        torch.cuda.current_stream(self.place).wait_event(event)
+        torch.cuda.current_stream(self.place).wait_event(event.event)
 
     def copy_stream(self) -> AbstractContextManager[Any]:
         return torch.cuda.stream(self._copy)
