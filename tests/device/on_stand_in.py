@@ -3,6 +3,7 @@
 import mmap
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,13 +13,14 @@ import torch
 from support.devices import FREE_LINK, ROUTER, RULE, expected, random_step
 from support.layers import (
     WEIGHT_FORMATS,
+    exact_input,
     random_coded_layer,
     random_layer,
     relative_error,
     rounding_of,
 )
 from support.stand_in.memory import Fault
-from vllm_hybrid_moe.bench.device import split_layer
+from vllm_hybrid_moe.bench.device import SELF_TEST_PRICE, split_layer
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
 from vllm_hybrid_moe.moe.gpu.self_test import TOLERANCE, try_paths
@@ -31,8 +33,8 @@ from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing import admission
 
 EXPERTS, STREAMED_TOKENS = 8, 16
-# Of the main stream, and of the copy stream.
-PACES = {"late copies": (1, 0), "late kernels": (0, 1)}
+# By what is late: the paces of the main stream and the copy stream.
+PACES = {"copies": (1, 0), "kernels": (0, 1)}
 
 
 @pytest.fixture(params=["trellis", "mxfp4-rows", "mxfp4"], ids=["trellis", "rows", "tiles"])
@@ -43,7 +45,8 @@ def packed(request):
 @contextmanager
 def layer_of(packed, handoff="memory"):
     spec = DeviceSpec(CudaDevice(handoff), STREAMED_TOKENS, torch.float32)
-    with split_layer(spec, packed, ROUTER.top_k, RULE, 0.25, 1) as layer:
+    rule = replace(RULE, price=SELF_TEST_PRICE * packed.shape.format.by_neuron)
+    with split_layer(spec, packed, ROUTER.top_k, rule, 0.4, 1) as layer:
         yield layer
 
 
@@ -51,9 +54,16 @@ def is_right(layer, step, y):
     return relative_error(y, expected(layer, *step)) < rounding_of(layer.layout.layer)
 
 
+def exact_step(layer, tokens, seed=0):
+    """So that rounding x tips no row over its price."""
+    step = random_step(layer, tokens, seed)
+    step[0].copy_(exact_input(layer.layout.layer, tokens))
+    return step
+
+
 def streams_rightly(layer):
     layer.workspace.costs, before = FREE_LINK, layer.workspace.streamer.sent_bytes
-    y = layer(*(step := random_step(layer, STREAMED_TOKENS)))
+    y = layer(*(step := exact_step(layer, STREAMED_TOKENS)))
     assert layer.workspace.streamer.sent_bytes > before
     return is_right(layer, step, y)
 
@@ -61,7 +71,7 @@ def streams_rightly(layer):
 def swaps_rightly(layer):
     """Under a graph, with the host a step ahead, as in vLLM."""
     work, device = layer.workspace, layer.workspace.device
-    steps = [random_step(layer, 2, n, (n // 6 * 2, n // 6 * 2 + 1)) for n in range(18)]
+    steps = [exact_step(layer, 3, seed) for seed in range(16)]
     inputs = [given.clone() for given in steps[0]]
     y, before = layer(*inputs), work.cache.copies
     replay, results, ends = device.capture(lambda: y.copy_(layer(*inputs))), [], []
@@ -77,6 +87,11 @@ def swaps_rightly(layer):
     return all(map(partial(is_right, layer), steps, results))
 
 
+@pytest.fixture(autouse=True)
+def restless_cache(monkeypatch):
+    monkeypatch.setattr(admission, "MEMORY", 2.0)
+
+
 @pytest.mark.parametrize("handoff", ["memory", "function"])
 def test_every_path_matches_the_reference(packed, handoff):
     with layer_of(packed, handoff) as layer:
@@ -86,25 +101,26 @@ def test_every_path_matches_the_reference(packed, handoff):
     assert max(errors.values()) < TOLERANCE
 
 
-@pytest.mark.parametrize("paces", PACES.values(), ids=PACES)
-def test_swaps_and_waves_on_streams_out_of_step(gpu, packed, paces, monkeypatch):
-    monkeypatch.setattr(admission, "MEMORY", 2.0)
-    gpu.restart(0, paces)
+@pytest.mark.parametrize("is_direct", [True, False], ids=["direct", "staged"])
+@pytest.mark.parametrize("late", PACES)
+def test_swaps_and_waves_on_streams_out_of_step(gpu, packed, late, is_direct):
+    gpu.restart(0, PACES[late])
+    gpu.lacks = set() if is_direct else {"read-only memory"}
     with layer_of(packed) as layer:
+        assert layer.workspace.link.is_direct == is_direct
         assert swaps_rightly(layer)
         assert streams_rightly(layer)
 
 
-@pytest.mark.parametrize("paces", PACES.values(), ids=PACES)
-def test_a_missing_event_shows(gpu, packed, paces):
-    gpu.restart(0, paces)
+@pytest.mark.parametrize(
+    ("late", "is_sound"),
+    [("copies", streams_rightly), ("kernels", streams_rightly), ("kernels", swaps_rightly)],
+)
+def test_a_missing_event_shows(gpu, packed, late, is_sound):
+    gpu.restart(0, PACES[late])
     with layer_of(packed) as layer:
         layer.workspace.device.wait_event = lambda event: None
-        try:
-            assert not streams_rightly(layer)
-        except (Fault, RuntimeError):  # a table that had not arrived
-            assert isinstance(gpu.fault, Fault)
-    gpu.restart(0)
+        assert not is_sound(layer)
 
 
 @pytest.mark.parametrize("handoff", ["memory", "function"])

@@ -24,6 +24,7 @@ from vllm_hybrid_moe.layout import (
     ScaleType,
 )
 from vllm_hybrid_moe.moe.reference import reference
+from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer
 from vllm_hybrid_moe.routing.plan import Plan
 
@@ -70,7 +71,11 @@ def quantise_layer(experts, shape, input_scale=None):
 
 
 def assemble_layer(shape, input_scale, experts, biases, grid=None, row_tables=None):
-    planes = tuple(map(torch.cat, zip(*experts, strict=True)))
+    # In pages of their own: a GPU locks whole pages, and refuses copies that straddle their end.
+    planes = tuple(
+        torch.from_numpy(allocate(len(plane))).copy_(plane)
+        for plane in map(torch.cat, zip(*experts, strict=True))
+    )
     rows = [encode_biases(row) for row in biases if row is not None]
     if len(rows) != shape.experts * shape.activation_spec.biased:
         raise ValueError("the experts' biases do not match the layer's mathematics")

@@ -117,7 +117,9 @@ def _copy(target, source, non_blocking=False):
     to, of = (tensor.contents if tensor.is_cuda else tensor for tensor in (target, source))
     _enqueue(lambda: to.copy_(of), (target, source))
     for tensor in (target, source):
-        if not tensor.is_cuda and not (runtime.is_pinned(tensor, tensor is target) and non_blocking):
+        if not tensor.is_cuda and not (
+            runtime.is_pinned(tensor, tensor is target) and non_blocking
+        ):
             runtime.block()
     return target
 
