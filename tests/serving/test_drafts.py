@@ -77,11 +77,11 @@ def check_text(llm, greedy, tie=None):
                 break
 
 
-def check_mtp(llm, greedy, tie=None):
+def check_mtp(llm, greedy, tie=None, least=2 / 3):
+    """`least` is a share of first draft tokens. With the wrong experts DeepSeek's is under half."""
     check_text(llm, greedy, tie)
     rounds, accepted = verdicts(llm)
-    # With the other layer's experts, or with none, under a fifth of first tokens are accepted.
-    assert rounds > accepted[0] > rounds / 3 and accepted[0] > accepted[-1] > 0
+    assert rounds > accepted[0] > least * rounds and accepted[0] > accepted[-1] > 0
     report = llm.collective_rpc("draft_report")[0]
     assert report["layers"] == [1] and report["shares_pool"]
     # Neither a prompt, nor a rejected or made-up token: one row a pass for each request in a step.
@@ -160,4 +160,4 @@ def test_other_families_and_forms(family, form, tmp_path):
         save_quantised(source, served, FORMATS[form])
     greedy = without_drafts(served, {"threads": 1})[0]
     with engine(served, {"threads": 1}, **MTP) as llm:
-        check_mtp(llm, greedy)
+        check_mtp(llm, greedy, least=1 / 3)
