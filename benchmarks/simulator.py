@@ -15,7 +15,7 @@ from vllm_hybrid_moe.bench.device import split_layer
 from vllm_hybrid_moe.bench.layers import COLD_BYTES, Sample, copies_of, take_turns
 from vllm_hybrid_moe.bench.limits import Limits
 from vllm_hybrid_moe.bench.report import table
-from vllm_hybrid_moe.bench.synthetic import MODELS, Model, random_routing, synthetic_layer
+from vllm_hybrid_moe.bench.synthetic import SHAPE_HELP, model_named, random_routing, synthetic_layer
 from vllm_hybrid_moe.capacity.hardware import Hardware, Rates, Split
 from vllm_hybrid_moe.capacity.layer_time import Device, layer_seconds
 from vllm_hybrid_moe.machine import usable_cores
@@ -27,7 +27,6 @@ from vllm_hybrid_moe.routing.placement import Demand
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.router import Router
 
-SHAPE_HELP = f"any of {list(MODELS)}, or hidden,intermediate,experts,top_k"
 RECIPE, BATCHES, STEPS = ((3, 2),), (1, 8, 64, 512), 32
 
 
@@ -80,7 +79,7 @@ def without_device(model, rule, turns, limits):
 
     def simulate(plan, peak):
         costs = Hardware(0, cores, peak).costs(shape, Split())
-        return layer_seconds(Demand(shape, *plan), np.zeros(shape.experts, bool), costs, None)
+        return layer_seconds(Demand(shape, *plan), np.zeros((2, shape.experts), bool), costs, None)
 
     with LocalPool(packed, model.top_k, cores) as pool:
         layers = [CpuMoELayer(pool, index, rule, Router(model.top_k)) for index in packed]
@@ -97,8 +96,8 @@ def with_device(model, rule, turns, limits):
 
         costs = share(cores - 1).costs(packed.shape, Split())
         device = Device(share(1).cpu_rates(Split()), peak.bytes, math.inf)
-        resident = layer.workspace.cache.resident(0)
-        return layer_seconds(Demand(packed.shape, *plan), resident, costs, device)
+        held = layer.workspace.cache.held[:, 0]
+        return layer_seconds(Demand(packed.shape, *plan), held, costs, device)
 
     with split_layer(device_spec, packed, model.top_k, rule, 0.5, cores - 1) as layer:
         yield from compare([layer], model, rule, turns, limits, simulate)
@@ -107,14 +106,14 @@ def with_device(model, rule, turns, limits):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", default=["granite", "qwen3-30b"], help=SHAPE_HELP)
-    parser.add_argument("--device", action="store_true", help="with half of the bases on one")
+    parser.add_argument("--device", action="store_true", help="with half of the pack on one")
     parser.add_argument("--turns", type=int, default=7)
     args = parser.parse_args()
     torch.set_num_threads(1)
     limits, run = Limits(usable_cores(), COLD_BYTES), with_device if args.device else without_device
     rows = []
     for name in args.shapes:
-        model = MODELS.get(name) or Model(*map(int, name.split(",")))
+        model = model_named(name)
         found = run(model, Rule(model.top_k // 2), args.turns, limits)
         rows += [{"shape": name, **row} for row in found]
     print(table(rows))

@@ -1,9 +1,11 @@
-"""A synthetic layer split between a device and the pool, and the self-test that runs on it."""
+"""Synthetic layers split between a device and the pool: their timing, and a self-test."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -31,28 +33,78 @@ SELF_TEST_MODEL = Model(hidden=512, intermediate=256, experts=8, top_k=4)
 SELF_TEST_RECIPES = ((2, 2), (3, 2))
 SELF_TEST_TOKENS = 64
 SELF_TEST_PRICE = 0.012
+# Far more than a GPU's own caches hold.
+PROBE_BYTES = 2**29
+TURNS = 5
 
 
 def find_device() -> Device:
     return CudaDevice() if torch.cuda.is_available() else EmulatedDevice()
 
 
+def elapsed(device: Device, work: Callable[[], object]) -> float:
+    """Seconds until the device has done it. A GPU times itself, since a waiter wakes late."""
+    if device.place.type != "cuda":
+        before = time.perf_counter()
+        work()
+        return time.perf_counter() - before
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def seconds(device: Device, steps: Sequence[Callable[[], object]], captured: bool = True) -> float:
+    """For each of the steps. Several, with their own experts, keep weights out of the caches."""
+
+    def run_all() -> None:
+        for step in steps:
+            step()
+
+    def turn() -> float:
+        replay()  # so that the GPU is busy while Python queues the timed run
+        return elapsed(device, replay)
+
+    run_all()
+    replay = device.capture(run_all) if captured else run_all
+    return median(turn() for _ in range(TURNS)) / len(steps)
+
+
+def link_speed(device: Device, size: int) -> float:
+    """Bytes a second, in one plain copy from pinned memory."""
+    source = device.host_buffer((min(size, PROBE_BYTES),), torch.uint8)
+    target = torch.empty(len(source), dtype=torch.uint8, device=device.place)
+    return len(source) / seconds(device, [partial(device.copy, target, source)], captured=False)
+
+
+@contextmanager
+def split_workspace(
+    device_spec: DeviceSpec,
+    layers: Mapping[int, PackedLayer],
+    top_k: int,
+    rule: Rule,
+    share: float,
+    threads: int,
+    outlook: Outlook | None = None,
+) -> Iterator[Workspace]:
+    """With `share` of the layers' bytes on the device. Only the largest step is streamed."""
+    with LocalPool(layers, top_k, threads, waiting=device_spec.waiting) as pool:
+        rules = dict.fromkeys(layers, rule)
+        work = Workspace(device_spec, pool, rules, device_spec.max_num_tokens, outlook=outlook)
+        work.reserve(round(share * work.cache.pack_bytes))
+        yield work
+
+
 @contextmanager
 def split_layer(
     device_spec: DeviceSpec, packed: PackedLayer, top_k: int, rule: Rule, share: float, threads: int
 ) -> Iterator[HybridMoELayer]:
-    """With `share` of the pack on the device. Only the largest step is streamed."""
     # A guess so uneven that the device holds some experts whole, some bases, and some not at all.
     shares = np.geomspace(1, 0.02, packed.shape.experts)[None]
-    with LocalPool({0: packed}, top_k, threads, waiting=device_spec.waiting) as pool:
-        work = Workspace(
-            device_spec,
-            pool,
-            {0: rule},
-            device_spec.max_num_tokens,
-            outlook=Outlook(shares, shares < 0),
-        )
-        work.reserve(round(share * work.cache.pack_bytes))
+    outlook = Outlook(shares, shares < 0)
+    with split_workspace(device_spec, {0: packed}, top_k, rule, share, threads, outlook) as work:
         yield HybridMoELayer(work, 0, Router(top_k))
 
 

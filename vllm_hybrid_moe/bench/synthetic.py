@@ -1,5 +1,7 @@
 """Layers of real models' shapes, generated already packed, and routing for them."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,12 +34,17 @@ MODELS = {
     "mixtral": Model(4096, 14336, 8, 2),
     "gpt-oss": Model(2880, 2880, 128, 4),
 }
+SHAPE_HELP = f"any of {list(MODELS)}, or hidden,intermediate,experts,top_k"
 # Dealt to the experts in turn: 2.44 base bits and 4.56 in all, as in a calibrated pack.
 CALIBRATED_MIX = ((2, 2), (3, 2), (2, 2), (2, 3), (3, 2), (2, 2), (3, 2), (2, 2))
 _PATTERN_BYTES = 2**22
 _TYPICAL_SCALE_BYTES = (140, 156)
 _TYPICAL_E8M0_BYTES = (119, 123)
 _GPT_OSS = ActivationSpec(limit=7.0, alpha=1.702, beta=1.0, biased=True)
+
+
+def model_named(name: str) -> Model:
+    return MODELS.get(name) or Model(*map(int, name.split(",")))
 
 
 def fill(target: np.ndarray, pattern: np.ndarray) -> np.ndarray:
@@ -82,16 +89,24 @@ def synthetic_trellis_layer(model: Model, bits: float = 5, seed: int = 0) -> Pac
     return PackedLayer(shape, TRELLIS.input_scale(model.hidden), planes, row_tables=tables)
 
 
-def synthetic_mxfp4_layer(model: Model, by_neuron: bool = False) -> PackedLayer:
+def synthetic_mxfp4_layer(model: Model, by_neuron: bool = False, seed: int = 0) -> PackedLayer:
     """As gpt-oss has them: MXFP4, biases and a clamped SwiGLU."""
     code = in_rows(MXFP4) if by_neuron else MXFP4
     shape = LayerShape.uniform(model.experts, model.hidden, model.intermediate, code, _GPT_OSS)
     tables = code.row_tables(model.hidden)
     biases = np.random.default_rng(0).standard_normal((model.experts, shape.bias_floats), "float32")
-    planes = _random_planes(shape, _TYPICAL_E8M0_BYTES, seed=0)
+    planes = _random_planes(shape, _TYPICAL_E8M0_BYTES, seed)
     return PackedLayer(
         shape, torch.ones(model.hidden), planes, torch.from_numpy(biases), row_tables=tables
     )
+
+
+LAYER_MAKERS: dict[str, Callable[..., PackedLayer]] = {
+    "trellis": synthetic_trellis_layer,
+    "nested": partial(synthetic_layer, recipes=((2, 2),)),
+    "mxfp4": synthetic_mxfp4_layer,
+    "mxfp4-rows": partial(synthetic_mxfp4_layer, by_neuron=True),
+}
 
 
 def random_routing(model: Model, tokens: int, random: np.random.Generator) -> np.ndarray:
