@@ -94,8 +94,8 @@ def test_only_what_the_plan_needs_is_sent_and_only_once(device, crossings):
     sizes = {(expert, plane): len(packed.expert_bytes(plane, expert)) for expert, plane in needed}
     wanted = [(*key, block) for key, size in sizes.items() if size for block in range(2)]
     assert sorted(crossing[1:4] for crossing in crossings) == sorted(wanted)
-    assert work.streamer.sent_bytes - before == sum(sizes.values()) > 4 * work.streamer.wave_bytes
-    assert work.streamer.wave_bytes <= packed.shape.nbytes // 8
+    assert work.streamer.sent_bytes - before == sum(sizes.values()) > 2 * work.streamer.wave_bytes
+    assert work.streamer.wave_bytes <= packed.shape.nbytes * 3 // 16
 
 
 @pytest.mark.parametrize("device", FAST_DEVICES)

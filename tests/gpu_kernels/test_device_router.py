@@ -210,12 +210,12 @@ def test_garbage_logits_still_name_distinct_experts(device, model):
 
 
 def test_an_id_that_is_no_experts_gets_no_work(device):
-    chosen = torch.tensor([[-1, 3], [8, 1]]), torch.full((2, 2), 0.5)
+    chosen = torch.tensor([[-1, 4], [8, 1]]), torch.full((2, 2), 0.5)
     rule, flags = Rule(tiers=bytes([2]) * 128), torch.zeros(2, dtype=torch.uint8)
     routes, (uses, counts) = run("mixtral", rule, device, flags, None, chosen)
     assert routes.device_work.tolist() == [[Work.SKIP, Work.BASE], [Work.SKIP, Work.SKIP]]
     assert routes.pool_work.tolist() == [[Work.SKIP, Work.SKIP], [Work.SKIP, Work.BASE]]
-    assert uses.nonzero().flatten().tolist() == [1, 3]
+    assert uses.nonzero().flatten().tolist() == [1, 4]
     counts = Counts.of(counts.numpy())
     assert counts.uses.tolist() == uses.tolist() and not counts.couples.any()
 

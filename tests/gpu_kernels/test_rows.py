@@ -162,6 +162,7 @@ def test_a_priced_token_does_not_feel_its_batch(device):
 
 
 @on_devices
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_among_many_tokens_those_with_a_price_still_select(device, monkeypatch):
     monkeypatch.setattr(steps, "DECODE_TOKENS", 16)
     layer, x = random_trellis_layer(1, 128, 128), random_input(34, 128)
@@ -209,9 +210,9 @@ def test_a_priced_pair_reads_the_chosen_rows_and_no_others(name):
     starts = bases.offsets[0] + step.layer.constants.scales_in_slot, residuals.offsets[0]
     for store, start, rows in zip((bases, residuals), starts, read, strict=True):
         expected = np.hstack(list(rows)).repeat(GROUP // 4)
-        assert 0 < expected.mean() < 1
         touched = bytes_touched(store.arena, loads)[start:]
         assert np.array_equal(np.flatnonzero(touched), np.flatnonzero(expected))
+    assert 0 < (depths[2] > 0).float().mean() < 1 and 0 < np.hstack(later).mean() < 1
     unread = (3 * GROUP + covered.sum() - depths.sum()) * GROUP // 4
     assert step.scratch.totals[1] == unread
 

@@ -148,7 +148,8 @@ class Footprint:
     @property
     def needs(self) -> Needs:
         scratch = _scratch_bytes(self.model.family, self.batch, torch.bfloat16)
-        ring = ring_bytes(self.model.best_shape.nbytes // self.split.tensor)
+        shape = self.model.best_shape
+        ring = ring_bytes(shape.nbytes // self.split.tensor, shape.hidden, self.batch)
         steps = self._activations + self._latent_parts + scratch + ring
         working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + steps
         return Needs(self._dense, self.stated_kv or self._kv, working)

@@ -45,7 +45,8 @@ def layer_seconds(
     # Each unit's result crosses the link by itself.
     serial = demand.tokens * shape.hidden * (1 + costs.units) * ACTIVATION_BYTES / device.link
     if demand.tokens >= device.stream_from:
-        ahead = min(ring_bytes(shape.nbytes // demand.shard.shards), before / costs.link_byte)
+        ring = ring_bytes(shape.nbytes // demand.shard.shards, shape.hidden, demand.tokens)
+        ahead = min(ring, before / costs.link_byte)
         loads = Loads.of(demand, _sent_ahead(demand, held, ahead), costs, ROUND_TOKENS)
         serial += PLACING_SECONDS
         if (moved := loads.best()).any():

@@ -57,7 +57,9 @@ class Workspace:
         sizes = tokens, family.top_k, family.experts, family.hidden, -(-shape.blocks // ranks)
         layer_bytes = shape.nbytes // ranks
         self._scratch = ExpertPass(*sizes, torch.bfloat16, "meta", LaunchSettings(), selects=True)
-        self._ring = torch.empty(ring_bytes(layer_bytes), dtype=torch.uint8, device="meta")
+        self._ring = torch.empty(
+            ring_bytes(layer_bytes, family.hidden, tokens), dtype=torch.uint8, device="meta"
+        )
         self._expert_bytes = layer_bytes // family.experts
         self.cache = SimpleNamespace(nbytes=0, pack_bytes=layer_bytes * layers)
 

@@ -19,18 +19,21 @@ from vllm_hybrid_moe.moe.gpu.slots import ABSENT, SlotLayout
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.triton_kernels.operands import ROUTES_DTYPES, Routes
 
-WAVE_BUFFERS = 4
+MIN_BUFFERS, STAGING_BUFFERS = 4, 2
 
 
-def ring_bytes(layer_bytes: int) -> int:
-    """Of all the waves' buffers: enough to keep the link busy through a layer's attention."""
-    return min(layer_bytes // 2, WAVE_BUFFERS * STAGING_BYTES)
+def ring_bytes(layer_bytes: int, hidden: int, tokens: int) -> int:
+    """Of all the waves' buffers: enough to keep the link busy through a layer's attention.
+
+    By its arithmetic on an RTX 4090, that lasts as long as hidden² / 128 bytes a token on PCIe 4.
+    The CPU's look at the plan takes some milliseconds too.
+    """
+    return min(layer_bytes * 3 // 4, max(tokens * hidden**2 // 128, 2 * STAGING_BYTES))
 
 
 class _Buffer:
     def __init__(self, device: Device, size: int) -> None:
         self.room = torch.zeros(size, dtype=torch.uint8, device=device.place)
-        self.staging: Tensor | None = None
         self.arrived = self.used = device.record_event()
 
 
@@ -55,9 +58,13 @@ class GpuStreamer:
         self._layouts, self._next_layer = layouts, dict(pairwise(layouts))
         shape, top_k = next(iter(layouts.values())).layer.shape, pool.channel.shape.top_k
         sizes = np.stack([layout.sizes.sum(0) for layout in layouts.values()])
-        share = ring_bytes(int(sizes.sum(1).max())) // WAVE_BUFFERS // GROUP * GROUP
+        ring = ring_bytes(int(sizes.sum(1).max()), shape.hidden, max_num_tokens)
+        share = ring // max(MIN_BUFFERS, ring // STAGING_BYTES) // GROUP * GROUP
         self.wave_bytes = max(share, int(sizes.max()))
-        self._ring = deque(_Buffer(device, self.wave_bytes) for _ in range(WAVE_BUFFERS))
+        count = max(ring // self.wave_bytes, 2)
+        self._ring = deque(_Buffer(device, self.wave_bytes) for _ in range(count))
+        # Pinned buffers, if the link needs them, each with the end of its last copy.
+        self._staging: deque[tuple[Tensor, Event]] = deque()
         # The layer that was sent ahead of its plan, and those waves.
         self._early: tuple[int | None, list[Wave]] = None, []
         self._pool_caller = ThreadPoolExecutor(1, "hybrid-moe-pool")
@@ -146,16 +153,18 @@ class GpuStreamer:
                 expert, slot, buffer.room, start, None if widths is None else widths[:, expert]
             )
         ]
-        if not link.is_direct:
-            buffer.staging = (
-                link.staging(self.wave_bytes) if buffer.staging is None else buffer.staging
-            )
-            buffer.arrived.synchronize()
-        jobs = link.gather(copies, buffer.staging)
+        if len(self._staging) < STAGING_BUFFERS:
+            staging = link.staging(self.wave_bytes)
+        else:
+            staging, emptied = self._staging.popleft()
+            emptied.synchronize()
+        jobs = link.gather(copies, staging)
         with device.copy_stream():
             device.wait_event(buffer.used)
-            link.send(copies, buffer.staging, jobs)
+            link.send(copies, staging, jobs)
             buffer.arrived = device.record_event()
+        if staging is not None:
+            self._staging.append((staging, buffer.arrived))
         self.sent_bytes += sum(len(copy.target) for copy in copies)
 
     def _send_ahead(self, index: int | None, most_waves: int) -> None:
@@ -167,7 +176,7 @@ class GpuStreamer:
         lacking, layout = self._cache.addresses(index) == ABSENT, self._layouts[index]
         likeliest = np.argsort(-self._cache.chances(index), kind="stable")
         waves = self.plan_waves(layout, likeliest[lacking.any(0)[likeliest]], lacking)
-        self._early = index, list(islice(waves, min(most_waves, WAVE_BUFFERS)))
+        self._early = index, list(islice(waves, min(most_waves, len(self._ring))))
         for wave in self._early[1]:
             self.send(layout, wave)
 
