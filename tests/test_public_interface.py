@@ -188,6 +188,7 @@ METRICS = {
     "tokens_total": PHASES,
     "critical_experts_total": PHASES,
     "read_bytes_total": [{}],
+    "pool_read_bytes_total": [{}],
     "cache_lookups_total": [{"cache": "device"}, {"cache": "host"}],
     "cache_hits_total": [{"cache": "device"}, {"cache": "host"}],
     "streamed_bytes_total": [{"to": "device"}, {"to": "host"}],
@@ -346,6 +347,7 @@ def test_metrics(monkeypatch):
     reading = {
         "routing": dict.fromkeys(routing.split(), 1) | {"bytes_read": 4},
         "unread_bytes": 3,
+        "pool_unread_bytes": 3,
         "caches": {"device": (1, 1, 1), "host": (1, 1, 1)},
         "units": [{"busy_ns": 1e9, "waited_ns": 1e9, "restarts": 1}],
     }

@@ -5,6 +5,8 @@ import os
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.channel import Status
+from vllm_hybrid_moe.plugin.metrics import _terms
 
 PROMPT = [5, 77, 301, 12, 9, 140]
 # Of a log-probability, as a share of their spread. Running the wrong planes costs over 10 %.
@@ -167,6 +170,44 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
     # Rows round coarser and can tip: the pool is 0.001 from itself when its inputs move by 0.1 %.
     assert divergence.mean() < {"3+2": 0.0005, "6bit": 0.005}[recipe]
     assert right.argmax(-1).tolist() == list(output.token_ids)
+
+
+def bytes_read(llm):
+    """By the pool, and in all, as /metrics would have them."""
+    terms = list(_terms(llm.collective_rpc("hybrid_moe_reading")))
+    names = "pool_read_bytes", "read_bytes"
+    return np.array([sum(value for series, value in terms if series == (n,)) for n in names])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("budgets", "most"),
+    [
+        ({"device_budget": "200MB"}, 0.5),
+        ({"device_budget": "1GB"}, 0),
+        ({"device_budget": "455MB", "host_budget": "50%"}, 0.6),
+    ],
+    ids=["a fifth", "all", "half and half"],
+)
+def test_granites_device_takes_bytes_off_the_pool(budgets, most, monkeypatch, record_property):
+    from transformers import AutoTokenizer
+
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    prompt = AutoTokenizer.from_pretrained(GRANITE)("The history of Paris begins").input_ids
+    with engine(GRANITE, recipe="6bit", **budgets) as llm:
+        generate(llm, prompt, 24, None)
+        before = bytes_read(llm), psutil.Process().io_counters().read_bytes
+        generate(llm, prompt[:1], 128, None)
+        by_pool, in_all = bytes_read(llm) - before[0]
+        from_disk = psutil.Process().io_counters().read_bytes - before[1]
+        assert served(llm).experts.disk is None
+        output = generate(llm, prompt, 4)
+    right = from_reference(GRANITE, prompt, output, recipe="6bit")
+    divergence = (right.exp() * (right - log_probabilities(output))).sum(-1).mean().item()
+    bits = in_all * 8 / (128 * 24 * 8 * 3 * 1024 * 512)
+    record_property("figures", (by_pool / in_all, bits, from_disk, divergence))
+    assert by_pool <= most * in_all and 2.4 < bits < 3.3
+    assert from_disk == 0 and divergence < 0.005
 
 
 @pytest.mark.slow

@@ -27,7 +27,10 @@ def request_and_wait(server, model):
             for name in ("tokens", "critical_experts")
             for phase in ("prefill", "decode")
         }
-        return found | {name: ours(server, name) for name in ("read_bytes", "pool_busy_seconds")}
+        return found | {
+            name: ours(server, name)
+            for name in ("read_bytes", "pool_read_bytes", "pool_busy_seconds")
+        }
 
     def wait_until_current():
         computed = metric(server, "vllm:prompt_tokens_by_source_total", source="local_compute")
@@ -54,6 +57,7 @@ def check_counts(gained, critical, top_k):
     assert gained["critical_experts", "prefill"] == pytest.approx(top_k + critical * (PROMPT - 1))
     assert gained["critical_experts", "decode"] == pytest.approx(critical * (NEW - 1))
     assert gained["pool_busy_seconds"] > 0
+    assert gained["pool_read_bytes"] == gained["read_bytes"]
 
 
 def test_granite(granite_server):
