@@ -50,7 +50,7 @@ def pair_savings(layer, x, plan):
 
 
 def record(checkpoint, experts, texts):
-    """For each step: its uses [layer, expert], and what a decoding one saves [slot, layer, expert]."""
+    """Each step's uses [layer, expert], and if it decodes, its savings [slot, layer, expert]."""
     split, seen = split_layers(experts, experts.rules), []
 
     def run(index, x, chosen, gates, *rest):

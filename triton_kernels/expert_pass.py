@@ -62,7 +62,7 @@ class ExpertPass:
         few_tokens = min(max_num_tokens, DECODE_TOKENS)
         self.decode_inputs = allocate_rotated(few_tokens * padded)
         self.grouped_inputs = allocate_rotated(max_num_tokens * padded)
-        # Running sums: the bytes of weights that the steps asked for, and what prices spared of them.
+        # Running sums: the bytes of weights that steps asked for, and what prices spared of them.
         self.totals = torch.zeros(2, dtype=torch.int64, device=device)
         # A neuron may be far outside float16's range when the layer's output is not.
         wide = torch.float32 if dtype == torch.float16 else dtype

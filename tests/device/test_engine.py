@@ -64,10 +64,12 @@ def served(llm):
     return worker_of(llm).get_model().hybrid_moe
 
 
-def generate(llm, prompt, tokens, logprobs=-1):
+def generate(llm, prompt, tokens, logprobs=-1, temperature=0):
     from vllm import SamplingParams
 
-    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs)
+    params = SamplingParams(
+        temperature=temperature, seed=0, max_tokens=tokens, ignore_eos=True, logprobs=logprobs
+    )
     return llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)[0].outputs[0]
 
 
@@ -197,7 +199,8 @@ def test_granites_device_takes_bytes_off_the_pool(budgets, most, monkeypatch, re
     with engine(GRANITE, recipe="6bit", **budgets) as llm:
         generate(llm, prompt, 24, None)
         before = bytes_read(llm), psutil.Process().io_counters().read_bytes
-        generate(llm, prompt[:1], 128, None)
+        # Greedy text repeats itself, which flatters a cache.
+        generate(llm, prompt[:1], 128, None, temperature=1)
         by_pool, in_all = bytes_read(llm) - before[0]
         from_disk = psutil.Process().io_counters().read_bytes - before[1]
         assert served(llm).experts.disk is None

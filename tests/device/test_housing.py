@@ -1,4 +1,4 @@
-"""RAM and the device add up: an expert that lives on the device takes no RAM, and no disk is read."""
+"""RAM and the device add up: an expert that lives on the device takes no RAM."""
 
 import logging
 import os

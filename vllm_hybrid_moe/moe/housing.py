@@ -19,6 +19,14 @@ from vllm_hybrid_moe.routing.cache_policy import likeliest
 logger = logging.getLogger(__name__)
 
 
+def _shares(pack: Pack, settings: Settings, layers: list[int]) -> np.ndarray:
+    """[layer, expert]: of each layer's pairs, by the profile if there is one."""
+    profile = profile_for(pack) if follows_profile(settings) else None
+    known, even = profile.frequencies if profile else {}, [1] * pack.layers[layers[0]].shape.experts
+    shares = np.array([known.get(index, even) for index in layers])
+    return shares / shares.sum(1, keepdims=True)
+
+
 def house(
     checkpoint: Checkpoint,
     pack: Pack,
@@ -28,28 +36,22 @@ def house(
     devices: Budget,
     workers_here: int | None,
 ) -> tuple[Disk | None, Outlook]:
-    """Checks the weights, which brings them into RAM. If they do not fit, gives what streams them."""
-    fit, shapes = (
-        fit_pack(checkpoint, pack, settings, devices),
-        [pack.layers[n].shape for n in layers],
-    )
-    sizes = np.stack([shape.block_bytes.sum(0) * shape.blocks for shape in shapes])
+    """Checks the weights. Gives what streams them, if they do not fit."""
+    fit = fit_pack(checkpoint, pack, settings, devices)
+    shapes = {index: layer.shape for index, layer in pack.layers.items()}
+    sizes = np.stack([shapes[index].expert_bytes for index in layers])
     own_bytes = int(sizes.sum())
     # The budget is the machine's. With all workers on it, each takes its share of the weights.
     budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
     if workers_here:
         budget = fit.ram_bytes // workers_here
     # Both as shares of this worker's experts.
-    on_device = (
-        whole_on_device(devices, [layer.shape for layer in pack.layers.values()]) / pack.nbytes
-    )
-    on_device *= not settings.remote_units
     excess = 1 - (budget / own_bytes if workers_here else fit.ram_bytes / pack.nbytes)
+    on_device = whole_on_device(devices, list(shapes.values())) / pack.nbytes
+    if settings.remote_units:
+        on_device = 0
 
-    profile = profile_for(pack) if follows_profile(settings) else None
-    known = profile.frequencies if profile else {}
-    shares = np.array([known.get(n, [1] * sizes.shape[1]) for n in layers], float)
-    shares /= shares.sum(1, keepdims=True)
+    shares = _shares(pack, settings, layers)
     for_good = likeliest(shares, sizes, min(excess, on_device) * own_bytes)
     if not fit.streams or excess <= on_device:
         pack.verify(layers, for_good)

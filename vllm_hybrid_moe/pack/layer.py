@@ -129,6 +129,10 @@ class LayerShape:
         return np.pad((self.block_bytes * self.blocks).cumsum(-1), ((0, 0), (1, 0)))
 
     @property
+    def expert_bytes(self) -> np.ndarray:
+        return self.block_bytes.sum(0) * self.blocks
+
+    @property
     def base_bytes(self) -> int:
         """With the scales."""
         return int(self.offsets[[Plane.BASE, Plane.SCALES], -1].sum())

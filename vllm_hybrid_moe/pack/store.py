@@ -70,7 +70,7 @@ def fit_host(
     among: Sequence[AnyRecipe] = (),
     device_bytes: Callable[[AnyRecipe], int] = lambda _: 0,
 ) -> HostFit:
-    """The best recipe that fits RAM and devices together; or if none does, one that suits streaming."""
+    """The best recipe that RAM and devices together hold, or else one that suits streaming."""
     budget, ladders = settings.host_budget, _ladders(settings, four_bit)
     among = among or [*chain(*ladders)]
     units = numa_nodes() if settings.units == "auto" else settings.units

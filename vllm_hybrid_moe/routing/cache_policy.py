@@ -1,7 +1,7 @@
 """What the device should hold: that which saves the pool most bytes for each byte held.
 
-Arrays are [tier, layer, expert], and an entry is a flat index into one. admission.Tiers says what the
-two tiers are.
+Arrays are [tier, layer, expert], and an entry is a flat index into one. admission.Tiers says what
+the two tiers are.
 """
 
 from typing import NamedTuple

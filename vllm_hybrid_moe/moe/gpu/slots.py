@@ -45,7 +45,7 @@ class SlotLayout:
     def copies(
         self, expert: int, slot: int, room: Tensor, start: int, widths: np.ndarray | None = None
     ) -> list[Copy]:
-        """Those that fill a slot at `start` in `room`, or only [base or residual] so many blocks."""
+        """Those that fill a slot at `start` in `room`, as far as the expert's Demand.widths."""
         shape, copies = self.layer.shape, []
         for plane, firsts, sizes in shape.slot_parts[slot]:
             width = shape.blocks if widths is None else int(widths[int(plane == Plane.RESIDUAL)])
