@@ -37,9 +37,9 @@ def layer_seconds(
     pool = costs.to_reach_pool(demand.tokens, rounds) + float(near.sum(1).max())
     if device is None:
         return pool
-    runs = [demand.plain, demand.critical] * demand.on_device(held)[..., None]
-    macs = runs.sum() * shape.expert_weights / shape.blocks
-    own = device.rates.seconds(demand.reading(*runs, rounds, False)[0].sum(), macs)
+    plain, critical = [demand.plain, demand.critical] * demand.on_device(held)[..., None]
+    macs = (plain + critical).sum() * shape.expert_weights / shape.blocks
+    own = device.rates.seconds(demand.reading(plain, critical, rounds, False)[0].sum(), macs)
     if held.all():
         return own
     # Each unit's result crosses the link by itself.

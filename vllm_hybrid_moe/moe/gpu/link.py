@@ -53,7 +53,7 @@ class Link:
         try:
             for start, end in _page_runs(np.concatenate(spans)).tolist() if experts.any() else ():
                 buffer = (ctypes.c_uint8 * (end - start)).from_address(start)
-                buffer.layouts = layouts  # type: ignore[attr-defined]  # which keep it mapped
+                buffer.layouts = layouts  # which keep it mapped
                 pages = np.frombuffer(buffer, np.uint8)
                 pages.flags.writeable = False
                 self._device.register(pages)
