@@ -1,11 +1,15 @@
 import json
+import runpy
 import subprocess
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from support.layers import ACTIVATION_ROUNDING, random_input, relative_error
-from vllm_hybrid_moe.bench import layers
+from vllm_hybrid_moe.bench import device, layers
 from vllm_hybrid_moe.bench.synthetic import (
     Model,
     bytes_read,
@@ -15,6 +19,8 @@ from vllm_hybrid_moe.bench.synthetic import (
     synthetic_layer,
 )
 from vllm_hybrid_moe.cli import main
+from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
+from vllm_hybrid_moe.moe.gpu.emulated_kernels import NATIVE_KERNELS, EmulatedStep
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.pool.local import LocalPool
 
@@ -45,6 +51,44 @@ def test_layers_as_json_and_a_plot(tmp_path, capsys, monkeypatch):
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert {(row["tokens"], row["contender"]) for row in rows} >= {(1, "matched"), (8, "fast")}
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.fixture
+def device_model(monkeypatch, capsys):
+    """On a device that, like a GPU, refuses pages that are registered already."""
+    registered = weakref.WeakValueDictionary()
+
+    class Device(EmulatedDevice):
+        def register(self, memory):
+            assert not any(np.shares_memory(memory, other) for other in registered.values())
+            registered[memory.ctypes.data] = memory
+
+    def run():
+        runpy.run_path(Path(__file__).parents[1] / "benchmarks/device_model.py", None, "__main__")
+        lines = map(json.loads, capsys.readouterr().out.splitlines())
+        return {name: value for line in lines for name, value in line.items()}
+
+    flags = "--shape 128,128,16,4 --layers 2 --tokens 32 --steps 6 --threads 1"
+    monkeypatch.setattr("sys.argv", ["", *flags.split()])
+    monkeypatch.setattr(device, "find_device", lambda: Device(NATIVE_KERNELS))
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    return run
+
+
+def test_the_more_the_device_holds_the_less_the_pool_reads(device_model):
+    figures = device_model()
+    none, tenth, quarter, everything, half = (
+        figures[name]["decode"]["pool_share"]
+        for name in ("cache_0", "cache_10", "cache_25", "cache_100", "static_1_of_2")
+    )
+    assert none == pytest.approx(1, abs=0.01) and none > tenth > quarter > everything == 0
+    assert half == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_placement_with_wrong_answers_fails(device_model, monkeypatch):
+    monkeypatch.setattr(EmulatedStep, "run_full", lambda *_: None)
+    with pytest.raises(SystemExit, match="cache_25, cache_100, static_1_of_2"):
+        device_model()
 
 
 def test_a_peer_with_no_vector_code_is_refused(tmp_path):
