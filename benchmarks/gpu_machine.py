@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in one command: build, self-test, layer benchmark and `gpu` tests.
+"""Everything that needs a GPU, in one command: build, self-test, benchmarks and `gpu` tests.
 
 It runs from a checkout, and installs nothing. docs/gpu.md lists what it needs.
 """
@@ -11,13 +11,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465
-# Of the time that is left. A stage that hangs must leave some for the rest.
-STAGE_SHARE = 0.4
+# The last of them are kept for the tests.
+TEST_SECONDS = 135
+# Of the others that are left. A stage that hangs must leave some for the rest.
+STAGE_SHARE = 0.5
 BUILD = {
     "configure": ("cmake", "-Bbuild/in-place", "-GNinja", f"-DPython_EXECUTABLE={sys.executable}"),
     "build": ("cmake", "--build", "build/in-place"),
@@ -28,10 +32,19 @@ from vllm_hybrid_moe.bench.device import find_device, self_test
 print(json.dumps(figures := self_test(find_device(), threads=2)))
 raise SystemExit(not figures["passed"])
 """
-LAYERS = {
-    "layer": ("--shape", "deepseek-v3"),
-    "small_layer": ("--shape", "qwen3-30b", "--experts", "128"),
-    "mxfp4_layer": ("--shape", "gpt-oss", "--experts", "32", "--format", "mxfp4-rows"),
+MODEL, LAYER = "benchmarks/device_model.py", "benchmarks/device_layer.py"
+GPT_OSS = "--shape", "gpt-oss", "--format", "mxfp4-rows"
+BENCHMARKS = {
+    "qwen_layer": (LAYER, "--shape", "qwen3-30b", "--experts", "128"),
+    "qwen_model": (MODEL, "--shape", "qwen3-30b"),
+    "gpt_oss_layer": (LAYER, *GPT_OSS, "--experts", "32"),
+    "gpt_oss_model": (MODEL, *GPT_OSS, "--layers", "4"),
+    "deepseek_layer": (LAYER, "--shape", "deepseek-v3"),
+}
+# A short run of each fills Triton's cache. They go side by side, since a compiler takes one core.
+REHEARSAL = {
+    LAYER: ("--threads", "1"),
+    MODEL: ("--threads", "2", "--layers", "1", "--tokens", "256", "--steps", "2"),
 }
 # Side by side, since most of their time goes to compiling.
 PYTEST = (
@@ -59,8 +72,10 @@ class Runner:
     def python(self, *arguments, **options):
         return self.run(sys.executable, "-P", *arguments, **options)
 
-    def run(self, *command, share=STAGE_SHARE, **variables):
+    def run(self, *command, is_last=False, **variables):
         start = time.monotonic()
+        left = self.deadline - start
+        limit = left if is_last else (left - TEST_SECONDS) * STAGE_SHARE
         process = subprocess.Popen(
             command,
             cwd=ROOT,
@@ -71,7 +86,7 @@ class Runner:
             start_new_session=True,
         )
         try:
-            output, errors = process.communicate(timeout=max(0, self.deadline - start) * share)
+            output, errors = process.communicate(timeout=max(0, limit))
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
@@ -81,11 +96,15 @@ class Runner:
             output, errors = process.communicate()
             errors += "\nStopped: out of time."
         result = {"ok": process.returncode == 0, "seconds": round(time.monotonic() - start)}
-        try:
-            result["figures"] = json.loads(output)
-        except ValueError:
-            result["output"] = output[-KEPT_CHARACTERS:]
-        return result if result["ok"] else result | {"errors": errors[-KEPT_CHARACTERS:]}
+        # An object a line, so that a crash loses none that came before it.
+        result |= {"figures": {}, "output": ""}
+        for line in output.splitlines(keepends=True):
+            try:
+                result["figures"] |= json.loads(line)
+            except (ValueError, TypeError):
+                result["output"] = (result["output"] + line)[-KEPT_CHARACTERS:]
+        # A stage that passes may still warn, as when weights cannot be registered.
+        return result | {"errors": errors[-KEPT_CHARACTERS:]}
 
 
 def stages(runner, benchmark_arguments):
@@ -93,16 +112,23 @@ def stages(runner, benchmark_arguments):
         yield name, (result := runner.run(*command))
         if not result["ok"]:
             return
-    yield "self_test", runner.python("-c", SELF_TEST)
-    yield "self_test_host_function", runner.python("-c", SELF_TEST, HYBRID_MOE_HANDOFF="function")
-    for name, shape in LAYERS.items():
-        yield name, runner.python("benchmarks/device_layer.py", *shape, *benchmark_arguments)
-    yield "tests", runner.python(*PYTEST, share=1, OMP_NUM_THREADS="1")
+    with ThreadPoolExecutor(2 + len(BENCHMARKS)) as threads:
+        start = partial(threads.submit, runner.python)
+        tests = {
+            "self_test": start("-c", SELF_TEST),
+            "self_test_host_function": start("-c", SELF_TEST, HYBRID_MOE_HANDOFF="function"),
+        }
+        for command in BENCHMARKS.values():
+            start(*command, *REHEARSAL[command[0]], *benchmark_arguments, OMP_NUM_THREADS="1")
+        yield from ((name, test.result()) for name, test in tests.items())
+    for name, command in BENCHMARKS.items():
+        yield name, runner.python(*command, *benchmark_arguments)
+    yield "tests", runner.python(*PYTEST, is_last=True, OMP_NUM_THREADS="1")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other flags go to device_layer.py."
+        description=__doc__, epilog="Other flags, such as --threads, go to each benchmark."
     )
     parser.add_argument("--output", type=Path, default=Path("gpu-report.json"))
     args, others = parser.parse_known_args()
