@@ -101,6 +101,13 @@ def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
     assert seconds_a_layer(prefill(link), 4096) == alone / 2 + activations / link
 
 
+def test_more_of_the_pack_on_the_device_never_slows_a_prompt(simulate):
+    machine = replace(SLOW_CORES, link=1e11)
+    shares = np.linspace(0, 1, 9)
+    rates = [simulate(hardware=machine, cached_share=s).prefill(4096)[0] for s in shares]
+    assert (np.diff(rates) > -0.01 * rates[0]).all()
+
+
 def test_the_cache_follows_skewed_routing(simulate):
     even = simulate(cached_share=0.25 * BASE / (BASE + RESIDUAL))
     skewed = even.trace._replace(experts=np.broadcast_to(np.arange(12, 16), even.trace.gates.shape))

@@ -16,6 +16,8 @@ from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
+from vllm_hybrid_moe.moe.housing import house
+from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack import store
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.router import Router
@@ -34,6 +36,9 @@ def pack(model, tmp_path):
     shutil.copy(store.open_pack(Checkpoint(model), Settings()).path, folder / PACK_FILE)
     with (folder / PACK_FILE).open("rb") as file:
         os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if page_cache_bytes(folder / PACK_FILE):
+        pytest.skip("this file system keeps its files in RAM")
     return Pack(folder / PACK_FILE)
 
 
@@ -43,7 +48,9 @@ def opened(pack, device, ram, on_device, expected=None):
     settings = Settings(threads=1, host_budget=budgets[0], stream_from=20, critical="all")
     settings = replace(settings, device_budget=budgets[1]) if on_device else settings
     device_spec = DeviceSpec(make_device(device), 64, torch.float32)
-    return open_experts(pack.path.parent, settings, device_spec=device_spec, devices=budgets[1])
+    return open_experts(
+        pack.path.parent, settings, device_spec=device_spec, devices=store.Devices(budgets[1])
+    )
 
 
 def run_steps(experts, *sizes):
@@ -70,9 +77,7 @@ def test_half_on_the_device_and_half_in_ram_needs_no_disk(pack, device, on_devic
     assert page_cache_bytes(pack.path) == in_ram
     assert psutil.Process().io_counters().read_bytes == read
     assert work.link.is_direct and (work.cache.copies > 0) == (on_device > 0.5)
-    # A file system in RAM, or one with large pages, may keep what it is told to drop.
-    if in_ram < pack.nbytes:
-        assert in_ram < 0.6 * pack.nbytes
+    assert in_ram < 0.6 * pack.nbytes
     for layer, for_good in zip(layers, work.for_good, strict=True):
         assert held(layer)[:, for_good].all()
         assert_right(layer, random_step(layer, 5))
@@ -88,14 +93,26 @@ def test_what_neither_holds_comes_from_disk_and_the_devices_experts_never_do(pac
     assert experts.disk_counts().streamed_bytes == before > 0
 
 
-def test_a_device_with_less_room_than_expected_is_reported(pack, monkeypatch, caplog):
+@pytest.mark.parametrize("room", [0, 0.25])
+def test_a_device_with_less_room_than_expected_is_reported(pack, room, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("vllm_hybrid_moe"), "handlers", [caplog.handler])
-    experts = opened(pack, "native", 0.5, None, expected=0.6)
-    experts.workspace.reserve(pack.nbytes // 4)
+    experts = opened(pack, "late", 0.5, None, expected=0.6)
+    experts.workspace.reserve(round(room * pack.nbytes))
     assert "less room than was expected" in caplog.text
     experts.workspace.costs = FREE_LINK
     for layer in run_steps(experts, 3):
         assert_right(layer, random_step(layer, 40))
+
+
+@pytest.mark.parametrize(("ram", "workers_here", "kept"), [(1, 4, 0), (0.2, None, 0.375)])
+def test_a_rank_keeps_only_what_ram_lacks_and_its_slots_hold(pack, ram, workers_here, kept):
+    """Three ranks have slots of 3 blocks for the 8 of an expert."""
+    settings, shard = Settings(host_budget=Budget(share=ram)), Shard(0, 3)
+    devices = store.Devices(Budget(pack.nbytes * 3 // 8 * 3 // 8), ranks=3)
+    housed = house(
+        Checkpoint(pack.path.parent), pack, settings, [0, 1], shard, devices, workers_here
+    )
+    assert housed[1].for_good.mean() == kept
 
 
 def test_the_recipe_is_the_best_that_both_hold(model, empty_cache):
@@ -103,4 +120,7 @@ def test_the_recipe_is_the_best_that_both_hold(model, empty_cache):
     whole = store.open_pack(checkpoint, Settings()).nbytes
     shutil.rmtree(empty_cache)
     settings = Settings(host_budget=Budget(whole // 2))
-    assert store.open_pack(checkpoint, settings, Budget(whole * 2 // 5)).origin.recipe == "5bit"
+    assert (
+        store.open_pack(checkpoint, settings, store.Devices(Budget(whole * 2 // 5))).origin.recipe
+        == "5bit"
+    )

@@ -126,6 +126,10 @@ def test_self_test_passes_and_notices_a_wrong_slot(device):
         require_sound(layer)
         assert layer.workspace.streamer.sent_bytes
         assert layer.workspace.stream_from == 100
+        for _ in range(3):
+            layer.workspace.before_step()
+            layer.workspace.device.record_event().synchronize()
+        assert layer.workspace.cache.lookups == 0
         arena = layer.workspace.cache._arena
         arena.copy_(arena ^ 1)
         with pytest.raises(HybridMoEError, match="self-test failed"):

@@ -3,10 +3,13 @@
 import random
 from collections import deque
 from contextlib import contextmanager
+from threading import RLock
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pytest
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 from support.layers import (
     ACTIVATION_ROUNDING,
@@ -43,6 +46,7 @@ RULE = Rule(prefill_threshold=0.55, decode_threshold=0.7)
 _MAKERS = {
     "native": lambda: EmulatedDevice(NATIVE_KERNELS),
     "interpreted": lambda: EmulatedDevice(triton_kernels()),
+    "late": lambda: LateDevice((1, 1), seed=0),
     "cuda": CudaDevice,
     "cuda-host-function": lambda: CudaDevice("function"),
 }
@@ -134,8 +138,9 @@ class _Event:
         return self.passed
 
     def synchronize(self):
-        while not self.passed:
-            self.device.advance(self.stream)
+        with self.device.lock:
+            while not self.passed:
+                self.device.advance(self.stream)
 
 
 class _Queued:
@@ -171,7 +176,8 @@ class LateDevice(EmulatedDevice):
             eagerness,
             random.Random(seed),
         )
-        self.stream, self.registers = self.streams[0], registers
+        self.stream, self.registers, self.locked = self.streams[0], registers, WeakValueDictionary()
+        self.lock = RLock()  # The thread that calls the pool waits for events too.
 
     def enqueue(self, function, *args):
         self.stream.append((function, args))
@@ -182,9 +188,10 @@ class LateDevice(EmulatedDevice):
         function(*args)
 
     def drift(self):
-        for stream, chance in zip(self.streams, self.eagerness, strict=True):
-            while stream and self.random.random() < chance and not self._is_held(stream):
-                self.advance(stream)
+        with self.lock:
+            for stream, chance in zip(self.streams, self.eagerness, strict=True):
+                while stream and self.random.random() < chance and not self._is_held(stream):
+                    self.advance(stream)
 
     def _is_held(self, stream):
         function, args = stream[0]
@@ -199,8 +206,11 @@ class LateDevice(EmulatedDevice):
     def register(self, memory):
         if not self.registers:
             raise HybridMoEError("The driver has refused.")
+        self.locked[memory.ctypes.data] = memory
 
     def copy_rows(self, target, source):
+        low, high = byte_bounds(source)
+        assert any(at <= low and high <= at + len(pages) for at, pages in self.locked.items())
         self.enqueue(super().copy_rows, target, source)
 
     def record_event(self):

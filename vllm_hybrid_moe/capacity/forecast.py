@@ -23,7 +23,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.store import HostFit, fit_host, whole_on_device
+from vllm_hybrid_moe.pack.store import Devices, HostFit, fit_host
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import DECODING_BITS
 
@@ -95,8 +95,7 @@ class Forecast:
         budget = self.settings.device_budget
         assured = max(self.gpu.spare - self.gpu.doubt - OTHERS_BYTES, 0)
         own = Budget(assured) if budget == "auto" else budget
-        every = replace(own, size=own.size * self.split.workers)
-        return whole_on_device(every, self._shapes(recipe))
+        return Devices(own, *self.split).keep(self._shapes(recipe))
 
     def pack_bytes(self, recipe: AnyRecipe) -> int:
         return self.pack.nbytes if self.pack else self.model.pack_bytes(recipe)

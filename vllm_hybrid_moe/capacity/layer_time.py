@@ -47,9 +47,10 @@ def layer_seconds(
     if demand.tokens >= device.stream_from:
         ring = ring_bytes(shape.nbytes // demand.shard.shards, shape.hidden, demand.tokens)
         ahead = min(ring, before / costs.link_byte)
-        loads = Loads.of(demand, _sent_ahead(demand, held, ahead), costs, ROUND_TOKENS)
+        early = _sent_ahead(demand, held, ahead)
+        loads = Loads.of(demand, early, costs, ROUND_TOKENS)
         serial += PLACING_SECONDS
-        if (moved := loads.best()).any():
+        if (moved := loads.best()).any() or (early != held).any():
             return serial + loads.seconds(moved)
 
     finished = demand.critical * (held[0] & ~held[1])[:, None] * shape.format.splits

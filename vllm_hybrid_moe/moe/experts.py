@@ -17,7 +17,7 @@ from vllm_hybrid_moe.moe.rules import choose_rules
 from vllm_hybrid_moe.native.disk import Disk, DiskCounts
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.reader import Pack
-from vllm_hybrid_moe.pack.store import NO_DEVICE, open_pack
+from vllm_hybrid_moe.pack.store import Devices, open_pack
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.pool.choice import start_pool
 from vllm_hybrid_moe.routing.plan import Rule
@@ -69,18 +69,20 @@ def open_experts(
     shard: Shard = WHOLE,
     device_spec: DeviceSpec | None = None,
     workers_here: int | None = None,
-    devices: Budget | None = None,
+    devices: Devices | None = None,
 ) -> Experts:
     """A pipeline stage names its `layers`, and a tensor-parallel rank its `shard`.
 
     With a `device_spec`, its device shares the work. If `device_budget` is "auto", the caller
     reserves the cache, once it knows what is left. `workers_here` is for an engine on several
-    machines: how many of its workers share this one. `devices` is what all their devices
-    have for experts, if not just this one's stated budget.
+    machines: how many of its workers share this one. By default `devices` has the stated
+    budget, and one stage.
     """
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
     stated = settings.device_budget
-    devices = devices or (stated if device_spec and stated != "auto" else NO_DEVICE)
+    devices = devices or Devices(
+        stated if device_spec and stated != "auto" else Budget(), shard.shards
+    )
     pack = open_pack(checkpoint, settings, devices)
     rules = choose_rules(checkpoint, pack, settings)
     chosen = list(pack.layers if layers is None else layers)

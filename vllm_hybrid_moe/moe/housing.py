@@ -6,14 +6,14 @@ from functools import partial
 import numpy as np
 
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Budget, Settings
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.moe.gpu.workspace import Outlook
 from vllm_hybrid_moe.moe.rules import follows_profile, profile_for
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.scan import scan
-from vllm_hybrid_moe.pack.store import fit_pack, whole_on_device
+from vllm_hybrid_moe.pack.store import Devices, fit_pack
 from vllm_hybrid_moe.routing.cache_policy import likeliest
 
 logger = logging.getLogger(__name__)
@@ -33,23 +33,21 @@ def house(
     settings: Settings,
     layers: list[int],
     shard: Shard,
-    devices: Budget,
+    devices: Devices,
     workers_here: int | None,
 ) -> tuple[Disk | None, Outlook]:
     """Checks the weights. Gives what streams them, if they do not fit."""
     fit = fit_pack(checkpoint, pack, settings, devices)
-    shapes = {index: layer.shape for index, layer in pack.layers.items()}
-    sizes = np.stack([shapes[index].expert_bytes for index in layers])
+    shapes = [pack.layers[index].shape for index in layers]
+    sizes = np.stack([shape.expert_bytes for shape in shapes])
     own_bytes = int(sizes.sum())
     # The budget is the machine's. With all workers on it, each takes its share of the weights.
     budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
     if workers_here:
         budget = fit.ram_bytes // workers_here
     # Both as shares of this worker's experts.
-    excess = 1 - (budget / own_bytes if workers_here else fit.ram_bytes / pack.nbytes)
-    on_device = whole_on_device(devices, list(shapes.values())) / pack.nbytes
-    if settings.remote_units:
-        on_device = 0
+    excess = 1 - max(fit.ram_bytes / pack.nbytes, budget / own_bytes)
+    on_device = 0 if settings.remote_units else devices._replace(stages=1).keep(shapes) / own_bytes
 
     shares = _shares(pack, settings, layers)
     for_good = likeliest(shares, sizes, min(excess, on_device) * own_bytes)

@@ -212,6 +212,8 @@ class Pack:
             tasks = [tasks[n] for n in np.argsort(~leaving.ravel(), kind="stable")]
             self.has_holes = True
             leave_holes(self.data)
+            # What is there already may be in huge pages, which can only leave whole.
+            self.forget(np.array([[0, len(self.data)]]) + self.data.ctypes.data)
         with ThreadPoolExecutor(max(_MIN_READERS, usable_cores())) as readers:
             for _ in tqdm(readers.map(check, tasks), "Loading experts", len(tasks), delay=5):
                 pass

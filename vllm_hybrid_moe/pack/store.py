@@ -31,13 +31,32 @@ KL_COSTS = (1, 1.1, 1.5, 1.8, 3.1)
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
 MIN_STREAMING_SHARE = 1 / 8
-NO_DEVICE = Budget()
 
 
 class HostFit(NamedTuple):
     recipe: AnyRecipe
     ram_bytes: int  # for experts, on this machine
     streams: bool  # what neither RAM nor the devices hold is read from disk as it is needed
+
+
+class Devices(NamedTuple):
+    """The memory that an engine's GPUs have for experts."""
+
+    each: Budget = Budget()
+    ranks: int = 1
+    stages: int = 1
+
+    def keep(self, shapes: Sequence[LayerShape]) -> int:
+        """The bytes of these layers that they can keep out of RAM."""
+        if any(shapes[0].format.residual_is_copy):
+            return 0
+        # A rank's slots have room for the most blocks that it has of any expert.
+        blocks, bases = shapes[0].blocks, sum(shape.base_bytes for shape in shapes)
+        size = self.each.size * self.stages * blocks // -(-blocks // self.ranks)
+        return size + round(self.each.share * bases)
+
+
+NO_DEVICES = Devices()
 
 
 def wants_tiles(settings: Settings) -> bool:
@@ -52,13 +71,6 @@ def _ladders(settings: Settings, four_bit: bool) -> list[Sequence[AnyRecipe]]:
     # A source that is 4-bit already is not rounded again.
     rows, tiles = ([EXACT], [SOURCE]) if four_bit else (AUTO_RECIPES, TILED_RECIPES)
     return [tiles] if wants_tiles(settings) else [rows, tiles]
-
-
-def whole_on_device(budget: Budget, shapes: Sequence[LayerShape]) -> int:
-    """The bytes of these layers that devices with such a budget can keep out of RAM."""
-    if any(any(shape.format.residual_is_copy) for shape in shapes):
-        return 0
-    return budget.of(sum(shape.base_bytes for shape in shapes))
 
 
 def fit_host(
@@ -119,18 +131,16 @@ def _is_four_bit(checkpoint: Checkpoint, settings: Settings) -> bool:
 
 
 def _fit_afresh(
-    checkpoint: Checkpoint, settings: Settings, devices: Budget, among: Sequence[AnyRecipe] = ()
+    checkpoint: Checkpoint, settings: Settings, devices: Devices, among: Sequence[AnyRecipe] = ()
 ) -> HostFit:
     def held(recipe: AnyRecipe) -> int:
-        return whole_on_device(
-            devices, [uniform_shape(checkpoint, recipe)] * len(checkpoint.layers)
-        )
+        return devices.keep([uniform_shape(checkpoint, recipe)] * len(checkpoint.layers))
 
     sizes, four_bit = partial(_converted_bytes, checkpoint), _is_four_bit(checkpoint, settings)
     return fit_host(sizes, settings, *_memory(checkpoint), four_bit, among, held)
 
 
-def _fit_conversion(checkpoint: Checkpoint, settings: Settings, devices: Budget) -> HostFit:
+def _fit_conversion(checkpoint: Checkpoint, settings: Settings, devices: Devices) -> HostFit:
     """Converting can take hours, or be impossible, so "auto" makes do with a finished pack."""
     recipes = chain(*_ladders(settings, _is_four_bit(checkpoint, settings)))
     return _fit_afresh(checkpoint, settings, devices, [r for r in recipes if _find(checkpoint, r)])
@@ -144,7 +154,7 @@ def _described(recipe: AnyRecipe) -> str:
 
 
 def _explain_auto(
-    checkpoint: Checkpoint, settings: Settings, devices: Budget, fit: HostFit
+    checkpoint: Checkpoint, settings: Settings, devices: Devices, fit: HostFit
 ) -> None:
     """Whenever "auto" is not the best that there is."""
     afresh = _fit_afresh(checkpoint, settings, devices)
@@ -168,11 +178,11 @@ def _explain_auto(
 
 
 def fit_pack(
-    checkpoint: Checkpoint, pack: Pack, settings: Settings, devices: Budget = NO_DEVICE
+    checkpoint: Checkpoint, pack: Pack, settings: Settings, devices: Devices = NO_DEVICES
 ) -> HostFit:
     """For the pack that `open_pack` gave. If that was prepared, the recipe means nothing."""
     if _is_prepared(checkpoint):
-        held = whole_on_device(devices, [layer.shape for layer in pack.layers.values()])
+        held = devices.keep([layer.shape for layer in pack.layers.values()])
         return fit_host(
             lambda _: pack.nbytes, settings, *_memory(checkpoint), device_bytes=lambda _: held
         )
@@ -187,7 +197,7 @@ def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
         )
 
 
-def _cached_pack(checkpoint: Checkpoint, settings: Settings, devices: Budget) -> Path:
+def _cached_pack(checkpoint: Checkpoint, settings: Settings, devices: Devices) -> Path:
     checkpoint.check_convertible()
     recipe, *_ = fit = _fit_conversion(checkpoint, settings, devices)
     _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.family.experts)
@@ -218,8 +228,7 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings, devices: Budget) ->
     return path
 
 
-def open_pack(checkpoint: Checkpoint, settings: Settings, devices: Budget = NO_DEVICE) -> Pack:
-    """`devices` is the memory that all of an engine's GPUs have for experts."""
+def open_pack(checkpoint: Checkpoint, settings: Settings, devices: Devices = NO_DEVICES) -> Pack:
     is_prepared = _is_prepared(checkpoint)
     pack = Pack(
         checkpoint.folder / PACK_FILE

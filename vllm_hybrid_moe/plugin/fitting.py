@@ -25,6 +25,7 @@ from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.store import Devices
 from vllm_hybrid_moe.plugin.cards import Card, cards_for
 from vllm_hybrid_moe.plugin.configuration import settings_for
 
@@ -132,9 +133,8 @@ def expected_device_bytes(config: Any, checkpoint: Checkpoint) -> int:
     return max(gpu.spare - gpu.doubt - uncounted, 0)
 
 
-def devices_for(config: Any, checkpoint: Checkpoint) -> Budget:
-    """What all the engine's devices together have for experts."""
-    own = settings_for(config).device_budget
+def devices_for(config: Any, checkpoint: Checkpoint) -> Devices:
+    own, parallel = settings_for(config).device_budget, config.parallel_config
     if own == "auto":
         own = Budget(expected_device_bytes(config, checkpoint) if current_platform.is_cuda() else 0)
-    return replace(own, size=own.size * config.parallel_config.world_size)
+    return Devices(own, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)

@@ -54,6 +54,8 @@ class ExpertMemory:
         worker, cache = self._worker, self._config.cache_config
         torch.accelerator.reset_peak_memory_stats(worker.device)
         available = run()
+        for workspace in self._waiting:
+            workspace.is_in_a_graph = False  # vLLM has dropped those that it captured to measure
         if self.is_reserved:
             return available
         if cache.kv_cache_memory_bytes:  # vLLM has then measured nothing

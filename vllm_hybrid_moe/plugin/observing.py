@@ -11,7 +11,7 @@ from vllm_hybrid_moe.plugin.configuration import settings_for
 
 
 class Observer:
-    def __init__(self, worker: Any, served: Any) -> None:
+    def __init__(self, worker: Any, served: Any, drafts: list[Any]) -> None:
         settings = settings_for(worker.vllm_config)
         self._experts, self._layer_count = served.experts, len(served.layers)
         self._streamed_at_start = self._streamed()
@@ -19,6 +19,9 @@ class Observer:
         # Tensor-parallel ranks all route the same tokens.
         leads = worker.rank % worker.parallel_config.tensor_parallel_size == 0
         self.monitor: RoutingMonitor | None = None
+        # The pool and the device count their bytes too, if they share them with the model.
+        own = [draft for draft in drafts if draft.experts is served.experts and leads]
+        self._drafts = [RoutingMonitor(d.experts.pack, d.layers, None, False) for d in own]
         if leads:
             self.monitor = RoutingMonitor(
                 served.experts.pack, served.layers, settings.routing_file, follows_profile(settings)
@@ -45,11 +48,11 @@ class Observer:
         if workspace := experts.workspace:
             streamed = self._streamed() - self._streamed_at_start
             caches["device"] = workspace.cache.lookups, workspace.cache.hits, streamed
-        routing = self.monitor and {
-            **self.monitor.totals()._asdict(),
-            "layers": self._layer_count,
-            "drift": self.monitor.drift,
-        }
+        routing = None
+        if self.monitor:
+            totals, drafted = self.monitor.totals(), (d.totals().bytes_read for d in self._drafts)
+            totals = totals._replace(bytes_read=totals.bytes_read + sum(drafted))
+            routing = totals._asdict() | {"layers": self._layer_count, "drift": self.monitor.drift}
         units = [totals._asdict() for totals in experts.pool.channel.totals()]
         pool_unread, taken, device_unread = (self._bytes() - self._bytes_at_start).tolist()
         return {

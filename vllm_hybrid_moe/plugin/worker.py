@@ -68,7 +68,7 @@ class HybridWorker(Worker):
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         if served := getattr(self.model_runner.model, "hybrid_moe", None):
-            self._observer = Observer(self, served)
+            self._observer = Observer(self, served, self._served[1:])
         return times
 
     def execute_model(self, scheduler_output: Any) -> Any:

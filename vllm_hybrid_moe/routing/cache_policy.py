@@ -19,6 +19,8 @@ PAYBACK_TOKENS = 100
 DIVISION_TURNS = 128
 # Of the arena, in one turn.
 TURN_SHARE = 1 / 16
+# Skipped after one that moves nothing, since a turn takes the CPU a millisecond or two.
+QUIET_TURNS = 3
 ALIGNMENT = 128
 
 
@@ -62,7 +64,7 @@ class CachePolicy:
         # Where each entry lies, or is on its way to.
         self.starts = np.full(sizes.shape, VACANT)
         self._slots = [np.empty(0, np.int64)] * len(keys)
-        self._turns, self._division_due = 0, 1
+        self._turns, self._turn_due, self._division_due = 0, 1, 1
 
     @property
     def held(self) -> np.ndarray:
@@ -76,10 +78,13 @@ class CachePolicy:
     def turn(self, most_bytes: float = np.inf) -> Moves:
         """The next swaps, of up to `most_bytes` or one entry."""
         self._turns, evicted = self._turns + 1, np.empty(0, np.int64)
+        if self._turns < self._turn_due:
+            return Moves(evicted, evicted, evicted)
         if self._turns >= self._division_due:
             self._division_due += min(self._turns, DIVISION_TURNS)
             evicted = self._divide()
         moves = self._admit(min(most_bytes, TURN_SHARE * self.budget), True, True)
+        self._turn_due = self._turns + 1 + (0 if len(moves.incoming) else QUIET_TURNS)
         return moves._replace(outgoing=np.concatenate([evicted, moves.outgoing]))
 
     def offer(self, may_enter: np.ndarray | bool, may_leave: np.ndarray | bool) -> Moves:

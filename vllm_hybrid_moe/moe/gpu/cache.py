@@ -1,6 +1,7 @@
 """What the device holds of the experts, and its replacement between steps."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from vllm_hybrid_moe.moe.gpu.interface import Device
 from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES, Link
 from vllm_hybrid_moe.moe.gpu.slots import ABSENT, Copy, SlotLayout
 from vllm_hybrid_moe.routing.admission import RecentUse, Tiers
-from vllm_hybrid_moe.routing.cache_policy import CachePolicy
+from vllm_hybrid_moe.routing.cache_policy import CachePolicy, likeliest
 
 
 class ExpertCache:
@@ -47,8 +48,7 @@ class ExpertCache:
         self._uses = torch.zeros(rows, experts, dtype=torch.int32, device=device.place)
         self._reading = device.host_buffer((rows, experts), torch.int32)
         self._chores: list[Iterator[None]] = []
-        # Until then, tokens are those of the warm-up and the self-test.
-        self._is_serving = False
+        self._is_learning = True
 
     @property
     def pack_bytes(self) -> int:
@@ -90,8 +90,10 @@ class ExpertCache:
         """
         if self.nbytes:
             raise HybridMoEError("The expert cache has been given its memory already.")
-        device, wanted = self._device, self._sizes.sum(0) * for_good
-        stays = for_good & (wanted.cumsum().reshape(wanted.shape) <= budget)
+        device = self._device
+        stays = likeliest(self.recent.chances, self._sizes.sum(0) * for_good, budget)
+        if (stays != for_good).any():
+            self._link.unregister()  # The others would now be sent from pages that are not locked.
         entries = np.flatnonzero(self._sizes * stays)
         sizes = self._sizes.flat[entries]
         policy = CachePolicy(self._sizes * ~stays, self._savings, budget - sizes.sum(), self.recent)
@@ -106,8 +108,6 @@ class ExpertCache:
                 'Lower `device_budget`, or leave it at "auto".'
             ) from None
         self.nbytes, self._room = size, max(min(size, STAGING_BYTES), int(self._sizes.max()))
-        if (stays != for_good).any():
-            self._link.unregister()  # The others would now be sent from pages that are not locked.
         self._staging = self._link.staging(self._room)
         if len(entries):
             staging = device.host_buffer((self._room,), torch.uint8)
@@ -123,14 +123,24 @@ class ExpertCache:
 
     def between_steps(self) -> None:
         """Move counting and replacement on as far as they can go without waiting."""
-        self._is_serving = True
         for chore in self._chores:
             next(chore, None)  # one that has raised is over
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """For made-up tokens."""
+        self._is_learning = False
+        try:
+            yield
+        finally:
+            self._is_learning = True
+            if self._chores:
+                self._chores[0] = self._count_uses()
 
     def note(self, layer: int, uses: np.ndarray) -> None:
         """For a step whose pairs the device has not counted."""
         row = self._rows[layer]
-        if self._is_serving:
+        if self._is_learning:
             self._note(uses[None], slice(row, row + 1), self.held[0])
 
     def adopt(self, layer: int, arriving: np.ndarray) -> list[tuple[int, int, Tensor]]:
@@ -139,7 +149,7 @@ class ExpertCache:
         The caller must fill each (slot, expert, target) on the main stream, within this layer, and
         the device must have run all earlier work. Only layers that this step is done with give way.
         """
-        if not self._policy or not self._is_serving:
+        if not self._policy or not self._is_learning:
             return []
         row, may_enter = self._rows[layer], np.zeros(self._sizes.shape, bool)
         may_enter[:, row] = arriving

@@ -85,7 +85,8 @@ def _streaming(layer: HybridMoELayer, stream_from: float, link_expert: float = 1
     work.stream_from = stream_from
     work.costs = Costs(link_expert / float(layer.layout.sizes.sum(0).mean()), 0, 1 / BATCH_PAIRS)
     try:
-        yield
+        with work.cache.ignoring():
+            yield
     finally:
         work.stream_from, work.costs = before
 

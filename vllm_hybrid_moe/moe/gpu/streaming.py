@@ -111,13 +111,14 @@ class GpuStreamer:
         )
         try:
             tables = self._send_tables(self._cache.addresses(index), waves)
-            adopted = self._cache.adopt(index, self._whole_slots(layout, waves, division))
             compute(tables[0])
             for number, wave in enumerate(waves):
                 if number >= len(early):
                     self.send(layout, wave, division.widths)
                 device.wait_event(wave.buffer.arrived)
                 compute(tables[1 + number])
+                if not number:  # Only now, so that the device and the link have work meanwhile.
+                    adopted = self._cache.adopt(index, self._whole_slots(layout, waves, division))
                 for slot, expert, target in adopted:
                     if (start := wave.starts[slot, expert]) != ABSENT:
                         device.copy(target, wave.buffer.room[start : start + len(target)])

@@ -70,7 +70,7 @@ class Workspace:
         self.device_spec, self.device, self.pool, self.shard = device_spec, device, pool, shard
         self.rules, self.layouts = rules, slot_layouts(pool.layers, shard, disk)
         self.handoff = device.connect(channel)
-        self.hands_off, self._is_in_a_graph = True, False
+        self.hands_off, self.is_in_a_graph = True, False
         self.pool_x, self.partial, self.pool_y = map(
             torch.from_numpy, (channel.x, channel.partial, channel.y)
         )
@@ -131,8 +131,9 @@ class Workspace:
     def reserve(self, budget: int) -> None:
         """Give the cache at most so many bytes. Only once, and with the device idle."""
         self._leave_ram(self.cache.reserve(budget, self.for_good))
-        if self.cache.held.all() and not self._is_in_a_graph:
+        if self.cache.held.all() and not self.is_in_a_graph:
             self.hands_off, self.streamer, self.stream_from = False, None, math.inf
+            self.round_tokens = len(self.routes.experts)
             self.link.unregister()
 
     def stores(self, table: Tensor) -> tuple[Store, Store]:
@@ -140,7 +141,7 @@ class Workspace:
         return Store(self._nowhere, table[0]), Store(self._nowhere, table[1])
 
     def post(self, layer: int, tokens: int) -> None:
-        self._is_in_a_graph |= self.device.is_capturing()
+        self.is_in_a_graph |= self.device.is_capturing()
         self.handoff.post(layer, tokens)
 
     def before_step(self) -> None:
