@@ -86,7 +86,7 @@ class Step:
 
     def __init__(self, device, layers, inputs, flag):
         self.layers, self.outputs, self.decoding_end = layers, [], int(bool(flag))
-        self.inputs = [given.contiguous().to(device.place, copy=True) for given in inputs]
+        self.inputs = [given.contiguous().clone().to(device.place) for given in inputs]
         self.flags = torch.full((len(inputs[0]),), flag, dtype=torch.uint8, device=device.place)
 
     def __call__(self):

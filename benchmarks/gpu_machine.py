@@ -18,10 +18,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465
-# The last of them are kept for the tests.
+# Of those, kept for the tests.
 TEST_SECONDS = 135
-# Of the others that are left. A stage that hangs must leave some for the rest.
-STAGE_SHARE = 0.5
+# Of the time that is left until then. A stage that hangs must leave some for the rest.
+STAGE_SHARE = 0.6
 BUILD = {
     "configure": ("cmake", "-Bbuild/in-place", "-GNinja", f"-DPython_EXECUTABLE={sys.executable}"),
     "build": ("cmake", "--build", "build/in-place"),
