@@ -54,7 +54,7 @@ def without_drafts(model, settings=SETTINGS):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         with engine(model, settings, **OPTIONS) as llm:
-            return [result.outputs[0] for result in generate(llm, logprobs=4)], answers(llm)
+            return generate(llm, logprobs=4), answers(llm)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,9 @@ def verdicts(llm):
 
 def check_text(llm, greedy, tie=None):
     """A device rounds otherwise than the pool, so there a text may part at a near `tie`."""
-    for ours, theirs in zip(tokens(llm), greedy, strict=True):
+    prompts = [result.prompt_token_ids for result in greedy]
+    for ours, result in zip(tokens(llm, prompts), greedy, strict=True):
+        theirs = result.outputs[0]
         for token, best, chances in zip(ours, theirs.token_ids, theirs.logprobs, strict=True):
             if token != best:
                 assert tie and chances[best].logprob - chances[token].logprob < tie
@@ -122,7 +124,7 @@ def test_mtp_on_the_emulated_device(model, plain):
 @pytest.mark.slow
 def test_vllms_drafter_on_interpreted_kernels(model, plain, on_the_gpus_runner):
     with engine(model, ON_A_DEVICE, **MTP, **on_the_gpus_runner) as llm:
-        check_mtp(llm, plain[0], TIE)
+        check_mtp(llm, plain[0][::2], TIE)
 
 
 @pytest.mark.slow

@@ -86,11 +86,11 @@ class NativeLayers:
             if type(module) is DeepseekScalingRotaryEmbedding:
                 module._forward_method = _through_ir(module)
 
-    def adopt_predictor(self, model: nn.Module) -> None:
+    def adopt_predictor(self, model: Any) -> None:
         """An MTP layer's input goes through a layer of torch's, which would run on one thread."""
         self.adopt(model)
         for module in model.modules():
-            if isinstance(module, nn.Linear):
+            if type(module) is nn.Linear:
                 self.prepare_linear(module, remove_weight=True)
                 module.forward = partial(module.cpu_linear, _=None, bias=module.bias)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.forward_context import set_forward_context
 from vllm.v1.worker.cpu.input_batch import InputBatch
 
@@ -11,7 +11,7 @@ from vllm_hybrid_moe.plugin.drafting import flag_first_pass, flag_later_passes
 
 
 @torch.inference_mode()
-def predict(runner: Any, draft: nn.Module, batch: InputBatch, hidden: Tensor) -> list[list[int]]:
+def predict(runner: Any, draft: Any, batch: InputBatch, hidden: Tensor) -> list[list[int]]:
     """For each request of the step that has just been sampled, which gave `hidden`."""
     states, limit = runner.req_states, runner.max_model_len
 

@@ -49,6 +49,7 @@ def _speculator_class(base: Any) -> type:
 
 def extend_speculator(runner: Any) -> None:
     """Only those that draft a token at a time have the hooks."""
-    if hasattr(speculator := getattr(runner, "speculator", None), "on_prefill_begin"):
+    speculator: Any = getattr(runner, "speculator", None)
+    if hasattr(speculator, "on_prefill_begin"):
         speculator.__class__ = _speculator_class(speculator.__class__)
         speculator.hybrid_runner = runner
