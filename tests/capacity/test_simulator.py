@@ -16,6 +16,7 @@ from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.convert import uniform_shape
+from vllm_hybrid_moe.routing import cache_policy
 from vllm_hybrid_moe.routing.plan import Rule
 
 LAYERS, EXPERTS, TOP_K, WEIGHTS = 2, 16, 4, 3 * 256 * 512
@@ -54,7 +55,8 @@ def seconds_a_layer(speed, tokens=1):
     return pytest.approx(tokens / speed.tokens_per_second / LAYERS, rel=0.01)
 
 
-def test_decoding_reads_what_the_device_does_not_hold(simulate):
+def test_decoding_reads_what_the_device_does_not_hold(simulate, monkeypatch):
+    monkeypatch.setattr(cache_policy, "PAYBACK_TOKENS", 0)
     assert seconds_a_layer(simulate().decode(1)) == (TOP_K * BASE + RESIDUAL) / 1e3
     # With nothing known of the routing, bases come first.
     finishing, bases = RESIDUAL + WEIGHTS * (1 / 8 + 1 / 128), BASE / (BASE + RESIDUAL)
@@ -97,6 +99,13 @@ def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
     # A link that would take as long as the pool takes half. Activations cross it too.
     link, activations = EXPERTS * (BASE + RESIDUAL) / alone, 4096 * 256 * 2 * 4
     assert seconds_a_layer(prefill(link), 4096) == alone / 2 + activations / link
+
+
+def test_more_of_the_pack_on_the_device_never_slows_a_prompt(simulate):
+    machine = replace(SLOW_CORES, link=1e11)
+    shares = np.linspace(0, 1, 9)
+    rates = [simulate(hardware=machine, cached_share=s).prefill(4096)[0] for s in shares]
+    assert (np.diff(rates) > -0.01 * rates[0]).all()
 
 
 def test_the_cache_follows_skewed_routing(simulate):

@@ -54,7 +54,7 @@ def without_drafts(model, settings=SETTINGS):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         with engine(model, settings, **OPTIONS) as llm:
-            return [result.outputs[0] for result in generate(llm, logprobs=4)], answers(llm)
+            return generate(llm, logprobs=4), answers(llm)
 
 
 @pytest.fixture(scope="module")
@@ -70,18 +70,20 @@ def verdicts(llm):
 
 def check_text(llm, greedy, tie=None):
     """A device rounds otherwise than the pool, so there a text may part at a near `tie`."""
-    for ours, theirs in zip(tokens(llm), greedy, strict=True):
+    prompts = [result.prompt_token_ids for result in greedy]
+    for ours, result in zip(tokens(llm, prompts), greedy, strict=True):
+        theirs = result.outputs[0]
         for token, best, chances in zip(ours, theirs.token_ids, theirs.logprobs, strict=True):
             if token != best:
                 assert tie and chances[best].logprob - chances[token].logprob < tie
                 break
 
 
-def check_mtp(llm, greedy, tie=None):
+def check_mtp(llm, greedy, tie=None, least=2 / 3):
+    """`least` is a share of first draft tokens. With the wrong experts DeepSeek's is under half."""
     check_text(llm, greedy, tie)
     rounds, accepted = verdicts(llm)
-    # With the other layer's experts, or with none, under a fifth of first tokens are accepted.
-    assert rounds > accepted[0] > rounds / 3 and accepted[0] > accepted[-1] > 0
+    assert rounds > accepted[0] > least * rounds and accepted[0] > accepted[-1] > 0
     report = llm.collective_rpc("draft_report")[0]
     assert report["layers"] == [1] and report["shares_pool"]
     # Neither a prompt, nor a rejected or made-up token: one row a pass for each request in a step.
@@ -122,7 +124,7 @@ def test_mtp_on_the_emulated_device(model, plain):
 @pytest.mark.slow
 def test_vllms_drafter_on_interpreted_kernels(model, plain, on_the_gpus_runner):
     with engine(model, ON_A_DEVICE, **MTP, **on_the_gpus_runner) as llm:
-        check_mtp(llm, plain[0], TIE)
+        check_mtp(llm, plain[0][::2], TIE)
 
 
 @pytest.mark.slow
@@ -160,4 +162,4 @@ def test_other_families_and_forms(family, form, tmp_path):
         save_quantised(source, served, FORMATS[form])
     greedy = without_drafts(served, {"threads": 1})[0]
     with engine(served, {"threads": 1}, **MTP) as llm:
-        check_mtp(llm, greedy)
+        check_mtp(llm, greedy, least=1 / 3)

@@ -37,18 +37,20 @@ def layer_seconds(
     pool = costs.to_reach_pool(demand.tokens, rounds) + float(near.sum(1).max())
     if device is None:
         return pool
-    runs = [demand.plain, demand.critical] * demand.on_device(held)[..., None]
-    macs = runs.sum() * shape.expert_weights / shape.blocks
-    own = device.rates.seconds(demand.reading(*runs, rounds, False)[0].sum(), macs)
+    plain, critical = [demand.plain, demand.critical] * demand.on_device(held)[..., None]
+    macs = (plain + critical).sum() * shape.expert_weights / shape.blocks
+    own = device.rates.seconds(demand.reading(plain, critical, rounds, False)[0].sum(), macs)
     if held.all():
         return own
     # Each unit's result crosses the link by itself.
     serial = demand.tokens * shape.hidden * (1 + costs.units) * ACTIVATION_BYTES / device.link
     if demand.tokens >= device.stream_from:
-        ahead = min(ring_bytes(shape.nbytes // demand.shard.shards), before / costs.link_byte)
-        loads = Loads.of(demand, _sent_ahead(demand, held, ahead), costs, ROUND_TOKENS)
+        ring = ring_bytes(shape.nbytes // demand.shard.shards, shape.hidden, demand.tokens)
+        ahead = min(ring, before / costs.link_byte)
+        early = _sent_ahead(demand, held, ahead)
+        loads = Loads.of(demand, early, costs, ROUND_TOKENS)
         serial += PLACING_SECONDS
-        if (moved := loads.best()).any():
+        if (moved := loads.best()).any() or (early != held).any():
             return serial + loads.seconds(moved)
 
     finished = demand.critical * (held[0] & ~held[1])[:, None] * shape.format.splits

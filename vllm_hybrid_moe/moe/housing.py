@@ -6,17 +6,25 @@ from functools import partial
 import numpy as np
 
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.config import Budget, Settings
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.moe.gpu.workspace import Outlook
 from vllm_hybrid_moe.moe.rules import follows_profile, profile_for
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.scan import scan
-from vllm_hybrid_moe.pack.store import fit_pack, whole_on_device
+from vllm_hybrid_moe.pack.store import Devices, fit_pack
 from vllm_hybrid_moe.routing.cache_policy import likeliest
 
 logger = logging.getLogger(__name__)
+
+
+def _shares(pack: Pack, settings: Settings, layers: list[int]) -> np.ndarray:
+    """[layer, expert]: of each layer's pairs, by the profile if there is one."""
+    profile = profile_for(pack) if follows_profile(settings) else None
+    known, even = profile.frequencies if profile else {}, [1] * pack.layers[layers[0]].shape.experts
+    shares = np.array([known.get(index, even) for index in layers])
+    return shares / shares.sum(1, keepdims=True)
 
 
 def house(
@@ -25,34 +33,26 @@ def house(
     settings: Settings,
     layers: list[int],
     shard: Shard,
-    devices: Budget,
+    devices: Devices,
     workers_here: int | None,
 ) -> tuple[Disk | None, Outlook]:
-    """Checks the weights, which brings them into RAM. If they do not fit, gives what streams them."""
-    fit, shapes = (
-        fit_pack(checkpoint, pack, settings, devices),
-        [pack.layers[n].shape for n in layers],
-    )
-    sizes = np.stack([shape.block_bytes.sum(0) * shape.blocks for shape in shapes])
+    """Checks the weights. Gives what streams them, if they do not fit."""
+    fit = fit_pack(checkpoint, pack, settings, devices)
+    shapes = [pack.layers[index].shape for index in layers]
+    sizes = np.stack([shape.expert_bytes for shape in shapes])
     own_bytes = int(sizes.sum())
     # The budget is the machine's. With all workers on it, each takes its share of the weights.
     budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)
     if workers_here:
         budget = fit.ram_bytes // workers_here
     # Both as shares of this worker's experts.
-    on_device = (
-        whole_on_device(devices, [layer.shape for layer in pack.layers.values()]) / pack.nbytes
-    )
-    on_device *= not settings.remote_units
-    excess = 1 - (budget / own_bytes if workers_here else fit.ram_bytes / pack.nbytes)
+    excess = 1 - max(fit.ram_bytes / pack.nbytes, budget / own_bytes)
+    on_device = 0 if settings.remote_units else devices._replace(stages=1).keep(shapes) / own_bytes
 
-    profile = profile_for(pack) if follows_profile(settings) else None
-    known = profile.frequencies if profile else {}
-    shares = np.array([known.get(n, [1] * sizes.shape[1]) for n in layers], float)
-    shares /= shares.sum(1, keepdims=True)
+    shares = _shares(pack, settings, layers)
     for_good = likeliest(shares, sizes, min(excess, on_device) * own_bytes)
     if not fit.streams or excess <= on_device:
-        pack.verify(layers)
+        pack.verify(layers, for_good)
         return None, Outlook(shares, for_good, partial(_leave_ram, pack, layers, for_good))
     if settings.host_budget == "auto":
         logger.warning(
