@@ -140,7 +140,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
         ({}, ["--set", "recipe=source"], "has neither"),
         ({}, ["--set", "token_averaged=true"], "would change nothing"),
         ({}, ["--set", "critical=9"], "Use 0 to 8"),
-        ({}, ["--set", "device_budget=100%", "--gpu-memory", "6"], "to spare"),
+        ({}, ["--set", "device_budget=100%", "--gpu-memory", "7"], "to spare"),
         ({}, ["--ram", "2", "--gpu-memory", "0"], "every expert on disk"),
         ({}, ["--max-model-len", "50000"], "40,960 tokens at most"),
         ({}, ["--gpus", "3", "--split", "tensor"], "cannot share 64 heads"),
