@@ -23,6 +23,7 @@ from support.devices import (
 from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Work
+from vllm_hybrid_moe.moe.gpu import self_test
 from vllm_hybrid_moe.moe.gpu.emulated_kernels import EmulatedStep
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.gpu.self_test import require_sound
@@ -132,6 +133,22 @@ def test_self_test_passes_and_notices_a_wrong_slot(device):
         assert layer.workspace.cache.lookups == 0
         arena = layer.workspace.cache._arena
         arena.copy_(arena ^ 1)
+        with pytest.raises(HybridMoEError, match="self-test failed"):
+            require_sound(layer)
+
+
+def test_self_test_does_not_blame_the_device_for_the_pools_rounding(monkeypatch):
+    with split_model(make_device("native"), [ODD], 0.4) as (layer,):
+        pool, run = layer.workspace.pool, layer.workspace.pool.run
+
+        def with_a_coarse_token(*arguments):
+            y = run(*arguments)
+            y[y.norm(dim=1).argmax()] *= 1.08
+            return y
+
+        monkeypatch.setattr(pool, "run", with_a_coarse_token)
+        require_sound(layer)
+        monkeypatch.setattr(self_test, "SECOND_OPINIONS", 0)
         with pytest.raises(HybridMoEError, match="self-test failed"):
             require_sound(layer)
 

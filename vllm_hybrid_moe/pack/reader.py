@@ -189,6 +189,12 @@ class Pack:
                     mapping.madvise(mmap.MADV_DONTNEED, start, size)
                     os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
+    def _read_exactly(self, part: np.ndarray) -> None:
+        """Into the page cache. Reading ahead would use large pages, which can only leave whole."""
+        with self.path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            os.pread(file.fileno(), len(part), part.ctypes.data - self.data.ctypes.data)
+
     def verify(
         self, layers: Iterable[int] | None = None, leaving: np.ndarray | None = None
     ) -> None:
@@ -199,7 +205,9 @@ class Pack:
 
         def check(task: tuple[int, int]) -> None:
             index, expert = task
-            planes = (self.layers[index].expert_bytes(plane, expert).numpy() for plane in Plane)
+            planes = [self.layers[index].expert_bytes(plane, expert).numpy() for plane in Plane]
+            for plane in planes if self.has_holes else ():
+                self._read_exactly(plane)
             if container.checksum(planes) != self.checksums[index][expert]:
                 raise self._damaged(
                     f"expert {expert} of blk.{index}.{{base,residual,scales}} does not match "
@@ -212,8 +220,7 @@ class Pack:
             tasks = [tasks[n] for n in np.argsort(~leaving.ravel(), kind="stable")]
             self.has_holes = True
             leave_holes(self.data)
-            # What is there already may be in huge pages, which can only leave whole.
-            self.forget(np.array([[0, len(self.data)]]) + self.data.ctypes.data)
+            self.forget(np.array([[0, len(self.data)]]) + self.data.ctypes.data)  # to read it anew
         with ThreadPoolExecutor(max(_MIN_READERS, usable_cores())) as readers:
             for _ in tqdm(readers.map(check, tasks), "Loading experts", len(tasks), delay=5):
                 pass
