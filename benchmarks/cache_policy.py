@@ -62,11 +62,11 @@ def record(checkpoint, experts, texts):
         return split(index, x, chosen, gates, *rest)
 
     model, tokenizer = load_skeleton(checkpoint, run, torch.float32)[0], load_tokenizer(checkpoint)
-    for text in texts:
-        ids = tokenizer(text.read_text()[:20_000]).input_ids[: PROMPT_TOKENS + DECODED_TOKENS]
-        seen.clear()
-        model.base_model(torch.tensor([ids]))
-        uses, savings = (np.stack(field, -2) for field in zip(*seen, strict=True))
+    length = PROMPT_TOKENS + DECODED_TOKENS
+    ids = [tokenizer(text.read_text()[:20_000]).input_ids[:length] for text in texts]
+    model.base_model(torch.tensor(ids))
+    by_text = (np.split(np.stack(field, -2), len(texts)) for field in zip(*seen, strict=True))
+    for uses, savings in zip(*by_text, strict=True):
         yield uses[:PROMPT_TOKENS].sum(0), 0 * savings[0]
         yield from zip(uses[PROMPT_TOKENS:], savings[PROMPT_TOKENS:], strict=True)
 

@@ -1,7 +1,6 @@
 """RAM and the device add up: an expert that lives on the device takes no RAM."""
 
 import logging
-import os
 import shutil
 from dataclasses import replace
 
@@ -17,6 +16,7 @@ from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
 from vllm_hybrid_moe.moe.housing import house
+from vllm_hybrid_moe.native.memory import forget_file
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack import store
 from vllm_hybrid_moe.pack.reader import Pack
@@ -34,12 +34,11 @@ def pack(model, tmp_path):
     """A copy of its own, which no other test has mapped."""
     shutil.copytree(model, folder := tmp_path / "prepared")
     shutil.copy(store.open_pack(Checkpoint(model), Settings()).path, folder / PACK_FILE)
-    with (folder / PACK_FILE).open("rb") as file:
-        os.fsync(file)
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if page_cache_bytes(folder / PACK_FILE):
+    pack = Pack(folder / PACK_FILE)
+    forget_file(pack.path, pack.data)
+    if page_cache_bytes(pack.path):
         pytest.skip("this file system keeps its files in RAM")
-    return Pack(folder / PACK_FILE)
+    return pack
 
 
 def opened(pack, device, ram, on_device, expected=None):
