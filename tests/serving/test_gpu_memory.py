@@ -47,7 +47,7 @@ SMALL = {
     "latent": {"model": "DeepSeek-V3", "card": {"size": 16}},
 }
 # A folder for each published model, named as on the hub with -- for /, that holds its config.json.
-CONFIGS = Path(os.environ.get("HYBRID_MOE_CONFIGS", "/work/shared/configs"))
+CONFIGS = os.environ.get("HYBRID_MOE_CONFIGS")
 QWEN_30B, QWEN_235B = "Qwen--Qwen3-30B-A3B", "Qwen--Qwen3-235B-A22B"
 GPT_OSS, DEEPSEEK = "openai--gpt-oss-120b", "deepseek-ai--DeepSeek-V3"
 FITTING = [
@@ -146,12 +146,13 @@ def test_what_cannot_fit_is_refused_before_conversion(small):
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
-    if not CONFIGS.is_dir():
+    if not CONFIGS:
         pytest.skip("needs the published configurations: set HYBRID_MOE_CONFIGS")
     root, cases = tmp_path_factory.mktemp("published"), {}
     for model, size, split in FITTING + TOO_LARGE:
         if not (root / model).exists():
-            save_weightless(json.loads((CONFIGS / model / "config.json").read_text()), root / model)
+            config = json.loads(Path(CONFIGS, model, "config.json").read_text())
+            save_weightless(config, root / model)
         case = {"model": str(root / model), "card": {"size": size}}
         cases[f"{model} {size} {split}"] = case | ({split: 2} if split else {})
     return reports(cases, root)
@@ -161,7 +162,8 @@ def published(tmp_path_factory):
 @pytest.mark.parametrize(("model", "size", "split"), FITTING)
 def test_a_published_model_starts(published, model, size, split):
     assert_filled(report := published[f"{model} {size} {split}"])
-    assert report["context"] >= 8192 and is_rounded(report) == (model == QWEN_235B)
+    assert report["context"] >= 8192
+    assert is_rounded(report) == ((model, size) in [(QWEN_235B, 24), (GPT_OSS, 12)])
     for worker in report["workers"]:
         sizes = (f"{key} {worker[key] / GIB:.2f}" for key in ("dense", "kv", "experts", "idle"))
         print(model, size, split, f"context {report['context']}", *sizes)
