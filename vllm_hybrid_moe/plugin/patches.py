@@ -98,6 +98,7 @@ def _latent_chunk(original: Any, vllm_config: Any) -> int:
     return mla_attention.align_mla_chunked_context_workspace_size(vllm_config, tokens)
 
 
+_ARGS = "vllm.engine.arg_utils:EngineArgs"
 _LATENT = "vllm.model_executor.layers.attention.mla_attention:MLACommonMetadataBuilder"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
 # By when they are applied: as vLLM loads its plugins, or in a hybrid engine's front or worker.
@@ -105,7 +106,7 @@ PATCHES: dict[str, Patches] = {
     "start": {
         "vllm.config.kernel:validate_moe_backend": _accept_backend,
         "vllm.config.speculative:validate_moe_backend": _accept_backend,
-        "vllm.engine.arg_utils:EngineArgs.create_engine_config": _check_before_starting,
+        f"{_ARGS}.create_engine_config": _check_before_starting,
         "vllm.v1.executor:Executor.__init__": _start_executor,
         "vllm.v1.executor:UniProcExecutor.register_failure_callback": _report_failures,
     },

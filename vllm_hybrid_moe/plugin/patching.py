@@ -92,9 +92,8 @@ def apply(patches: Patches, *bound: Any) -> None:
         ours = partial(replacement, *bound) if bound else replacement
         _require(target, original, [p for p in _parameters(ours) if p != "original"])
         patched = _wrap(original, ours) if "original" in _parameters(ours) else ours
-        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-        setattr(owner, name, staticmethod(patched) if is_static else patched)
-        _originals[target] = staticmethod(original) if is_static else original
+        _originals[target] = stored = inspect.getattr_static(owner, name, original)
+        setattr(owner, name, staticmethod(patched) if isinstance(stored, staticmethod) else patched)
 
 
 def _wrap(original: Any, wrapper: Any) -> Any:
