@@ -101,6 +101,7 @@ def _latent_chunk(original: Any, vllm_config: Any) -> int:
 _ARGS = "vllm.engine.arg_utils:EngineArgs"
 _LATENT = "vllm.model_executor.layers.attention.mla_attention:MLACommonMetadataBuilder"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
+_FRONT: Patches = {"vllm.v1.engine.async_llm:AsyncLLM.do_log_stats": _log_stats}
 # By when they are applied: as vLLM loads its plugins, or in a hybrid engine's front or worker.
 PATCHES: dict[str, Patches] = {
     "start": {
@@ -110,7 +111,7 @@ PATCHES: dict[str, Patches] = {
         "vllm.v1.executor:Executor.__init__": _start_executor,
         "vllm.v1.executor:UniProcExecutor.register_failure_callback": _report_failures,
     },
-    "front": {"vllm.v1.engine.async_llm:AsyncLLM.do_log_stats": _log_stats},
+    "front": _FRONT,
     "worker": {
         f"{_EXPERTS}._get_quant_method": _method,
         f"{_LATENT}.determine_chunked_prefill_workspace_size": _latent_chunk,
