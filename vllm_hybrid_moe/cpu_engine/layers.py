@@ -86,13 +86,13 @@ class NativeLayers:
             if type(module) is DeepseekScalingRotaryEmbedding:
                 module._forward_method = _through_ir(module)
 
-    def adopt_predictor(self, model: Any) -> None:
+    def adopt_predictor(self, model: nn.Module) -> None:
         """An MTP layer's input goes through a layer of torch's, which would run on one thread."""
         self.adopt(model)
-        for module in model.modules():
-            if type(module) is nn.Linear:
-                self.prepare_linear(module, remove_weight=True)
-                module.forward = partial(module.cpu_linear, _=None, bias=module.bias)
+        layers: list[Any] = [module for module in model.modules() if type(module) is nn.Linear]
+        for layer in layers:
+            self.prepare_linear(layer, remove_weight=True)
+            layer.forward = partial(layer.cpu_linear, _=None, bias=layer.bias)
 
 
 def _is_router(layer: nn.Module) -> bool:
