@@ -9,6 +9,8 @@ import torch
 
 HERE = Path(__file__).parent
 OWN = HERE / "on_stand_in.py"
+# They run large layers or very many steps, or compile every kernel again for each shard.
+TOO_LONG = "many_replays", "needs_no_disk", "place_and_shards", "tensor_parallel"
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the real driver is loaded")
 
@@ -39,4 +41,5 @@ def test_every_format(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [89, 90])
 def test_the_tests_that_need_a_gpu(architecture):
-    run(architecture, HERE, "-m", "gpu and not slow", "-k", "not many_replays")
+    chosen = " and ".join(f"not {name}" for name in TOO_LONG)
+    run(architecture, HERE, "-m", "gpu and not slow", "-k", chosen)
