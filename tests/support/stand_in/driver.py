@@ -15,7 +15,7 @@ from support.stand_in.memory import POISON, Fault, Memory, host_bytes, host_perm
 from support.stand_in.ptx import Kernel
 from support.stand_in.streams import Event, Scheduler, Stream
 
-SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {89: 99 << 10, 90: 227 << 10}
 WORDS = ctypes.POINTER(ctypes.c_uint64)
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, WORDS, ctypes.c_int, WORDS)
 # It is the second GPU, so that it shows when a thread falls back to the first.

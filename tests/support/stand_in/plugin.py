@@ -13,7 +13,7 @@ GPU = pytest.StashKey()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stand-in", type=int, default=89, help="the compute capability, as in sm_89")
+    parser.addoption("--stand-in", type=int, default=89, choices=(89, 90), help="as in sm_89")
     parser.addoption("--stand-in-seed", default="0", help="of the streams' paces")
 
 
