@@ -405,7 +405,7 @@ def test_the_variable_that_picks_the_hand_off(value, monkeypatch):
     monkeypatch.setenv("HYBRID_MOE_HANDOFF", value)
     for name in ("torch", "Driver", "connect"):
         monkeypatch.setattr(cuda, name, MagicMock())
-    cuda.CudaDevice().connect(None)
+    cuda.CudaDevice().connect(MagicMock())
     assert value in cuda.connect.call_args.args and value in cuda.HANDOFFS
 
 

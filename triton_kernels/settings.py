@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -72,14 +72,15 @@ _HOPPER = LaunchSettings(
     run=2,
     dots=1,
 )
+_TWO_WARPS = Tiling(rows=128, warps=2, slices=32)
+# Where one departs from its neighbours, 4-bit rows would otherwise spill.
 GENERATIONS = {
-    # With four warps, int4's selected down spills there.
-    80: LaunchSettings(decode_gate_up=_DEEP, decode_down_rows=Tiling(rows=128, warps=2, slices=32)),
+    80: LaunchSettings(decode_gate_up=_DEEP, decode_down_rows=_TWO_WARPS),
     86: LaunchSettings(),
     89: LaunchSettings(),
     90: _HOPPER,
-    100: _HOPPER,
-    120: LaunchSettings(),
+    100: replace(_HOPPER, decode_down_rows=_TWO_WARPS, tile_tokens=64),
+    120: LaunchSettings(grouped_down=_WARPGROUPS),
 }
 # The interpreter pays for each operation, and little for its size.
 INTERPRETER = LaunchSettings(
