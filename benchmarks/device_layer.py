@@ -4,7 +4,6 @@ With no GPU the CPU emulates the device, which checks the script and the overlap
 """
 
 import argparse
-import gc
 import json
 import os
 import threading
@@ -176,7 +175,7 @@ def with_the_pool(layer):
     work.check()
 
 
-def on_the_device(layer, model, long_tokens):
+def on_the_device(layer, model, long_tokens, is_brief):
     device, shape = layer.workspace.device, layer.layout.layer.shape
     probe = torch.ones(min(shape.nbytes, PROBE_BYTES) // 4, device=device.place)
     bandwidth = probe.nbytes / seconds(device, [probe.sum] * 4)
@@ -190,6 +189,8 @@ def on_the_device(layer, model, long_tokens):
     long = Batch(layer, long_tokens)
     for kind in ("base", "full"):
         yield {f"prefill_{kind}_us": seconds(device, [partial(long.kernels, kind)]) * 1e6}
+    if is_brief:
+        return
 
     sizes = (2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)
     like = {"dtype": torch.bfloat16, "device": device.place}
@@ -203,7 +204,7 @@ def on_the_device(layer, model, long_tokens):
     yield {"prefill_kernels_us": kernel_microseconds(device, [partial(long.kernels, "full")])}
 
 
-def measure(model, format, tokens, threads):
+def measure(model, format, tokens, threads, is_brief):
     device, packed = find_device(), LAYER_MAKERS[format](model)
     rule = fixed_rule(model.top_k, Settings(), packed.shape)
     device_spec = DeviceSpec(device, tokens, torch.bfloat16)
@@ -211,11 +212,8 @@ def measure(model, format, tokens, threads):
     yield {**machine, **model._asdict(), "format": format, "prefill_tokens": tokens}
     with split_layer(device_spec, packed, model.top_k, rule, 0.4, threads) as layer:
         yield from with_the_pool(layer)
-    # Pages can be registered only once at a time.
-    del layer
-    gc.collect()
     with split_layer(device_spec, packed, model.top_k, rule, 1, threads) as layer:
-        yield from on_the_device(layer, model, tokens)
+        yield from on_the_device(layer, model, tokens, is_brief)
 
 
 if __name__ == "__main__":
@@ -225,7 +223,8 @@ if __name__ == "__main__":
     parser.add_argument("--experts", type=int, default=64, help="at most; torch needs them in bf16")
     parser.add_argument("--tokens", type=int, default=1024, help="in the long step")
     parser.add_argument("--threads", type=int, default=max(1, usable_cores() - 1))
+    parser.add_argument("--brief", action="store_true", help="without torch and the profiler")
     args = parser.parse_args()
     model = args.shape._replace(experts=min(args.shape.experts, args.experts))
-    for figures in measure(model, args.format, args.tokens, args.threads):
+    for figures in measure(model, args.format, args.tokens, args.threads, args.brief):
         print(json.dumps(figures), flush=True)

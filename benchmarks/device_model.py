@@ -214,7 +214,7 @@ def measure(model, packed, tokens, steps, threads):
             yield {name: (found := compare(groups, stack))}
         if max(found[phase]["worst_error"] for phase in expected) > TOLERANCE:
             wrong.append(name)
-        gc.collect()  # Pages can be registered only once at a time.
+        gc.collect()  # which gives the device its memory back
     if wrong:
         sys.exit(f"These differ from the pool alone by over {TOLERANCE:.0%}: {', '.join(wrong)}.")
 

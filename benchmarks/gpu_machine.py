@@ -43,7 +43,7 @@ BENCHMARKS = {
 }
 # A short run of each fills Triton's cache. They go side by side, since a compiler takes one core.
 REHEARSAL = {
-    LAYER: ("--threads", "1"),
+    LAYER: ("--threads", "1", "--brief"),
     MODEL: ("--threads", "2", "--layers", "1", "--tokens", "256", "--steps", "2"),
 }
 # Side by side, since most of their time goes to compiling.

@@ -15,7 +15,6 @@ from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.channel import Status
-from vllm_hybrid_moe.plugin.metrics import _terms
 
 PROMPT = [5, 77, 301, 12, 9, 140]
 # Of a log-probability, as a share of their spread. Running the wrong planes costs over 10 %.
@@ -176,6 +175,8 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
 
 def bytes_read(llm):
     """By the pool, and in all, as /metrics would have them."""
+    from vllm_hybrid_moe.plugin.metrics import _terms
+
     terms = list(_terms(llm.collective_rpc("hybrid_moe_reading")))
     names = "pool_read_bytes", "read_bytes"
     return np.array([sum(value for series, value in terms if series == (n,)) for n in names])

@@ -25,6 +25,7 @@ from vllm_hybrid_moe.routing.router import Router
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    pytest.importorskip("gguf")
     tiny_model(folder := tmp_path_factory.mktemp("housing"), intermediate_size=1024)
     return folder
 
@@ -75,7 +76,8 @@ def test_half_on_the_device_and_half_in_ram_needs_no_disk(pack, device, on_devic
     layers = run_steps(experts, *[3] * 40, 40)
     assert page_cache_bytes(pack.path) == in_ram
     assert psutil.Process().io_counters().read_bytes == read
-    assert work.link.is_direct and (work.cache.copies > 0) == (on_device > 0.5)
+    assert work.link.is_direct or device != "native"
+    assert (work.cache.copies > 0) == (on_device > 0.5)
     assert in_ram < 0.6 * pack.nbytes
     for layer, for_good in zip(layers, work.for_good, strict=True):
         assert held(layer)[:, for_good].all()

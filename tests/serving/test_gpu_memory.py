@@ -42,6 +42,8 @@ SMALL = {
         "settings": {"stream_from": "never"},
     },
     "half of the card": {"card": {"size": 24}, "gpu_memory_utilization": 0.5},
+    "shared": {"card": {"size": 16, "in_use": 6}},
+    "any length": {"card": {"size": 10}, "max_model_len": -1},
     "busy": {"card": {"in_use": 22}},
     "greedy": {"settings": {"device_budget": "20GiB"}},
     "latent": {"model": "DeepSeek-V3", "card": {"size": 16}},
@@ -53,6 +55,7 @@ GPT_OSS, DEEPSEEK = "openai--gpt-oss-120b", "deepseek-ai--DeepSeek-V3"
 FITTING = [
     *((model, size, "") for model in (QWEN_30B, GPT_OSS) for size in (12, 16, 24)),
     (QWEN_235B, 24, ""),
+    ("Qwen3-Next-80B-A3B", 16, "no virtual memory"),
     (DEEPSEEK, 32, ""),
     (DEEPSEEK, 80, "pipeline_parallel_size"),
     (DEEPSEEK, 80, "tensor_parallel_size"),
@@ -108,6 +111,15 @@ def test_dense_layers_are_rounded_only_where_the_card_is_short_and_that_is_allow
     assert started(small["short"])[0]["experts"] > started(small["short, exact"])[0]["experts"]
 
 
+def test_a_length_of_minus_one_is_chosen_as_if_left_out(small):
+    assert small["any length"]["context"] == small["auto"]["context"]
+    assert not is_rounded(small["any length"])
+
+
+def test_the_recipe_does_not_count_on_memory_that_others_have(small):
+    assert 0 < small["shared"]["expected"] <= started(small["shared"])[0]["experts"]
+
+
 def test_flags_win(small):
     assert [small["flags"][key] for key in ("context", "batch", "captured")] == [LONGEST, 512, 256]
     assert started(small["fixed KV"])[0]["kv"] == pytest.approx(GIB / 2, rel=0.01)
@@ -153,8 +165,8 @@ def published(tmp_path_factory):
         if not (root / model).exists():
             config = json.loads(Path(CONFIGS, model, "config.json").read_text())
             save_weightless(config, root / model)
-        case = {"model": str(root / model), "card": {"size": size}}
-        cases[f"{model} {size} {split}"] = case | ({split: 2} if split else {})
+        case = {"model": str(root / model), "card": {"size": size, "maps": "virtual" not in split}}
+        cases[f"{model} {size} {split}"] = case | ({split: 2} if "parallel" in split else {})
     return reports(cases, root)
 
 

@@ -86,7 +86,10 @@ def split_model(
         rules, outlook = dict.fromkeys(layers, rule), Outlook(shares, np.zeros(size, bool))
         work = Workspace(device_spec, pool, rules, stream_from, shard, outlook=outlook)
         work.reserve(round(share * work.cache.pack_bytes))
-        yield [HybridMoELayer(work, index, ROUTER) for index in layers]
+        try:
+            yield [HybridMoELayer(work, index, ROUTER) for index in layers]
+        finally:
+            work.link.unregister()  # or the next test with these layers would stage them
 
 
 def held(layer):

@@ -95,6 +95,7 @@ def split_workspace(
         work = Workspace(device_spec, pool, rules, device_spec.max_num_tokens, outlook=outlook)
         work.reserve(round(share * work.cache.pack_bytes))
         yield work
+        work.link.unregister()  # Pages can be registered only once at a time.
 
 
 @contextmanager

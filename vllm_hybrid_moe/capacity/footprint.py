@@ -27,8 +27,9 @@ BATCH_SIZES = (8192, 4096)
 VLLM_BATCH = 2048
 # Of the GPU's memory: scratch takes room from the cache.
 MAX_SCRATCH_SHARE = 0.08
-# Requests in one step. The sampler's memory grows with them, and far more so latent attention's.
-MAX_REQUESTS, MAX_LATENT_REQUESTS = 256, 32
+# Requests in one step. The sampler's memory grows with them, and far more so that of latent
+# attention and of layers with a state.
+MAX_REQUESTS, MAX_LARGE_REQUESTS = 256, 32
 # vLLM's Triton kernel decodes a latent context in parts: their least length, and most number.
 PART_TOKENS, MAX_PARTS = 512, 256
 # Assumed: CUDA's context and libraries, and the graphs.
@@ -58,8 +59,8 @@ def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat
     return next(fitting, VLLM_BATCH)
 
 
-def most_requests(is_latent: bool) -> int:
-    return MAX_LATENT_REQUESTS if is_latent else MAX_REQUESTS
+def most_requests(are_large: bool) -> int:
+    return MAX_LARGE_REQUESTS if are_large else MAX_REQUESTS
 
 
 def host_weight_bytes(settings: Settings) -> int:

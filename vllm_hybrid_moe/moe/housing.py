@@ -68,8 +68,8 @@ def _leave_ram(pack: Pack, layers: list[int], wanted: np.ndarray, taken: np.ndar
     if left := (wanted & ~taken).sum():
         logger.warning(
             "The GPU has less room than was expected, and %d experts that RAM has none for are not "
-            "on it. They may be read from disk, which is slow. Lower --max-model-len, or use a "
-            "smaller recipe.",
+            "on it. They may be read from disk, and no expert is locked in RAM, so decoding and "
+            "long prompts are slower. Lower --max-model-len, or use a smaller recipe.",
             left,
         )
     if taken.any():

@@ -68,8 +68,8 @@ class Driver:
             with suppress(HybridMoEError), ExitStack() as undo:
                 self._call("cuCtxPushCurrent", context)
                 undo.callback(self._call, "cuCtxPopCurrent")
+                undo.callback(release)
                 self._call("cuCtxSynchronize")
-                release()
 
         weakref.finalize(owner, finish).atexit = False
 

@@ -14,7 +14,7 @@ from vllm_hybrid_moe.capacity.footprint import Footprint, largest_batch, most_re
 from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.plugin.cards import cards_for
+from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm
 from vllm_hybrid_moe.plugin.fitting import footprint_of
 from vllm_hybrid_moe.routing.placement import MIN_STREAMED_TOKENS
@@ -33,7 +33,7 @@ _CAPTURE_LIMITS = (
 
 def create_config(args: Any, create: Callable[[Any], Any]) -> Any:
     """`create` is vLLM's, from EngineArgs. A first pass shows what vLLM itself would choose."""
-    if not current_platform.is_cuda():
+    if not current_platform.is_cuda() or is_late(args):
         return create(args)
     # vLLM writes its choices into the arguments.
     trial, ours = copy(args), copy(args)
@@ -44,7 +44,7 @@ def create_config(args: Any, create: Callable[[Any], Any]) -> Any:
     _limit_graphs(ours, settings)
     _share_memory(ours, theirs, settings)
     config = create(ours)
-    if args.max_model_len is None:
+    if args.max_model_len in (None, -1):
         # So that vLLM shortens it further, and does not fail, if the estimate was too hopeful.
         config.model_config.original_max_model_len = -1
     return config
@@ -68,7 +68,7 @@ def _open_choices(args: Any, config: Any, settings: Settings) -> Choices:
     is_chunked = config.scheduler_config.enable_chunked_prefill and not served.is_mm_prefix_lm
     is_quantised = args.quantization or args.quantization_config
     return Choices(
-        context=args.max_model_len is None and not is_kv_stated,
+        context=args.max_model_len in (None, -1) and not is_kv_stated,
         batch=args.max_num_batched_tokens is None and is_chunked,
         dense=settings.dense == "auto" and not is_quantised and served.dtype != torch.float32,
     )
@@ -83,15 +83,22 @@ def _share_memory(args: Any, config: Any, settings: Settings) -> None:
         return
     card, batch = min(cards, key=lambda card: card.free), scheduler.max_num_batched_tokens
     least_batch = batch if args.performance_mode == "throughput" else 0
-    if args.max_num_seqs is None and not least_batch:
-        scheduler.max_num_seqs = min(scheduler.max_num_seqs, most_requests(served.use_mla))
-        args.max_num_seqs = scheduler.max_num_seqs
+    most = most_requests(served.use_mla or served.is_hybrid)
+    if args.max_num_seqs is None and not least_batch and scheduler.max_num_seqs > most:
+        args.max_num_seqs = scheduler.max_num_seqs = most
+        logger.info("A step has at most %d requests. --max-num-seqs sets another number.", most)
     if free.batch and settings.stream_from != "never":
         longest = largest_batch(checkpoint.family, card.total, served.dtype)
         batch = max(min(longest, scheduler.max_num_seqs * served.max_model_len), least_batch)
 
     context = min(served.max_model_len, USUAL_CONTEXT)
     if asked := footprint_of(config, checkpoint, card):
+        if (
+            free.context
+            and not scheduler.enable_chunked_prefill
+            and not args.max_num_batched_tokens
+        ):
+            asked, batch = replace(asked, context=context), context  # A step is a whole prompt.
         chosen = share_gpu(replace(asked, batch=batch), settings, free)
         context, batch = chosen.context, chosen.batch
         if chosen.model != asked.model:

@@ -113,17 +113,19 @@ def check_gpu_fit(config: Any, checkpoint: Checkpoint, cards: list[Card]) -> Non
     logger.warning("By estimate, %s", message)
 
 
-def expected_device_bytes(config: Any, checkpoint: Checkpoint) -> int:
+def expected_device_bytes(config: Any, checkpoint: Checkpoint, is_loading: bool) -> int:
     """What each worker's GPU will at least have for experts, if `device_budget` allows.
 
-    It goes by the cards' sizes and not by what is free, so that every process gets one answer.
+    Once the model is loading, what is free no longer tells what other programs take.
     """
-    cards = cards_for(config.parallel_config) if current_platform.is_cuda() else []
-    total, speculation = min((card.total for card in cards), default=0), config.speculative_config
+    if not (cards := cards_for(config.parallel_config) if current_platform.is_cuda() else []):
+        return 0
+    total, speculation = min(card.total for card in cards), config.speculative_config
+    free = min(total - OTHERS_BYTES, *(total if is_loading else card.free for card in cards))
     draft = speculation and speculation.draft_model_config
     has_other_model = draft and draft.model != config.model_config.model
-    gpu = footprint_of(config, checkpoint, Card(total, total - OTHERS_BYTES))
-    if not (gpu and cards) or has_other_model or config.cache_config.num_gpu_blocks_override:
+    gpu = footprint_of(config, checkpoint, Card(total, free))
+    if not gpu or has_other_model or config.cache_config.num_gpu_blocks_override:
         return 0
     uncounted = 0
     if speculation or config.model_config.is_multimodal_model:
@@ -133,8 +135,8 @@ def expected_device_bytes(config: Any, checkpoint: Checkpoint) -> int:
     return max(gpu.spare - gpu.doubt - uncounted, 0)
 
 
-def devices_for(config: Any, checkpoint: Checkpoint) -> Devices:
+def devices_for(config: Any, checkpoint: Checkpoint, is_loading: bool) -> Devices:
     own, parallel = settings_for(config).device_budget, config.parallel_config
     if own == "auto":
-        own = Budget(expected_device_bytes(config, checkpoint) if current_platform.is_cuda() else 0)
+        own = Budget(expected_device_bytes(config, checkpoint, is_loading))
     return Devices(own, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from vllm.multimodal.gpu_ipc_memory import reserve_mm_ipc_gpu_memory
 from vllm.platforms import current_platform
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.worker.extensible_kv_cache import measure_kv_cache_bytes
 
 from vllm_hybrid_moe.capacity.footprint import GRAPH_BYTES, KV_SLACK, MARGIN_BYTES, SPARE_KV_BYTES
@@ -65,6 +66,9 @@ class ExpertMemory:
             peak = worker.peak_activation_memory - worker.cudagraph_memory_estimate
             layers = worker.get_kv_cache_layer_configs().values()
             request = sum(layer.max_memory_usage_bytes(self._config) for layer in layers)
+            # vLLM will not start unless a fixed cache has a state for each request of a step.
+            state = sum(n.spec.page_size_bytes for n in layers if isinstance(n.spec, MambaSpec))
+            request += state * self._config.scheduler_config.max_num_seqs
             kv = round(request * KV_SLACK) + SPARE_KV_BYTES
         self._peak = round(peak * OVER_THE_PROFILE)
         # Graphs that are captured with every expert in place never hand over to the CPU.

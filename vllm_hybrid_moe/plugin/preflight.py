@@ -12,7 +12,7 @@ from vllm_hybrid_moe.moe.rules import choose_rules
 from vllm_hybrid_moe.moe.trace import clear_trace
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
-from vllm_hybrid_moe.plugin.cards import cards_for
+from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
 from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit, devices_for
 from vllm_hybrid_moe.pool.choice import count_units
@@ -69,6 +69,8 @@ def preflight(config: Any) -> None:
     if (has_actors or config.parallel_config.use_ray) and is_connected():
         # A forked engine would inherit the connection without its threads, and wait for ever.
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    if is_late(config.parallel_config):
+        return
     instruction_set()
     if settings.trace_file:
         clear_trace(settings.trace_file)
@@ -77,7 +79,7 @@ def preflight(config: Any) -> None:
         check_gpu_fit(config, checkpoint, cards_for(config.parallel_config))
     else:
         check_ram_fit(config, checkpoint, settings, total_memory())
-    pack = open_pack(checkpoint, settings, devices_for(config, checkpoint))
+    pack = open_pack(checkpoint, settings, devices_for(config, checkpoint, is_loading=False))
     choose_rules(checkpoint, pack, settings)
     if settings.routing_file:
         add_counts(settings.routing_file, pack, {})

@@ -81,7 +81,7 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     settings = {"hybrid_moe": {"pool": "local", "threads": 1, **dict(settings)}}
     args = EngineArgs(**DEFAULTS | arguments, additional_config=settings)
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    report["expected"] = fitting.expected_device_bytes(config, checkpoint)
+    report["expected"] = fitting.expected_device_bytes(config, checkpoint, is_loading=False)
     if gpu := fitting.footprint_of(config, checkpoint, cards_for(config.parallel_config)[0]):
         report["estimate"] = {**gpu.needs._asdict(), "experts": gpu.spare}
 

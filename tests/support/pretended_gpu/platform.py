@@ -26,6 +26,7 @@ def pretend():
     gpu = MagicMock(total_memory=24 * 2**30, multi_processor_count=128, is_integrated=False)
     gpu.name, (gpu.major, gpu.minor) = "pretended", CAPABILITY
     torch.cuda.get_device_properties = lambda *_, **__: gpu
+    torch.cuda.current_device = lambda: "meta"
     torch.cuda.graph_pool_handle = MagicMock()
     torch.accelerator.set_device_index = lambda _: None
     torch.accelerator.current_device_index, torch.accelerator.device_count = lambda: 0, lambda: 2
@@ -47,12 +48,14 @@ def pretend():
     import vllm.v1.worker.cpu.shm  # gives torch's stream calls CPU forms
     from vllm.triton_utils import triton
     from vllm.utils import system_utils, torch_utils
+    from vllm.v1.worker import utils
     from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
     from vllm.v1.worker.gpu import buffer_utils, model_runner
 
     triton.next_power_of_2 = lambda n: 1 << (n - 1).bit_length()
     # Workers must be forked, to inherit all this.
     system_utils.cuda_is_in_bad_fork = lambda: False
+    utils._zero_kv_blocks_kernel = MagicMock()
     torch_utils._aux_stream = MagicMock()
     buffer_utils.is_uva_available, buffer_utils.UvaBuffer = lambda: True, UvaBuffer
     model_runner.new_d2h_stream = model_runner.Sampler = MagicMock()

@@ -180,7 +180,7 @@ class Worker(gpu_worker.Worker):
         experts, kv = model.hybrid_moe.experts, runner.extensible_kv_cache
         checkpoint = checkpoint_for(self.model_config, self.load_config)
         with card.not_counting():
-            expected = expected_device_bytes(self.vllm_config, checkpoint)
+            expected = expected_device_bytes(self.vllm_config, checkpoint, is_loading=True)
         weights = {p.untyped_storage()._cdata: p.untyped_storage() for p in model.parameters()}
         return {
             "classes": [[base.__name__ for base in type(part).__mro__] for part in (self, runner)],

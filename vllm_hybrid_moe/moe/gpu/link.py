@@ -67,7 +67,7 @@ class Link:
             )
 
     def unregister(self) -> None:
-        """With the device idle."""
+        """It waits for the device."""
         self._registered = []
 
     def staging(self, size: int) -> Tensor | None:

@@ -82,7 +82,8 @@ def _error(y: Tensor, case: Case, packed: PackedLayer) -> float:
     # Now and then the pool's own rounding is to blame. The reference is too slow for every token.
     if 0 < len(rows := (misses > TOLERANCE).nonzero()[:, 0]) <= SECOND_OPINIONS:
         exact = reference(case.x[rows].float(), Plan(*(f[rows] for f in case.plan)), packed)
-        misses[rows] -= (exact - case.expected[rows]).norm(dim=1) / sizes[rows]
+        rounding = (exact - case.expected[rows]).norm(dim=1) / sizes[rows]
+        misses[rows] -= rounding.nan_to_num(0).clamp_max(TOLERANCE)
     return misses.max().item()
 
 
