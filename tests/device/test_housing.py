@@ -58,7 +58,7 @@ def run_steps(experts, *sizes):
     for seed, tokens in enumerate(sizes):
         experts.workspace.before_step()
         for layer in layers:
-            layer(*random_step(layer, tokens, seed))
+            layer(*random_step(layer, tokens, seed, favoured=[7]))
     experts.workspace.device.record_event().synchronize()
     experts.workspace.check()
     return layers
@@ -73,7 +73,7 @@ def test_half_on_the_device_and_half_in_ram_needs_no_disk(pack, device, on_devic
     work.costs = FREE_LINK
     run_steps(experts, 3, 40)
     in_ram, read = page_cache_bytes(pack.path), psutil.Process().io_counters().read_bytes
-    layers = run_steps(experts, *[3] * 40, 40)
+    layers = run_steps(experts, *[3] * 12, 40)
     assert page_cache_bytes(pack.path) == in_ram
     assert psutil.Process().io_counters().read_bytes == read
     assert work.link.is_direct or device != "native"

@@ -64,3 +64,13 @@ def test_with_nothing_known_every_layer_gets_the_same():
     policy.fill()
     assert policy.held.sum(2).tolist() == [[3] * 5, [0] * 5]
     assert not len(policy.turn().incoming)
+
+
+def test_luck_among_many_experts_buys_no_residual_and_no_swap():
+    sizes = np.full((2, 8, 256), 128)
+    savings, random = sizes * np.array([1, 0.35])[:, None, None], np.random.default_rng(0)
+    policy = CachePolicy(sizes, savings, 128 * 1500, RecentUse(np.ones((8, 256)), 8))
+    policy.fill()
+    for _ in range(200):
+        policy.recent.note(random.multinomial(8, np.full(256, 1 / 256), 8))
+        assert not len(policy.turn().incoming)

@@ -63,12 +63,19 @@ class RecentUse:
         """`shares` is a guess at how each layer's pairs are spread, in any unit."""
         self._top_k, self._evidence = top_k, np.full((len(shares), 1), GUESS)
         self.chances = (shares * top_k / shares.sum(1, keepdims=True)).astype(np.float32)
+        # The averages as counted, and the variance that they would have if routing were even.
+        self._rates, self._noise = self.chances.copy(), np.zeros_like(self._evidence)
 
     def note(self, uses: np.ndarray, layers: slice = slice(None)) -> None:
         """`uses` counts the pairs since the last call, prefill's included."""
-        tokens = uses.sum(1, keepdims=True) / self._top_k
+        tokens, even = uses.sum(1, keepdims=True) / self._top_k, self._top_k / uses.shape[1]
         # Many tokens at once say more than one, but less than as many steps would.
         evidence = self._evidence[layers] + (news := np.sqrt(tokens))
-        change = uses / np.maximum(tokens, 1) - self.chances[layers]
-        self.chances[layers] += change * (news / evidence)
         self._evidence[layers] = np.minimum(evidence, MEMORY)
+        weight, tokens, rates = news / evidence, np.maximum(tokens, 1), self._rates[layers]
+        rates += (uses / tokens - rates) * weight
+        noise = (1 - weight) ** 2 * self._noise[layers] + weight**2 * even * (1 - even) / tokens
+        self._noise[layers] = noise
+        # With many experts, much of the spread is luck. Believing it would buy the wrong slots.
+        trust = max(0, 1 - noise.mean() / max(np.square(rates - even).mean(), 1e-12))
+        self.chances[layers] = even + trust * (rates - even)

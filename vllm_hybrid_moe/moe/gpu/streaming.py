@@ -58,7 +58,8 @@ class GpuStreamer:
         self._layouts, self._next_layer = layouts, dict(pairwise(layouts))
         shape, top_k = next(iter(layouts.values())).layer.shape, pool.channel.shape.top_k
         sizes = np.stack([layout.sizes.sum(0) for layout in layouts.values()])
-        ring = ring_bytes(int(sizes.sum(1).max()), shape.hidden, max_num_tokens)
+        ahead = max_num_tokens if link.is_direct else 0
+        ring = ring_bytes(int(sizes.sum(1).max()), shape.hidden, ahead)
         share = ring // max(MIN_BUFFERS, ring // STAGING_BYTES) // GROUP * GROUP
         self.wave_bytes = max(share, int(sizes.max()))
         count = max(ring // self.wave_bytes, 2)
