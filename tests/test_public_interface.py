@@ -73,6 +73,7 @@ FLAGS = {
         "--set": SET,
         "--routing": PATH,
         "--record": PATH,
+        "--read-bits": (None, {"2.3": 2.3}),
         "--gpu-memory": (None, MEMORY | {"0": 0, "none": 0}),
         "--gpus": COUNT,
         "--ram": (None, MEMORY),
