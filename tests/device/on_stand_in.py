@@ -54,9 +54,9 @@ def is_right(layer, step, y):
     return relative_error(y, expected(layer, *step)) < rounding_of(layer.layout.layer)
 
 
-def exact_step(layer, tokens, seed=0):
+def exact_step(layer, tokens, seed=0, favoured=()):
     """So that rounding x tips no row over its price."""
-    step = random_step(layer, tokens, seed)
+    step = random_step(layer, tokens, seed, favoured)
     step[0].copy_(exact_input(layer.layout.layer, tokens))
     return step
 
@@ -71,7 +71,7 @@ def streams_rightly(layer):
 def swaps_rightly(layer):
     """Under a graph, with the host a step ahead, as in vLLM."""
     work, device = layer.workspace, layer.workspace.device
-    steps = [exact_step(layer, 3, seed) for seed in range(16)]
+    steps = [exact_step(layer, 3, seed, [EXPERTS - 1 - seed // 3]) for seed in range(16)]
     inputs = [given.clone() for given in steps[0]]
     y, before = layer(*inputs), work.cache.copies
     replay, results, ends = device.capture(lambda: y.copy_(layer(*inputs))), [], []

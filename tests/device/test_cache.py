@@ -134,7 +134,7 @@ def test_no_step_sees_a_slot_being_replaced(packed, is_direct, eagerness, monkey
         for seed in range(60):
             work.before_step()
             for layer in layers:
-                step = random_step(layer, 3, seed)
+                step = random_step(layer, 3, seed, favoured=[seed // 4 % 8])
                 results.append((layer, step, layer(*step)))
             # As in vLLM, the host is up to two steps ahead.
             marks.append(device.record_event())

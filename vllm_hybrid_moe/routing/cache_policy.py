@@ -17,8 +17,8 @@ MIN_GAIN = 0.07
 PAYBACK_TOKENS = 100
 # Dividing sorts every entry, so it is tried at doubling intervals, up to this many turns.
 DIVISION_TURNS = 128
-# Of the arena, in one turn.
-TURN_SHARE = 1 / 16
+# What one turn may move: this share of the arena, or of a small one so many entries.
+TURN_SHARE, TURN_ENTRIES = 1 / 16, 8
 # Skipped after one that moves nothing, since a turn takes the CPU a millisecond or two.
 QUIET_TURNS = 3
 ALIGNMENT = 128
@@ -64,6 +64,7 @@ class CachePolicy:
         # Where each entry lies, or is on its way to.
         self.starts = np.full(sizes.shape, VACANT)
         self._slots = [np.empty(0, np.int64)] * len(keys)
+        self._turn_bytes = max(TURN_SHARE * self.budget, TURN_ENTRIES * sizes.max())
         self._turns, self._turn_due, self._division_due = 0, 1, 1
 
     @property
@@ -83,7 +84,7 @@ class CachePolicy:
         if self._turns >= self._division_due:
             self._division_due += min(self._turns, DIVISION_TURNS)
             evicted = self._divide()
-        moves = self._admit(min(most_bytes, TURN_SHARE * self.budget), True, True)
+        moves = self._admit(min(most_bytes, self._turn_bytes), True, True)
         self._turn_due = self._turns + 1 + (0 if len(moves.incoming) else QUIET_TURNS)
         return moves._replace(outgoing=np.concatenate([evicted, moves.outgoing]))
 
