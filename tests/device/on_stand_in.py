@@ -22,6 +22,7 @@ from support.layers import (
 from support.stand_in.memory import Fault
 from vllm_hybrid_moe.bench.device import SELF_TEST_PRICE, split_layer
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
 from vllm_hybrid_moe.moe.gpu.self_test import TOLERANCE, try_paths
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
@@ -71,7 +72,10 @@ def streams_rightly(layer):
 def swaps_rightly(layer):
     """Under a graph, with the host a step ahead, as in vLLM."""
     work, device = layer.workspace, layer.workspace.device
-    steps = [exact_step(layer, 3, seed, [EXPERTS - 1 - seed // 3]) for seed in range(16)]
+    steps = [exact_step(layer, EXPERTS, seed, [EXPERTS - 1 - seed // 3]) for seed in range(9)]
+    for _, logits, flags in steps:  # Every expert is in use, and so whichever is replaced.
+        logits += 10 * torch.eye(EXPERTS).to(logits.device)
+        flags.fill_(TokenFlag.DECODE.value)
     inputs = [given.clone() for given in steps[0]]
     y, before = layer(*inputs), work.cache.copies
     replay, results, ends = device.capture(lambda: y.copy_(layer(*inputs))), [], []

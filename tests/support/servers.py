@@ -7,8 +7,9 @@ from vllm_hybrid_moe.bench.servers import HOST, running, vllm_command
 
 
 def user_environment(**changes):
-    """Without what the tests set for themselves."""
-    return {**{k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}, **changes}
+    """Without what the tests, or an engine in their process, set for themselves."""
+    ours = "TRITON_INTERPRET", "VLLM_MLA_DISABLE"
+    return {k: v for k, v in os.environ.items() if k not in ours} | changes
 
 
 @contextmanager
