@@ -55,11 +55,11 @@ GPT_OSS, DEEPSEEK = "openai--gpt-oss-120b", "deepseek-ai--DeepSeek-V3"
 FITTING = [
     *((model, size, "") for model in (QWEN_30B, GPT_OSS) for size in (12, 16, 24)),
     (QWEN_235B, 24, ""),
-    ("Qwen3-Next-80B-A3B", 16, "no virtual memory"),
     (DEEPSEEK, 32, ""),
     (DEEPSEEK, 80, "pipeline_parallel_size"),
     (DEEPSEEK, 80, "tensor_parallel_size"),
 ]
+WITH_STATE = "Qwen3-Next-80B-A3B", 16, "no virtual memory"
 TOO_LARGE = [(QWEN_235B, 12, ""), (DEEPSEEK, 24, "")]
 
 
@@ -161,7 +161,7 @@ def published(tmp_path_factory):
     if not CONFIGS:
         pytest.skip("needs the published configurations: set HYBRID_MOE_CONFIGS")
     root, cases = tmp_path_factory.mktemp("published"), {}
-    for model, size, split in FITTING + TOO_LARGE:
+    for model, size, split in [*FITTING, WITH_STATE, *TOO_LARGE]:
         if not (root / model).exists():
             config = json.loads(Path(CONFIGS, model, "config.json").read_text())
             save_weightless(config, root / model)
@@ -179,6 +179,14 @@ def test_a_published_model_starts(published, model, size, split):
     for worker in report["workers"]:
         sizes = (f"{key} {worker[key] / GIB:.2f}" for key in ("dense", "kv", "experts", "idle"))
         print(model, size, split, f"context {report['context']}", *sizes)
+
+
+@pytest.mark.slow
+def test_a_fixed_kv_cache_has_a_state_for_each_request(published):
+    (worker,) = started(report := published["{} {} {}".format(*WITH_STATE)])
+    # The estimate counts one request's state, and 32 of them take 1.2 GiB.
+    assert worker["kv"] > report["estimate"]["kv"] + GIB
+    assert worker["idle"] < MOST_IDLE and report["expected"] <= worker["experts"]
 
 
 @pytest.mark.slow
