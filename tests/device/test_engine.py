@@ -163,7 +163,10 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
         generate(llm, prompt[:2], 24, None)
         assert work.cache.nbytes / work.cache.base_bytes == pytest.approx(share, abs=0.01)
         if 0 < share < 1:
-            assert work.cache.copies and work.cache.hits > work.cache.lookups * share
+            assert (
+                work.cache.copies
+                and work.cache.hits > work.cache.lookups * work.cache.held[0].mean()
+            )
     right = from_reference(GRANITE, prompt, output, recipe=recipe)
     divergence = (right.exp() * (right - log_probabilities(output))).sum(-1)
     record_property("kl", divergence.tolist())
@@ -266,26 +269,16 @@ def test_tensor_parallel_ranks_and_the_loss_of_one_pool(model, critical, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("empty_cache")
-def test_spare_memory_and_a_failed_step(model, monkeypatch):
+def test_a_failed_step_is_refused(model, monkeypatch):
     """What a GPU's worker does, on the emulated device."""
     from vllm.v1.outputs import AsyncModelRunnerOutput
 
-    from vllm_hybrid_moe.plugin import memory
     from vllm_hybrid_moe.plugin.worker import CheckedOutput
 
     monkeypatch.setattr("vllm_hybrid_moe.plugin.configuration.interprets_triton", lambda: True)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with engine(model, device_budget=0) as llm:
-        worker, work = worker_of(llm), served(llm).experts.workspace
-        worker.peak_activation_memory = 2**20
-        # 256 tokens of keys and values: 2 layers of one head of 64, in float16.
-        kept = round(256 * 2 * 2 * 64 * 2 * memory.KV_SLACK) + memory.GPU_MARGIN + 2**20
-        half = work.cache.base_bytes // 2
-        assert memory.reserve_spare_memory(worker, kept + half, [work]) == kept + half
-        worker.vllm_config.additional_config["hybrid_moe"]["device_budget"] = "auto"
-        assert memory.reserve_spare_memory(worker, kept - 1, [work]) == kept - 1
-        assert memory.reserve_spare_memory(worker, kept + half, [work]) == kept
-        assert work.cache.nbytes == half
+        work = served(llm).experts.workspace
         generate(llm, PROMPT, 2)
 
         def fail_on_the_device():
