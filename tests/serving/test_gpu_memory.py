@@ -184,7 +184,7 @@ def test_a_published_model_starts(published, model, size, split):
 @pytest.mark.slow
 def test_a_fixed_kv_cache_has_a_state_for_each_request(published):
     (worker,) = started(report := published["{} {} {}".format(*WITH_STATE)])
-    # The estimate counts one request's state, and 32 of them take 1.2 GiB.
+    # The estimate counts no state, and 32 requests' take 1.2 GiB.
     assert worker["kv"] > report["estimate"]["kv"] + GIB
     assert worker["idle"] < MOST_IDLE and report["expected"] <= worker["experts"]
 
