@@ -45,6 +45,7 @@ SMALL = {
     "shared": {"card": {"size": 16, "in_use": 6}},
     "any length": {"card": {"size": 10}, "max_model_len": -1},
     "busy": {"card": {"in_use": 22}},
+    "late": {"card": {"in_use": 22}, "_api_process_count": 2, "_api_process_rank": 1},
     "greedy": {"settings": {"device_budget": "20GiB"}},
     "latent": {"model": "DeepSeek-V3", "card": {"size": 16}},
 }
@@ -117,7 +118,12 @@ def test_a_length_of_minus_one_is_chosen_as_if_left_out(small):
 
 
 def test_the_recipe_does_not_count_on_memory_that_others_have(small):
-    assert 0 < small["shared"]["expected"] <= started(small["shared"])[0]["experts"]
+    assert_filled(small["shared"])
+    assert small["shared"]["expected"] > 0
+
+
+def test_a_second_api_server_is_not_refused_the_card_that_its_engine_fills(small):
+    assert "error" not in small["late"] and not small["late"]["converted"]
 
 
 def test_flags_win(small):

@@ -130,9 +130,7 @@ class Forecast:
             return 0
         budget, workers = self.settings.device_budget, self.split.workers
         bases = sum(shape.base_bytes for shape in self.shapes) // workers
-        most = (
-            bases if any(self.shapes[0].format.residual_is_copy) else self.served_bytes // workers
-        )
+        most = self.served_bytes // workers if self.shapes[0].format.can_be_held_whole else bases
         return min(most, self.gpu.spare if budget == "auto" else budget.of(bases))
 
     @property

@@ -84,6 +84,11 @@ class QuantFormat(ABC):
         return CpuDescriptor(self.cpu_kernels, self.span, self.scale_type, self.zero_points)
 
     @property
+    def can_be_held_whole(self) -> bool:
+        """Whether a device decodes with the residual too. If not, it caches only bases."""
+        return not any(self.residual_is_copy)
+
+    @property
     def with_base(self) -> tuple[Work, Work]:
         """What a device with only an expert's base slot does of a plain pair and a critical one."""
         return Work.SKIP if self.by_neuron else Work.BASE, Work.FINISH if self.splits else Work.SKIP

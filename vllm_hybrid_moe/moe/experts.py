@@ -45,7 +45,7 @@ class Experts:
     def host_bytes(self) -> int:
         if self.disk:
             return self.disk.budget
-        sizes = np.stack([layer.shape.expert_bytes for layer in self.pool.layers.values()])
+        sizes = np.stack([layer.shape.expert_sizes for layer in self.pool.layers.values()])
         return int(sizes.sum(where=~self.workspace.for_good if self.workspace else True))
 
     def disk_counts(self) -> DiskCounts | None:

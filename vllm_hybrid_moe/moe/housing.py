@@ -39,7 +39,7 @@ def house(
     """Checks the weights. Gives what streams them, if they do not fit."""
     fit = fit_pack(checkpoint, pack, settings, devices)
     shapes = [pack.layers[index].shape for index in layers]
-    sizes = np.stack([shape.expert_bytes for shape in shapes])
+    sizes = np.stack([shape.expert_sizes for shape in shapes])
     own_bytes = int(sizes.sum())
     # The budget is the machine's. With all workers on it, each takes its share of the weights.
     budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)

@@ -53,18 +53,31 @@ def guarded(guard: Any) -> Iterator[None]:
             )
 
 
+def _mapping(data: np.ndarray) -> mmap.mmap:
+    return data.base.obj  # type: ignore[union-attr]
+
+
 def leave_holes(data: np.ndarray) -> None:
     """For a mapped file of which only parts are in RAM. Linux would fill them out to huge pages."""
     with suppress(OSError):
-        data.base.obj.madvise(mmap.MADV_NOHUGEPAGE)  # type: ignore[union-attr]
+        _mapping(data).madvise(mmap.MADV_NOHUGEPAGE)
+
+
+def forget_spans(path: Path, data: np.ndarray, spans: list[list[int]]) -> None:
+    """Drop from RAM the pages that lie within these spans of a file, which is mapped as `data`."""
+    with path.open("rb") as file:
+        for start, end in spans:
+            start += -start % mmap.PAGESIZE
+            if (size := end - end % mmap.PAGESIZE - start) > 0:
+                _mapping(data).madvise(mmap.MADV_DONTNEED, start, size)
+                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
 
 
 def forget_file(path: Path | str, data: np.ndarray) -> None:
     """Drop a file, mapped as `data`, from the page cache. A later touch brings back one page."""
-    mapping = data.base.obj  # type: ignore[union-attr]
     leave_holes(data)
-    mapping.madvise(mmap.MADV_RANDOM)
-    mapping.madvise(mmap.MADV_DONTNEED)
+    _mapping(data).madvise(mmap.MADV_RANDOM)
+    _mapping(data).madvise(mmap.MADV_DONTNEED)
     with Path(path).open("rb") as file:
         with suppress(OSError):  # pages that are still to be written would stay
             os.fdatasync(file.fileno())

@@ -129,7 +129,7 @@ class LayerShape:
         return np.pad((self.block_bytes * self.blocks).cumsum(-1), ((0, 0), (1, 0)))
 
     @property
-    def expert_bytes(self) -> np.ndarray:
+    def expert_sizes(self) -> np.ndarray:
         return self.block_bytes.sum(0) * self.blocks
 
     @property

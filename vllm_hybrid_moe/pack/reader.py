@@ -1,7 +1,6 @@
 """Opening a pack. Nothing in the file is trusted until it has been checked."""
 
 import hashlib
-import mmap
 import os
 import re
 import warnings
@@ -24,7 +23,7 @@ from vllm_hybrid_moe.formats import FORMATS, NESTED
 from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
 from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.native.memory import leave_holes, map_file
+from vllm_hybrid_moe.native.memory import forget_spans, leave_holes, map_file
 from vllm_hybrid_moe.pack import container
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION, Origin
 from vllm_hybrid_moe.pack.layer import LayerShape, PackedLayer, Plane
@@ -181,13 +180,7 @@ class Pack:
 
     def forget(self, spans: np.ndarray) -> None:
         """Drop from RAM the pages that lie within these spans of addresses."""
-        mapping = self.data.base.obj  # type: ignore[union-attr]
-        with self.path.open("rb") as file:
-            for start, end in (spans - self.data.ctypes.data).tolist():
-                start += -start % mmap.PAGESIZE
-                if (size := end - end % mmap.PAGESIZE - start) > 0:
-                    mapping.madvise(mmap.MADV_DONTNEED, start, size)
-                    os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+        forget_spans(self.path, self.data, (spans - self.data.ctypes.data).tolist())
 
     def _read_exactly(self, part: np.ndarray) -> None:
         """Into the page cache. Reading ahead would use large pages, which can only leave whole."""

@@ -48,7 +48,7 @@ class Devices(NamedTuple):
 
     def keep(self, shapes: Sequence[LayerShape]) -> int:
         """The bytes of these layers that they can keep out of RAM."""
-        if any(shapes[0].format.residual_is_copy):
+        if not shapes[0].format.can_be_held_whole:
             return 0
         # A rank's slots have room for the most blocks that it has of any expert.
         blocks, bases = shapes[0].blocks, sum(shape.base_bytes for shape in shapes)

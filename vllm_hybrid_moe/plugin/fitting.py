@@ -113,15 +113,11 @@ def check_gpu_fit(config: Any, checkpoint: Checkpoint, cards: list[Card]) -> Non
     logger.warning("By estimate, %s", message)
 
 
-def expected_device_bytes(config: Any, checkpoint: Checkpoint, is_loading: bool) -> int:
-    """What each worker's GPU will at least have for experts, if `device_budget` allows.
-
-    Once the model is loading, what is free no longer tells what other programs take.
-    """
+def _expected_device_bytes(config: Any, checkpoint: Checkpoint) -> int:
     if not (cards := cards_for(config.parallel_config) if current_platform.is_cuda() else []):
         return 0
     total, speculation = min(card.total for card in cards), config.speculative_config
-    free = min(total - OTHERS_BYTES, *(total if is_loading else card.free for card in cards))
+    free = min(total - OTHERS_BYTES, *(card.free for card in cards))
     draft = speculation and speculation.draft_model_config
     has_other_model = draft and draft.model != config.model_config.model
     gpu = footprint_of(config, checkpoint, Card(total, free))
@@ -135,8 +131,17 @@ def expected_device_bytes(config: Any, checkpoint: Checkpoint, is_loading: bool)
     return max(gpu.spare - gpu.doubt - uncounted, 0)
 
 
-def devices_for(config: Any, checkpoint: Checkpoint, is_loading: bool) -> Devices:
+def expect_devices(config: Any, checkpoint: Checkpoint) -> None:
+    """Notes what each worker's GPU will at least have for experts, while no worker has started.
+
+    It goes to the workers in the one part of the configuration that no cache key covers.
+    """
+    config.device_config.hybrid_moe_bytes = _expected_device_bytes(config, checkpoint)
+
+
+def devices_for(config: Any) -> Devices:
     own, parallel = settings_for(config).device_budget, config.parallel_config
     if own == "auto":
-        own = Budget(expected_device_bytes(config, checkpoint, is_loading))
+        # A program may build its configuration by hand, and so pass by the checks at the start.
+        own = Budget(getattr(config.device_config, "hybrid_moe_bytes", 0))
     return Devices(own, parallel.tensor_parallel_size, parallel.pipeline_parallel_size)

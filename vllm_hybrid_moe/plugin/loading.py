@@ -102,8 +102,7 @@ def choose_loader(config: Any) -> None:
 
 
 def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) -> Experts:
-    settings, device_spec = settings_for(config), device_for(config)
-    devices = devices_for(config, checkpoint, is_loading=True)
+    settings, device_spec, devices = settings_for(config), device_for(config), devices_for(config)
     if _hybrid_draft(config) == checkpoint.name and get_pp_group().is_last_rank:
         stored = open_pack(checkpoint, settings, devices).layers
         layers = sorted({*layers, *(n for n in stored if n >= checkpoint.family.depth)})

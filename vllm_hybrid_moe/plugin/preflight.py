@@ -14,7 +14,7 @@ from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
-from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit, devices_for
+from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit, devices_for, expect_devices
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.pool.cluster import is_connected
 from vllm_hybrid_moe.routing.count_file import add_counts
@@ -79,7 +79,8 @@ def preflight(config: Any) -> None:
         check_gpu_fit(config, checkpoint, cards_for(config.parallel_config))
     else:
         check_ram_fit(config, checkpoint, settings, total_memory())
-    pack = open_pack(checkpoint, settings, devices_for(config, checkpoint, is_loading=False))
+    expect_devices(config, checkpoint)
+    pack = open_pack(checkpoint, settings, devices_for(config))
     choose_rules(checkpoint, pack, settings)
     if settings.routing_file:
         add_counts(settings.routing_file, pack, {})

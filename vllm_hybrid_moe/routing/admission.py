@@ -29,7 +29,7 @@ class Tiers(NamedTuple):
     def of(cls, shape: LayerShape, rule: Rule, top_k: int, blocks: int) -> Self:
         """For slots of so many blocks."""
         sizes, savings = shape.slot_bytes * blocks, slot_savings(shape, rule, top_k) * blocks
-        if any(shape.format.residual_is_copy):
+        if not shape.format.can_be_held_whole:
             return cls(sizes * [[1], [0]], savings * [[1], [0]], sizes[0] == 0)
         is_joined = savings[1] * sizes[0] >= savings[0] * sizes[1]
         sizes, savings = (np.where(is_joined, [a.sum(0), 0 * a[0]], a) for a in (sizes, savings))

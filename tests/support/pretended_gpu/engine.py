@@ -28,7 +28,7 @@ from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
 from vllm_hybrid_moe.plugin import configuration, fitting, loading, preflight
 from vllm_hybrid_moe.plugin import worker as hybrid_worker
-from vllm_hybrid_moe.plugin.cards import cards_for
+from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 
 # An executor waits for ever for a worker whose output thread has died.
 CASE_SECONDS = 600
@@ -81,7 +81,9 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     settings = {"hybrid_moe": {"pool": "local", "threads": 1, **dict(settings)}}
     args = EngineArgs(**DEFAULTS | arguments, additional_config=settings)
     config = args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    report["expected"] = fitting.expected_device_bytes(config, checkpoint, is_loading=False)
+    report["expected"] = fitting.devices_for(config).each.size
+    if is_late(args):  # It starts no engine.
+        return
     if gpu := fitting.footprint_of(config, checkpoint, cards_for(config.parallel_config)[0]):
         report["estimate"] = {**gpu.needs._asdict(), "experts": gpu.spare}
 

@@ -164,8 +164,7 @@ class Worker(gpu_worker.Worker):
 
     def report(self):
         """After the largest step that could come: a full one, at the end of the longest prompt."""
-        from vllm_hybrid_moe.plugin.configuration import checkpoint_for
-        from vllm_hybrid_moe.plugin.fitting import expected_device_bytes
+        from vllm_hybrid_moe.plugin.fitting import devices_for
 
         runner, model = self.model_runner, self.get_model()
         card.empty_cache()
@@ -178,9 +177,6 @@ class Worker(gpu_worker.Worker):
             return {n: self._layer(n, m) for n, m in model.named_modules() if isinstance(m, kind)}
 
         experts, kv = model.hybrid_moe.experts, runner.extensible_kv_cache
-        checkpoint = checkpoint_for(self.model_config, self.load_config)
-        with card.not_counting():
-            expected = expected_device_bytes(self.vllm_config, checkpoint, is_loading=True)
         weights = {p.untyped_storage()._cdata: p.untyped_storage() for p in model.parameters()}
         return {
             "classes": [[base.__name__ for base in type(part).__mro__] for part in (self, runner)],
@@ -192,7 +188,7 @@ class Worker(gpu_worker.Worker):
             "kv": kv.physical_bytes if kv else runner.kv_cache_config.kv_cache_tensors[0].size,
             "experts": experts.workspace.cache.nbytes,
             "pack": experts.workspace.cache.pack_bytes,
-            "expected": expected,
+            "expected": devices_for(self.vllm_config).each.size,
             "idle": card.free,
         }
 

@@ -51,7 +51,7 @@ class HybridMoELayer:
         # Kernels that could find no work are not launched.
         self._has_plain_pairs = rule.count < top_k
         self._has_partials = workspace.cache.has_lone_bases(index)
-        self._has_residuals = not any(shape.format.residual_is_copy)
+        self._has_residuals = shape.format.can_be_held_whole
         if not workspace.device_spec.is_emulated:
             self._warm_up()
             if workspace.streamer and not workspace.costs.device_pair:
