@@ -93,6 +93,7 @@ FLAGS = {
     "prepare MODEL -o DIR": {
         "--output": (Path("DIR"), PATH[1]),
         "--config": TEXT,
+        "--revision": TEXT,
         "--no-calibration": SWITCH,
         "--calibration": PATH,
         "--recipe": ("auto", {"2.5+2": "2.5+2"}),
@@ -118,6 +119,7 @@ FLAGS = {
         "--window": (512, {"3": 3}),
         "--phase": (None, {"decode": "decode", "prefill": "prefill"}),
         "--reference": TEXT,
+        "--revision": TEXT,
         "--set": SET,
     },
     "inspect PATH": {},

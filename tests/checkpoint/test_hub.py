@@ -1,86 +1,26 @@
-"""`prepare` from the hub, a shard at a time. A server on loopback plays the hub."""
+"""Models from the hub, which a server on loopback plays."""
 
-import hashlib
-import json
-import re
-import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+import shutil
 
 import pytest
-from huggingface_hub import constants, hf_api
-from safetensors.torch import load_file
+from huggingface_hub import constants, snapshot_download
+from safetensors.torch import load_file, save_file
 
 from support.gguf_files import Type, save_gguf
+from support.hub import NAME, played_hub
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import open_pack
-
-COMMIT, NAME = "c" * 40, "someone/model"
-WEIGHTS = (".safetensors", ".gguf")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def answer(self, status, data=b"", **headers):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(data)}).items():
-            self.send_header(key.replace("_", "-"), value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(data)
-
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        files = {f.relative_to(hub.root).as_posix(): f for f in hub.root.rglob("*") if f.is_file()}
-        if path == f"/api/models/{NAME}":
-            siblings = [{"rfilename": name, "size": f.stat().st_size} for name, f in files.items()]
-            return self.answer(
-                200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
-            )
-        if (name := path.removeprefix(f"/{NAME}/resolve/{COMMIT}/")) not in files:
-            return self.answer(404, X_Error_Code="RepoNotFound")
-        data, wanted = files[name].read_bytes(), re.findall(r"\d+", self.headers.get("Range", ""))
-        if wanted and hub.knows_ranges:
-            return self.answer(206, data[int(wanted[0]) : int(wanted[1]) + 1])
-        if self.command == "GET" and not wanted and name.endswith(WEIGHTS):
-            if name == hub.refused:
-                return self.answer(403)
-            hub.fetched[name] += 1
-            held = [f for f in (hub.output / ".fetched").rglob("*") if f.name.endswith(WEIGHTS)]
-            hub.max_held = max(hub.max_held, len(held) + 1)
-        return self.answer(200, data, ETag=hashlib.sha1(data).hexdigest(), X_Repo_Commit=COMMIT)
-
-    do_HEAD = do_GET
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.output = tmp_path / "repository", tmp_path / "out"
-        server.fetched, server.max_held, server.refused, server.knows_ranges = (
-            Counter(),
-            0,
-            None,
-            True,
-        )
-        url = f"http://127.0.0.1:{server.server_port}"
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", url)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with played_hub(tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def assert_as_if_local(prepare, hub, *words):
@@ -140,3 +80,61 @@ def test_mistakes_are_found_before_any_shard_is_fetched(plain, hub, prepare):
     with pytest.raises(SystemExit, match=r"00003-of-00003.* is missing"):
         prepare(NAME, "--no-calibration")
     assert not hub.fetched
+
+
+@pytest.mark.parametrize("fault", ["429", "503", "cut header", "cut listing"])
+def test_a_passing_fault_is_waited_out(plain, hub, prepare, fault):
+    shutil.copytree(plain, hub.root)
+    hub.faults.add(fault)
+    prepare(NAME, "--no-calibration")
+    assert not hub.faults
+    assert_as_if_local(prepare, hub, hub.root)
+
+
+def test_a_whole_download_waits_out_a_rate_limit(plain, hub):
+    shutil.copytree(plain, hub.root)
+    hub.faults.add("429")
+    assert Checkpoint(NAME).identity == Checkpoint(plain).identity and not hub.faults
+
+
+@pytest.mark.parametrize(
+    "lacking", ["unused.json", "generation_config.json", "chat.jinja", "model.safetensors"]
+)
+def test_offline_only_a_file_that_changes_answers_is_missed(plain, hub, monkeypatch, lacking):
+    shutil.copytree(plain, hub.root)
+    for name in ("unused.json", "chat.jinja"):
+        (hub.root / name).write_text("{}")
+    snapshot_download(NAME, ignore_patterns=lacking)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    if lacking == "unused.json":
+        assert Checkpoint(NAME).identity == Checkpoint(plain).identity
+    else:
+        with pytest.raises(HybridMoEError, match=f"missing .{lacking}"):
+            Checkpoint(NAME)
+
+
+def test_a_revision_is_converted_and_is_the_reference_afterwards(plain, hub, prepare):
+    older = shutil.copytree(plain, hub.branch, copy_function=shutil.copyfile)
+    shutil.copytree(plain, hub.root)
+    tensors = load_file(plain / "model.safetensors")
+    save_file({name: values * 2 for name, values in tensors.items()}, older / "model.safetensors")
+    Checkpoint(NAME)  # The main branch in the cache must not stand in for it.
+    prepare(NAME, "--revision", "refs/pr/1", "--no-calibration")
+    origin = Pack(hub.output / PACK_FILE).origin
+    assert origin.source == f"{NAME}@refs/pr/1" and origin.identity == Checkpoint(older).identity
+    # It refuses any source with another identity.
+    main(["eval", str(hub.output), "--text", __file__, "--window", "8", "--windows", "1"])
+    with pytest.raises(SystemExit, match="Revision Not Found"):
+        main(["eval", NAME, "--revision", "none", "--text", __file__])
+    with pytest.raises(SystemExit, match="--revision is for the hub"):
+        prepare(plain, "--revision", "main")
+
+
+def test_modelscope_is_asked_in_its_place(plain, hub, prepare, monkeypatch):
+    shutil.copytree(plain, hub.root)
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
+    prepare(NAME, "--no-calibration")
+    assert all(path.startswith("/api/v1/") for path in hub.asked)
+    assert_as_if_local(prepare, hub, hub.root)
+    with pytest.raises(SystemExit, match="could not be fetched"):
+        prepare("someone/else", "--no-calibration", output=hub.output.with_name("other"))

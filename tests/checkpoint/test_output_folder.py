@@ -1,5 +1,7 @@
 """What `prepare` may remove from the folder that it is given, and paths as users write them."""
 
+import inspect
+import os
 import shutil
 
 import pytest
@@ -44,6 +46,24 @@ def test_paths_may_have_spaces_and_start_with_a_tilde(plain, tmp_path, monkeypat
     main(["inspect", "~/my pack"])
     with pytest.raises(SystemExit, match="is not a folder"):
         main(["plan", "~nobody at all/model"])
+
+
+@pytest.mark.parametrize(("mode", "umask"), [("--no-calibration", 0o027), ("--quick", 0o022)])
+def test_it_can_be_shared_and_its_maker_still_finds_the_source(
+    plain, prepare, tmp_path, empty_cache, mode, umask, request
+):
+    usual = os.umask(umask)
+    request.addfinalizer(lambda: os.umask(usual))
+    text = ["--calibration", inspect.getfile(shutil), "--workers", 1] * (mode == "--quick")
+    prepare(plain, mode, *text)
+    for file in filter(lambda path: path.is_file(), (tmp_path / "out").rglob("*")):
+        assert file.name == ".lock" or file.stat().st_mode & 0o777 == 0o666 & ~umask, file
+        assert os.fsencode(plain.parent) not in file.read_bytes(), file
+    command = ["eval", str(tmp_path / "out"), "--text", __file__, "--window", "8", "--windows", "1"]
+    main(command)
+    shutil.rmtree(empty_cache)
+    with pytest.raises(SystemExit, match=r"(?s)\./plain.*--reference"):
+        main(command)
 
 
 def test_text_that_lies_beside_the_model_is_not_copied(plain, prepare, tmp_path):

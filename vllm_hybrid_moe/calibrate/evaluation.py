@@ -18,6 +18,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
+from vllm_hybrid_moe.pack.origin import source_of
 from vllm_hybrid_moe.paths import cache_folder
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import Usage
@@ -65,10 +66,10 @@ class Judge:
     def source(self) -> Checkpoint:
         if not self._source and not (self.checkpoint.folder / PACK_FILE).exists():
             return self.checkpoint
-        name = self._source or self.experts.pack.origin.source
+        name, revision = source_of(self.experts.pack, self._source)
         cure = "Name the unquantised model with --reference."
         try:
-            source = Checkpoint(name, config=self.checkpoint.folder)
+            source = Checkpoint(name, revision, config=self.checkpoint.folder)
         except HybridMoEError as error:
             raise HybridMoEError(f"{error}\nThe pack was made from it. {cure}") from None
         if source.identity != self.checkpoint.identity or not source.layers:

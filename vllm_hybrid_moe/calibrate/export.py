@@ -62,6 +62,9 @@ class DenseExport:
                 save_file(tensors, unfinished, {"format": "pt"})
             except SafetensorError as error:
                 raise HybridMoEError(f"Cannot write {path} ({error}). Make room.") from None
+            # safetensors lets only the owner read it. A new file shows the user's umask.
+            (index := self._folder / INDEX).touch()
+            shutil.copymode(index, unfinished)
             unfinished.replace(path)
 
     def finish(self) -> None:

@@ -32,9 +32,9 @@ from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe, RowRecipe
 from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.convert import convert, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.origin import origin_of
 from vllm_hybrid_moe.pack.writer import PackWriter
 from vllm_hybrid_moe.pool.tasks import map_tasks
 
@@ -97,8 +97,7 @@ class Packer:
 
     def write(self, path: Path, recipe: MeanRecipe | RowRecipe) -> None:
         shapes, experts = self.shapes(recipe), self.source.family.experts
-        origin = Origin(self.source.name, self.source.identity, str(recipe))
-        with PackWriter(path, origin, shapes) as writer:
+        with PackWriter(path, origin_of(self.source, recipe), shapes) as writer:
             missing = writer.missing_layers()
             total, done = len(shapes) * experts, (len(shapes) - len(missing)) * experts
             with tqdm(desc="Quantising", total=total, initial=done, unit="expert") as bar:

@@ -24,6 +24,7 @@ from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
+from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -31,6 +32,7 @@ from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.machine import total_memory, usable_cores
 from vllm_hybrid_moe.pack.convert import convert, recipe_of_size, uniform_shape
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
+from vllm_hybrid_moe.pack.origin import remember_source
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import relabel
 from vllm_hybrid_moe.paths import expanded
@@ -64,7 +66,7 @@ def _check_output(folder: Path) -> None:
 
 
 def _locate(model: str) -> str:
-    """The pack records its source, which must be found again from any directory."""
+    """The source must be found again from any directory."""
     path = expanded(model)
     # The parts of a GGUF file are found by name, which a link's target may not keep.
     return str(path.resolve() if path.is_dir() else path.absolute() if path.exists() else model)
@@ -112,14 +114,20 @@ def _start(folder: Path, source: Checkpoint, job: dict[str, Any]) -> WorkFolder:
 
 
 def prepare_without_calibration(
-    model: str, folder: Path, recipe: Asked = None, config: str | None = None
+    model: str,
+    folder: Path,
+    recipe: Asked = None,
+    config: str | None = None,
+    revision: str | None = None,
 ) -> dict[str, Any]:
     """Never runs the model, and from the hub never holds the whole of it. It resumes if killed."""
     _check_output(folder)
     model = _locate(model)
-    source = Checkpoint(model, config=config) if is_on_this_machine(model) else None
+    # ModelScope's library cannot read a part of a file.
+    is_whole = uses_modelscope() or is_on_this_machine(model, revision)
+    source = Checkpoint(model, revision, config=config) if is_whole else None
     with alone_in(folder):
-        source = source or FetchedCheckpoint(model, folder / FETCHED_FOLDER, config)
+        source = source or FetchedCheckpoint(model, revision, folder / FETCHED_FOLDER, config)
         _check_source(source)
         chosen = _choose_recipe(source, recipe, QUICK_RECIPE)
         plain = (
@@ -137,7 +145,7 @@ def prepare_without_calibration(
         path.replace(folder / PACK_FILE)
         shutil.rmtree(folder / FETCHED_FOLDER, ignore_errors=True)
         shutil.rmtree(work.path)
-    pack = Pack(folder / PACK_FILE)
+    remember_source(pack := Pack(folder / PACK_FILE), source)
     return {
         "recipe": pack.origin.recipe,
         "stored_bits": bits_for_each_weight([n.shape for n in pack.layers.values()], *Plane),
@@ -155,6 +163,7 @@ def prepare(
     windows: int | None = None,
     workers: int | None = None,
     config: str | None = None,
+    revision: str | None = None,
 ) -> dict[str, Any]:
     """Returns the figures of the default profile. The same call picks up a run that was killed."""
     if quick and isinstance(recipe, MeanRecipe):
@@ -162,7 +171,7 @@ def prepare(
     if windows and windows < MIN_WINDOWS:
         raise HybridMoEError(f"Calibration needs {MIN_WINDOWS} windows. Raise --windows.")
     _check_output(folder)
-    source = Checkpoint(_locate(model), config=config)
+    source = Checkpoint(_locate(model), revision, config=config)
     _check_source(source)
     chosen = _choose_recipe(source, recipe, QUICK_RECIPE if quick else FULL_RECIPE)
     count = windows or (QUICK_WINDOWS if quick or chosen in (EXACT, SOURCE) else FULL_WINDOWS)
@@ -194,6 +203,7 @@ def prepare(
             del staged
         if (work.path / PACK_FILE).exists():
             (work.path / PACK_FILE).replace(folder / PACK_FILE)
+        remember_source(Pack(folder / PACK_FILE), source)
         figures = tuner_for(open_judge(folder), Sample.load(folder)).tune(Target(), counts={})
         shutil.rmtree(work.path)
     return figures

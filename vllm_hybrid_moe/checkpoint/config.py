@@ -16,9 +16,9 @@ _METHODS = ("fp8", "mxfp8", "mxfp4", "gptq", "awq", "compressed-tensors")
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def read_config(model: str | Path) -> dict[str, Any]:
+def read_config(model: str | Path, revision: str | None = None) -> dict[str, Any]:
     """Fetches no other file."""
-    return read_json(model_folder(model, [CONFIG_FILE]) / CONFIG_FILE)
+    return read_json(model_folder(model, [CONFIG_FILE], revision) / CONFIG_FILE)
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -17,13 +17,13 @@ Needs = frozenset[Path]
 UNKNOWN_IDENTITY = "0" * 32
 
 
-def is_on_this_machine(model: str) -> bool:
+def is_on_this_machine(model: str, revision: str | None) -> bool:
     """As a path, or whole in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 
     def cached(repository: str, file: str | Path) -> Path | None:
         try:
-            found = try_to_load_from_cache(repository, str(file))
+            found = try_to_load_from_cache(repository, str(file), revision=revision)
         except ValueError:
             return None
         return Path(found) if isinstance(found, str) else None
@@ -46,18 +46,18 @@ class FetchedCheckpoint(Checkpoint):
 
     files: HubFiles
 
-    def __init__(self, model: str, scratch: Path, config: str | None = None) -> None:
+    def __init__(self, model: str, revision: str | None, scratch: Path, config: str | None) -> None:
         self._scratch = scratch
         # Whatever else reads shards does so while they are here.
         self.errands: list[tuple[Needs, Callable[[], None]]] = []
-        super().__init__(model, config=config)
+        super().__init__(model, revision, config=config)
         # It takes every shard to find.
         self.identity = UNKNOWN_IDENTITY
 
     def _open(
         self, model: str | Path, names: Iterable[str], revision: str | None, cache: str | None
     ) -> Files:
-        return HubFiles(str(model), self._scratch)
+        return HubFiles(str(model), self._scratch, revision)
 
     @property
     def stamp(self) -> str:

@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vllm_hybrid_moe.checkpoint.hub_requests import snapshot
 from vllm_hybrid_moe.checkpoint.stored import unreadable
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.paths import expanded
@@ -14,21 +14,7 @@ from vllm_hybrid_moe.paths import expanded
 # Configuration, tokenizer and code. Any other text beside a model may be its owner's private text.
 SMALL_FILES = ("*.json", "merges.txt", "vocab.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
 LICENCE_FILES = ("LICENSE*", "NOTICE*")
-_IGNORED = ["consolidated*", "*/*"]
 _NUMBERED = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.\w+)")
-
-
-@contextmanager
-def asking_the_hub(model: str) -> Iterator[None]:
-    from huggingface_hub.errors import EntryNotFoundError
-    from huggingface_hub.utils import httpx
-
-    try:
-        yield
-    except (OSError, ValueError, EntryNotFoundError, httpx.HTTPError) as error:
-        raise HybridMoEError(
-            f"{model!r} is not a folder, and could not be fetched from the hub: {error}"
-        ) from None
 
 
 def model_folder(
@@ -40,18 +26,7 @@ def model_folder(
     """The folder itself, or the hub's cache with the files that match `patterns` in it."""
     if (folder := expanded(model)).is_dir():
         return folder
-    from huggingface_hub import snapshot_download
-
-    with asking_the_hub(str(model)):
-        return Path(
-            snapshot_download(
-                str(model),
-                revision=revision,
-                cache_dir=download_dir,
-                allow_patterns=list(patterns),
-                ignore_patterns=None if any("/" in pattern for pattern in patterns) else _IGNORED,
-            )
-        )
+    return Path(snapshot(str(model), patterns, revision, download_dir))
 
 
 def split_files(file: Path) -> list[Path]:

@@ -47,7 +47,7 @@ class Checkpoint:
         download_dir: str | None = None,
         config: str | Path | None = None,
     ) -> None:
-        self.name = str(model)
+        self.name, self.revision = str(model), revision
         self.source: SafetensorsModel | GgufModel
         if is_gguf(model):
             self.folder = config_folder(model, config)

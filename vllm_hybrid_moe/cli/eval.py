@@ -7,7 +7,14 @@ from vllm_hybrid_moe.calibrate.gsm8k import evaluate_problems, read_problems
 from vllm_hybrid_moe.calibrate.model import load_tokenizer
 from vllm_hybrid_moe.calibrate.text import read_windows
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, print_figures
+from vllm_hybrid_moe.cli.options import (
+    add_revision,
+    add_settings,
+    count,
+    parse_settings,
+    print_figures,
+    revision_of,
+)
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.paths import expanded
 
@@ -26,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="whose precision the text gets (default: decode; prefill if tiles are skipped in it)",
     )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
+    add_revision(parser)
     add_settings(parser)
 
 
@@ -36,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         raise HybridMoEError("--phase is for --text. The problems get both phases, as in serving.")
     if args.window < 2:
         raise HybridMoEError("A window of one token predicts nothing. Raise --window.")
-    settings, checkpoint = parse_settings(args.set), Checkpoint(args.model)
+    settings, checkpoint = parse_settings(args.set), Checkpoint(args.model, revision_of(args))
     tokenizer = load_tokenizer(checkpoint)
     windows = args.text and read_windows(args.text, tokenizer, args.window, args.windows)
     problems = args.gsm8k and read_problems(args.gsm8k)

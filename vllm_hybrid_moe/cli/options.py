@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.paths import expanded
 
 
 def count(text: str) -> int:
@@ -29,6 +30,16 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="a setting, such as threads=8; may be repeated",
     )
+
+
+def add_revision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", help="on the hub: a branch, a tag or a commit")
+
+
+def revision_of(args: argparse.Namespace) -> str | None:
+    if args.revision and expanded(args.model).exists():
+        raise HybridMoEError(f"--revision is for the hub, and {args.model} is here. Leave it out.")
+    return args.revision
 
 
 def parse_settings(pairs: list[str]) -> Settings:

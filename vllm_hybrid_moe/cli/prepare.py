@@ -14,7 +14,7 @@ from vllm_hybrid_moe.calibrate.prepare import (
     prepare_without_calibration,
 )
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
-from vllm_hybrid_moe.cli.options import count, positive, print_figures
+from vllm_hybrid_moe.cli.options import add_revision, count, positive, print_figures, revision_of
 from vllm_hybrid_moe.config import EXACT, SOURCE, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import named_recipes
@@ -24,6 +24,7 @@ from vllm_hybrid_moe.paths import expanded
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub name, a model folder or a GGUF file")
     parser.add_argument("-o", "--output", type=expanded, required=True, help="a new folder")
+    add_revision(parser)
     parser.add_argument(
         "--config",
         metavar="MODEL",
@@ -79,10 +80,11 @@ def run(args: argparse.Namespace) -> None:
     if args.config and not is_gguf(args.model):
         raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
     options = {name: getattr(args, name) for name in ("calibration", "quick", "windows", "workers")}
+    source = {"config": args.config, "revision": revision_of(args)}
     if not args.no_calibration:
-        figures = prepare(args.model, args.output, recipe=recipe, config=args.config, **options)
+        figures = prepare(args.model, args.output, recipe=recipe, **source, **options)
     elif given := [name for name, value in options.items() if value]:
         raise HybridMoEError(f"--{given[0]} is for calibration. Leave it or --no-calibration out.")
     else:
-        figures = prepare_without_calibration(args.model, args.output, recipe, args.config)
+        figures = prepare_without_calibration(args.model, args.output, recipe, **source)
     print_figures(figures, args.json)

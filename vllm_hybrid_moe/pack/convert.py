@@ -21,8 +21,8 @@ from vllm_hybrid_moe.formats.expert import Expert, Importance
 from vllm_hybrid_moe.formats.trellis import even_cover
 from vllm_hybrid_moe.layout import MAX_DEPTH, PLANE_BITS
 from vllm_hybrid_moe.machine import total_memory, usable_cores
-from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
+from vllm_hybrid_moe.pack.origin import origin_of
 from vllm_hybrid_moe.pack.writer import PackWriter
 
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
@@ -111,7 +111,7 @@ def convert(
     format.require_encoder()  # before the disk is claimed
     input_scale, codebook = format.input_scale(shape.hidden), format.codebook()
     plain_tables = format.row_tables(shape.hidden)
-    origin = Origin(checkpoint.name, checkpoint.identity, str(recipe))
+    origin = origin_of(checkpoint, recipe)
 
     def convert_expert(layer: int, expert: int) -> None:
         weights: Expert
