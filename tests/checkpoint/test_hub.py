@@ -91,14 +91,22 @@ def test_a_passing_fault_is_waited_out(plain, hub, prepare, fault):
     assert_as_if_local(prepare, hub, hub.root)
 
 
-def test_a_whole_download_waits_out_a_rate_limit(plain, hub):
+@pytest.mark.parametrize("fault", ["429", "cut listing"])
+def test_a_whole_download_waits_too(plain, hub, fault):
     shutil.copytree(plain, hub.root)
-    hub.faults.add("429")
+    hub.faults.add(fault)
     assert Checkpoint(NAME).identity == Checkpoint(plain).identity and not hub.faults
 
 
 @pytest.mark.parametrize(
-    "lacking", ["unused.json", "generation_config.json", "chat.jinja", "model.safetensors"]
+    "lacking",
+    [
+        "unused.json",
+        "generation_config.json",
+        "tokenizer_config.json",
+        "chat.jinja",
+        "model.safetensors",
+    ],
 )
 def test_offline_only_a_file_that_changes_answers_is_missed(plain, hub, monkeypatch, lacking):
     shutil.copytree(plain, hub.root)

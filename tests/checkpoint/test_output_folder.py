@@ -62,7 +62,7 @@ def test_it_can_be_shared_and_its_maker_still_finds_the_source(
     command = ["eval", str(tmp_path / "out"), "--text", __file__, "--window", "8", "--windows", "1"]
     main(command)
     shutil.rmtree(empty_cache)
-    with pytest.raises(SystemExit, match=r"(?s)\./plain.*--reference"):
+    with pytest.raises(SystemExit, match=r"(?s)\./plain is not on this machine.*--reference"):
         main(command)
 
 

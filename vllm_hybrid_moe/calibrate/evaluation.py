@@ -66,9 +66,9 @@ class Judge:
     def source(self) -> Checkpoint:
         if not self._source and not (self.checkpoint.folder / PACK_FILE).exists():
             return self.checkpoint
-        name, revision = source_of(self.experts.pack, self._source)
         cure = "Name the unquantised model with --reference."
         try:
+            name, revision = source_of(self.experts.pack, self._source)
             source = Checkpoint(name, revision, config=self.checkpoint.folder)
         except HybridMoEError as error:
             raise HybridMoEError(f"{error}\nThe pack was made from it. {cure}") from None

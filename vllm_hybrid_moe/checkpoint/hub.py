@@ -65,7 +65,10 @@ class HubFiles(Files):
         with asking_the_hub(self._repository), http_stream_backoff("GET", **request) as response:
             try:
                 return _span(response, start, size)
-            except httpx.TransportError:  # Only a request that is read whole is repeated.
+            except httpx.TransportError:
+                # The library repeats only what it reads whole, which a shard is too large for.
+                if response.status_code != _PARTIAL_CONTENT:
+                    raise
                 return _span(http_backoff("GET", **request), start, size)
 
     def fetch(self, files: Sequence[Path]) -> None:

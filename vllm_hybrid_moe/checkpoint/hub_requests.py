@@ -16,7 +16,10 @@ TIMEOUT_SECONDS = 60
 _TOO_MANY_REQUESTS = 429
 _IGNORED = ["consolidated*", "*/*"]
 # Without one of these, a model would load and answer otherwise.
-_VITAL_JSON = ("config.json", "generation_config.json", "profile.json", "*quant*_config.json")
+_VITAL_JSON = (
+    *("config.json", "*_config.json", "*.index.json", "profile.json", "chat_template.json"),
+    *("tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json"),
+)
 
 
 def uses_modelscope() -> bool:
@@ -37,6 +40,13 @@ def asking_the_hub(model: str, *others: type[Exception]) -> Iterator[None]:
         ) from None
 
 
+def _cuts() -> tuple[type[Exception], ...]:
+    """What a connection raises if it breaks after it was made."""
+    from huggingface_hub.utils import httpx
+
+    return httpx.RemoteProtocolError, httpx.ReadError
+
+
 def repository_info(repository: str, revision: str | None) -> dict[str, Any]:
     """As `model_info`, which gives up at the first error. With no network, this does so too."""
     from huggingface_hub import constants
@@ -44,7 +54,6 @@ def repository_info(repository: str, revision: str | None) -> dict[str, Any]:
         build_hf_headers,
         hf_raise_for_status,
         http_backoff,
-        httpx,
         validate_repo_id,
     )
 
@@ -55,7 +64,7 @@ def repository_info(repository: str, revision: str | None) -> dict[str, Any]:
         f"{constants.ENDPOINT}/api/models/{repository}/revision/{revision}?blobs=true",
         headers=build_hf_headers(),
         timeout=TIMEOUT_SECONDS,
-        retry_on_exceptions=(httpx.RemoteProtocolError, httpx.ReadError),
+        retry_on_exceptions=_cuts(),
     )
     hf_raise_for_status(response)
     return response.json()
@@ -80,7 +89,8 @@ def _from_hugging_face(model: str, patterns: list[str], options: dict[str, Any])
             return download(allow_patterns=patterns)
         except LocalEntryNotFoundError as error:
             response = getattr(error.__cause__, "response", None)
-            if response is not None and response.status_code >= _TOO_MANY_REQUESTS:
+            is_busy = response is not None and response.status_code >= _TOO_MANY_REQUESTS
+            if is_busy or isinstance(error.__cause__, _cuts()):
                 repository_info(model, options["revision"])  # waits for the hub
                 return download(allow_patterns=patterns)
             if not isinstance(error, IncompleteSnapshotError):

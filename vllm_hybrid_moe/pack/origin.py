@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.container import Origin
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder, expanded
@@ -42,5 +43,7 @@ def source_of(pack: Pack, given: str | None) -> tuple[str, str | None]:
         name = os.fsdecode(_note(pack).read_bytes())
     if expanded(name).exists():
         return name, None
+    if name.startswith((".", "/", "~")):
+        raise HybridMoEError(f"{name} is not on this machine.")
     name, _, revision = name.partition("@")
     return name, revision or None
