@@ -1,6 +1,7 @@
 """A Transformers model that holds no expert weights, and hands its routed tokens to a function."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from transformers import (
 from transformers.integrations.moe import ExpertsInterface
 
 from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats.expert import activate
@@ -126,6 +128,8 @@ def _architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTra
     kind = checkpoint.config.get("model_type")
     if kind == "kimi_k2":
         config = AutoConfig.for_model(**checkpoint.config | {"model_type": "deepseek_v3"})
+    elif is_gguf(checkpoint.name):  # The folder may describe a vision tower too.
+        config = AutoConfig.for_model(**deepcopy(checkpoint.config))
     elif kind in CONFIG_MAPPING:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     else:

@@ -14,6 +14,7 @@ import torch
 from vllm_hybrid_moe.capacity.attention import Attention
 from vllm_hybrid_moe.checkpoint.config import Quantisation, text_config, without_quantisation
 from vllm_hybrid_moe.checkpoint.families import Family, Shapes
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import EXACT
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import MXFP4, FourBit, Int4
@@ -59,8 +60,8 @@ class Model:
     dense: Dense
     attention: Attention
     quantisation: Quantisation
-    # Only the tensors can say why 4-bit experts would be rounded again.
-    inexact = ""
+    # A GGUF file, whose headers say what no configuration does.
+    file: Checkpoint | None = None
 
     @classmethod
     def of(
@@ -80,6 +81,18 @@ class Model:
         Quantisation.of(config, name)
         return cls.of(name, config, *_as_transformers_builds(name, config))
 
+    @classmethod
+    def from_gguf(cls, file: Checkpoint) -> Self:
+        file.check_convertible()
+        # Its prediction layers are left out.
+        config = file.config | {"num_nextn_predict_layers": 0, "mtp_num_hidden_layers": 0}
+        return replace(cls.from_config(file.name, config), file=file)
+
+    @property
+    def inexact(self) -> str:
+        """Only the tensors can say why 4-bit experts would be rounded again."""
+        return self.file.inexact if self.file else ""
+
     @property
     def can_round_dense(self) -> bool:
         return self.quantisation.method in _DENSE_AT_16_BITS and not self.dense.is_quantised
@@ -90,6 +103,8 @@ class Model:
 
     @property
     def four_bit(self) -> FourBit | None:
+        if self.file:
+            return self.file.four_bit
         quantisation = self.quantisation
         if quantisation.four_bit == "int4":
             has_zeros = quantisation.method != "compressed-tensors" and not quantisation.symmetric
@@ -119,6 +134,8 @@ class Model:
 
     @property
     def source_bytes(self) -> int:
+        if self.file:
+            return sum(self.file.files.size(shard) or 0 for shard in self.file.source.shards)
         is_mxfp4 = self.quantisation.four_bit == "mxfp4"
         size = MXFP4_BYTES if is_mxfp4 else _stored_bytes(self.quantisation)
         return round(self.expert_weights * size) + self.dense.nbytes

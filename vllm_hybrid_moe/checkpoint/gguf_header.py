@@ -18,10 +18,30 @@ _LARGEST_HEADER, _MAX_STRINGS, _MAX_ENTRIES = 2**27, 2**22, 2**17
 _FIRST_READ = 2**20
 
 
+class UnknownTypeError(ValueError):
+    """The file may well be sound."""
+
+
 class Header(NamedTuple):
     # An array is given as its length.
     fields: dict[str, Any]
     tensors: list[Stored]
+    # The arrays as they are stored, since few readers want a vocabulary.
+    arrays: dict[str, bytes]
+
+    def array(self, key: str) -> list[Any]:
+        """Empty if there is none."""
+        if not (data := self.arrays.get(key)):
+            return []
+        (kind, count), position = struct.unpack_from("<IQ", data), struct.calcsize("<IQ")
+        if kind in _SCALARS:
+            return list(struct.unpack_from(f"<{count}{_SCALARS[kind]}", data, position))
+        strings = []
+        for _ in range(count):
+            start = position + struct.calcsize("<Q")
+            position = start + int.from_bytes(data[position:start], "little")
+            strings.append(data[start:position].decode(errors="replace"))
+        return strings
 
 
 class _Cursor:
@@ -47,9 +67,11 @@ class _Cursor:
         start = self.skip(struct.calcsize(f"<{layout}"))
         return struct.unpack_from(f"<{layout}", self._data, start)
 
+    def since(self, start: int) -> bytes:
+        return self._data[start : self.position]
+
     def string(self) -> str:
-        start = self.skip(*self.numbers("Q"))
-        return self._data[start : self.position].decode(errors="replace")
+        return self.since(self.skip(*self.numbers("Q"))).decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind in _SCALARS:
@@ -78,11 +100,14 @@ def read_header(files: Files, file: Path, size: int) -> Header:
     if max(tensor_count, field_count) > _MAX_ENTRIES:
         raise ValueError(f"its header claims {tensor_count} tensors and {field_count} keys")
 
-    fields = {}
+    fields, arrays = {}, {}
     for _ in range(field_count):
         key = cursor.string()
         cursor.subject = f"the key {key[:80]}"
-        fields[key] = cursor.value(*cursor.numbers("I"))
+        (kind,), start = cursor.numbers("I"), cursor.position
+        fields[key] = cursor.value(kind)
+        if kind == _ARRAY:
+            arrays[key] = cursor.since(start)
         cursor.subject = f"the entry after {key[:80]}"
     tensors = [_tensor(cursor, file) for _ in range(tensor_count)]
 
@@ -97,7 +122,7 @@ def read_header(files: Files, file: Path, size: int) -> Header:
                 f"it is truncated, or its header is wrong: the tensor {stored.name} ends at byte "
                 f"{end} of {size}"
             )
-    return Header(fields, tensors)
+    return Header(fields, tensors, arrays)
 
 
 def _tensor(cursor: _Cursor, file: Path) -> Stored:
@@ -110,7 +135,7 @@ def _tensor(cursor: _Cursor, file: Path) -> Stored:
     *reversed_shape, kind, offset = cursor.numbers(f"{rank}QIQ")
     shape = tuple(reversed(reversed_shape))
     if kind not in GGML_QUANT_SIZES:
-        raise ValueError(f"the tensor {name} has the unknown type {kind}")
+        raise UnknownTypeError(f"the tensor {name} has the unknown type {kind}")
     block, block_bytes = GGML_QUANT_SIZES[kind]
     if shape[-1] % block:
         raise ValueError(f"the tensor {name} claims the shape {list(shape)}")

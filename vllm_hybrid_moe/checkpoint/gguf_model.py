@@ -1,177 +1,66 @@
 """A model in llama.cpp's files, seen as if it were in Transformers' layout."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from math import isclose, prod
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.config import dense_dtype
 from vllm_hybrid_moe.checkpoint.families import Family
-from vllm_hybrid_moe.checkpoint.files import Files, split_files
-from vllm_hybrid_moe.checkpoint.gguf_header import Header, read_header
+from vllm_hybrid_moe.checkpoint.gguf_file import GgufFile
 from vllm_hybrid_moe.checkpoint.gguf_names import (
     ARCHITECTURES,
+    ROPE_TABLES,
     Architecture,
     layer_of,
     transformers_name,
 )
 from vllm_hybrid_moe.checkpoint.gguf_paths import NAME_THE_ORIGINAL
-from vllm_hybrid_moe.checkpoint.stored import FLOATS, Entry, Stored, unreadable
-from vllm_hybrid_moe.checkpoint.weights import Weight, as_floats
+from vllm_hybrid_moe.checkpoint.gguf_weights import Absorbed, DeltaNet, Ggml, interleaved
+from vllm_hybrid_moe.checkpoint.stored import Entry, Stored, unreadable
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import MXFP4, FourBit, Int4
-from vllm_hybrid_moe.formats.expert import CodedMatrix
 
-# Worked out from the configuration, by vLLM as by llama.cpp's converter.
-_DERIVED = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-# In a block of Q4_0 or MXFP4.
-_NIBBLES = 32
 _HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 
 
-def dequantise(stored: Stored) -> Tensor:
-    import gguf
-
-    if stored.type in FLOATS:
-        return stored.require_finite(stored.read().float())
-    rows = stored.data().numpy().reshape(prod(stored.shape[:-1]), -1)
-    with np.errstate(all="ignore"):
-        values = gguf.dequantize(rows, gguf.GGMLQuantizationType[stored.type])
-    return stored.require_finite(torch.from_numpy(values).view(stored.shape))
-
-
-def _can_dequantise(kind: str) -> bool:
-    import gguf
-
-    ggml_type = gguf.GGMLQuantizationType[kind]
-    try:
-        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[ggml_type][1]), np.uint8), ggml_type)
-    except NotImplementedError:
-        return False
-    return True
-
-
-class Ggml(Weight):
-    def decode(self, index: int | None = None) -> Tensor:
-        return dequantise(self.stored.at(index)).view(self.shape[index is not None :])
-
-    def format(self) -> FourBit:
-        if self.stored.type == "Q4_0":
-            return Int4.of(_NIBBLES, torch.float16, zero_points=False)
-        return MXFP4 if self.stored.type == "MXFP4" else super().format()
-
-    def coded(self, index: int | None = None) -> CodedMatrix:
-        """A block is its scale, then bytes whose low halves come before their high halves."""
-        stored, scale_bytes = self.stored.at(index), self.format().scale_type.nbytes
-        blocks = stored.data().view(stored.shape[0], -1, scale_bytes + _NIBBLES // 2)
-        scales, packed = blocks[..., :scale_bytes].flatten(1), blocks[..., scale_bytes:]
-        scales = scales.contiguous().view(torch.float16) if stored.type == "Q4_0" else scales
-        as_floats(stored, scales)
-        codes = torch.cat([packed & 0xF, packed >> 4], -1).flatten(1)
-        return CodedMatrix(codes, scales, None, _NIBBLES)
-
-    def start(self, values: int) -> Tensor:
-        """At least that many of the first values, or all."""
-        if len(self.stored.shape) == 1:
-            return self.decode()
-        return dequantise(self.stored.first(-(-values // prod(self.stored.shape[1:]))))
-
-
-class _Interleaved(Ggml):
-    """llama.cpp rotates neighbouring pairs of a head's rows, and Transformers its two halves."""
-
-    def __init__(self, stored: Stored, heads: int) -> None:
-        super().__init__(stored)
-        if stored.shape[0] % (2 * heads):
-            raise stored.unsupported(f"for {heads} heads")
-        self._head = stored.shape[0] // heads
-
-    def _in_halves(self, stored: Stored) -> Tensor:
-        return (
-            dequantise(stored).unflatten(0, (-1, self._head // 2, 2)).transpose(1, 2).flatten(0, 2)
-        )
-
-    def decode(self, index: int | None = None) -> Tensor:
-        return self._in_halves(self.stored)
-
-    def start(self, values: int) -> Tensor:
-        if len(self.shape) == 1:
-            return self.decode()
-        heads = -(-values // (self._head * prod(self.shape[1:])))
-        return self._in_halves(self.stored.first(heads * self._head))
-
-
-class _Absorbed(Ggml):
-    """DeepSeek's kv_b_proj, which llama.cpp cuts into keys, transposed, and values."""
-
-    def __init__(self, keys: Stored, values: Stored) -> None:
-        super().__init__(keys, values)
-        if len(keys.shape) != 3 or values.shape[::2] != keys.shape[:2] or len(values.shape) != 3:
-            raise keys.unsupported(f"beside {values.name}")
-        heads, rank, key_rows = keys.shape
-        self.shape = heads * (key_rows + values.shape[1]), rank
-
-    def decode(self, index: int | None = None) -> Tensor:
-        return self.start(prod(self.shape))
-
-    def start(self, values: int) -> Tensor:
-        heads = -(-values * self.stored.shape[0] // prod(self.shape))
-        key_rows, value_rows = (dequantise(part.first(heads)) for part in self.parts)
-        return torch.cat([key_rows.mT, value_rows], 1).flatten(0, 1)
+def _join(
+    weights: dict[str, Ggml],
+    first: str,
+    second: str,
+    whole: str,
+    join: Callable[[Stored, Stored], Ggml],
+) -> None:
+    """Of the modules that llama.cpp cuts in two."""
+    for name in [name for name in weights if f".{first}." in name]:
+        one, other = weights.pop(name), weights.pop(name.replace(first, second), None)
+        if not other:
+            raise one.stored.unsupported(f"with no {second}")
+        weights.setdefault(name.replace(first, whole), join(one.stored, other.stored))
 
 
 class GgufModel:
     """vLLM cannot load ggml's types, so the dense tensors are always given decoded."""
 
-    def __init__(self, files: Files, file: Path, config: Mapping[str, Any]) -> None:
-        self.shards, self._config, self._family = split_files(file), config, Family(config)
-        headers = [self._header(files, shard) for shard in self.shards]
-        tensors = {stored.name: stored for header in headers for stored in header.tensors}
-        self._check_whole(headers[0].fields, len(tensors))
-        architecture = self._match_config(headers[0].fields, tensors)
-        for stored in {stored.type: stored for stored in tensors.values()}.values():
-            if not _can_dequantise(stored.type):
-                raise stored.unsupported()
-
-        weights = self._weights(tensors, architecture)
+    def __init__(self, file: GgufFile, config: Mapping[str, Any]) -> None:
+        self.file, self.shards = file, file.shards
+        self._config, self._family = config, Family(config)
+        weights = self._weights(file.tensors, self._match_config())
         self.expert_weights = {n: w for n, w in weights.items() if Family.is_expert_tensor(n)}
         self.dense_weights = {n: weights[n] for n in sorted(weights.keys() - self.expert_weights)}
 
-    def _header(self, files: Files, shard: Path) -> Header:
-        if (size := files.size(shard)) is None:
-            raise HybridMoEError(f"The file {shard} is missing. Fetch the model again.")
-        try:
-            return read_header(files, shard, size)
-        except ValueError as error:
-            raise unreadable(shard, error) from None
-
-    def _check_whole(self, fields: Mapping[str, Any], tensors: int) -> None:
-        parts = fields.get("split.count") or 1
-        if parts != len(self.shards):
-            raise HybridMoEError(
-                f"{self.shards[0]} says that the model has {parts} files, and its name that it has "
-                f"{len(self.shards)}. Keep the names that llama-gguf-split gave them."
-            )
-        if (expected := fields.get("split.tensors.count", tensors)) != tensors:
-            raise unreadable(self.shards[0], f"its parts hold {tensors} of {expected} tensors")
-
-    def _match_config(
-        self, fields: Mapping[str, Any], tensors: Mapping[str, Stored]
-    ) -> Architecture:
+    def _match_config(self) -> Architecture:
         config, family, file = self._config, self._family, self.shards[0]
-        found = fields.get("general.architecture")
-        if found not in (known := {architecture.name for architecture in ARCHITECTURES.values()}):
-            raise HybridMoEError(
-                f"{file} has the architecture {found!r}, which is not supported as GGUF. Use the "
-                f"model's safetensors. These are supported: {', '.join(sorted(known))}."
-            )
+        found, fields, tensors = self.file.architecture, self.file.header.fields, self.file.tensors
         architecture = ARCHITECTURES.get(family.model_type)
-        if not architecture or architecture.name != found:
+        if not architecture:
+            raise HybridMoEError(
+                f"config.json is of a {family.model_type}, which is not supported as GGUF. If "
+                f"{file} is that model, use its safetensors."
+            )
+        if architecture.name != found:
             raise HybridMoEError(
                 f"{file} is a {found} model, and config.json is of a {family.model_type}. "
                 f"{NAME_THE_ORIGINAL}"
@@ -210,9 +99,11 @@ class GgufModel:
         self, tensors: Mapping[str, Stored], architecture: Architecture
     ) -> dict[str, Ggml]:
         weights: dict[str, Ggml] = {}
+        is_next = architecture.name == "qwen3next"
+        delta_net = DeltaNet(self._config, not is_next) if architecture.has_delta_net else None
         for stored in tensors.values():
             # Prediction layers are left out.
-            if stored.name in _DERIVED or (layer_of(stored.name) or 0) >= self._family.depth:
+            if stored.name in ROPE_TABLES or (layer_of(stored.name) or 0) >= self._family.depth:
                 continue
             name = transformers_name(stored.name, architecture)
             if not stored.size:
@@ -223,15 +114,15 @@ class GgufModel:
             module, weights[name] = name.split(".")[-2], Ggml(stored)
             if architecture.interleaves_heads and module in _HEADS:
                 heads = self._config.get(_HEADS[module]) or self._config["num_attention_heads"]
-                weights[name] = _Interleaved(stored, heads)
+                weights[name] = interleaved(stored, heads)
             elif module == "shared_expert_gate":
                 weights[name].shape = 1, prod(stored.shape)
+            elif delta_net:
+                weights[name] = delta_net.weight(name, stored)
 
-        for name in [name for name in weights if ".k_b_proj." in name]:
-            keys, values = weights.pop(name), weights.pop(name.replace("k_b", "v_b"), None)
-            if not values:
-                raise keys.stored.unsupported("with no attn_v_b")
-            weights.setdefault(name.replace("k_b", "kv_b"), _Absorbed(keys.stored, values.stored))
+        _join(weights, "k_b_proj", "v_b_proj", "kv_b_proj", Absorbed)
+        if delta_net and is_next:
+            _join(weights, "in_proj_qkv", "in_proj_z", "in_proj_qkvz", delta_net.joined)
         return weights
 
     def _dtype(self, name: str) -> torch.dtype:

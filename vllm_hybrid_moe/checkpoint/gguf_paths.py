@@ -7,7 +7,10 @@ from vllm_hybrid_moe.checkpoint.files import SMALL_FILES, model_folder
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.paths import expanded
 
-NAME_THE_ORIGINAL = "Give `hybrid-moe prepare` the original model's hub name or folder as --config."
+NAME_THE_ORIGINAL = (
+    "Give the original model's hub name or folder to `vllm serve` as --hf-config-path, or to "
+    "`hybrid-moe prepare` or `plan` as --config."
+)
 
 
 def is_gguf(model: str | Path) -> bool:
@@ -24,11 +27,10 @@ def on_hub(model: str | Path) -> tuple[str, Path] | None:
     return "/".join(path.parts[:2]), Path(*path.parts[2:])
 
 
-def config_folder(model: str | Path, config: str | Path | None) -> Path:
+def config_folder(model: str | Path, config: str | Path | None) -> Path | None:
+    """None if the file has to describe itself."""
     if config:
         return model_folder(config, SMALL_FILES)
     if not on_hub(model) and ((beside := expanded(model).parent) / CONFIG_FILE).exists():
         return beside
-    raise HybridMoEError(
-        f"{model} has no {CONFIG_FILE} and tokenizer beside it. {NAME_THE_ORIGINAL}"
-    )
+    return None

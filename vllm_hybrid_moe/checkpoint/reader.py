@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation, without_quantisation
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation
 from vllm_hybrid_moe.checkpoint.families import Family, Place
 from vllm_hybrid_moe.checkpoint.files import (
     SMALL_FILES,
@@ -18,6 +18,9 @@ from vllm_hybrid_moe.checkpoint.files import (
     read_json,
     split_files,
 )
+from vllm_hybrid_moe.checkpoint.gguf_config import config_of, text_model
+from vllm_hybrid_moe.checkpoint.gguf_file import GgufFile
+from vllm_hybrid_moe.checkpoint.gguf_folder import small_files_of
 from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
 from vllm_hybrid_moe.checkpoint.gguf_paths import config_folder, is_gguf, on_hub
 from vllm_hybrid_moe.checkpoint.safetensors_model import SafetensorsModel
@@ -26,6 +29,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import FourBit
 from vllm_hybrid_moe.formats.expert import Biases, CodedMatrix, Expert
 from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
+from vllm_hybrid_moe.paths import expanded
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +40,7 @@ _SAMPLED_VALUES = 1024
 class Checkpoint:
     """`model` is a folder, a hub name, or a GGUF file here or on the hub.
 
-    `config` names the model whose configuration and tokenizer go with a GGUF file. They are in
+    `config` names a model whose configuration and tokenizer replace a GGUF file's own. They are in
     `folder`, whatever the source.
     """
 
@@ -50,11 +54,13 @@ class Checkpoint:
         self.name = str(model)
         self.source: SafetensorsModel | GgufModel
         if is_gguf(model):
-            self.folder = config_folder(model, config)
-            self.config = without_quantisation(read_json(self.folder / CONFIG_FILE))
-            repository, file = on_hub(model) or (Path(model).parent, Path(Path(model).name))
+            given = config_folder(model, config)
+            repository, file = on_hub(model) or (expanded(model).parent, Path(Path(model).name))
             self.files = self._open(repository, map(str, split_files(file)), revision, download_dir)
-            self.source = GgufModel(self.files, self.files.folder / file, self.config)
+            gguf = GgufFile(self.files, self.files.folder / file)
+            self.config = text_model(read_json(given / CONFIG_FILE)) if given else config_of(gguf)
+            self.source = GgufModel(gguf, self.config)
+            self.folder = given or small_files_of(gguf, self.config)
         else:
             patterns = [*SMALL_FILES, "*.safetensors", PACK_FILE]
             self.files = self._open(model, patterns, revision, download_dir)

@@ -22,7 +22,7 @@ def read_tensors(files: Files, model: str) -> dict[str, Stored]:
     if not shards:
         cure = "Save it again with Transformers' save_pretrained."
         if others := files.matching("*.gguf"):
-            cure = f"To use a GGUF file, give its name to `hybrid-moe prepare`: {others[0].name}."
+            cure = f"To use a GGUF file, give its name: {others[0].name}."
         raise HybridMoEError(f"{model} has no .safetensors file. {cure}")
 
     tensors: dict[str, Stored] = {}

@@ -16,6 +16,7 @@ from vllm_hybrid_moe.capacity.probing import free_disk
 from vllm_hybrid_moe.capacity.report import as_text, figures_of
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, read_config
+from vllm_hybrid_moe.checkpoint.gguf_hub import headers_of
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import hardware
@@ -30,7 +31,8 @@ from vllm_hybrid_moe.routing.usage import DECODING_BITS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a hub name, a folder or a config.json; no weights are fetched")
+    add("model", help="a hub name, a folder, a config.json or a GGUF file; no weights are fetched")
+    add("--config", metavar="MODEL", help="for a GGUF file, as for `prepare`")
     add("--max-model-len", type=count, metavar="N", help="by default as the server would choose")
     add("--split", choices=("tensor", "pipeline"), help="over several GPUs; tensor if it can be")
     add_settings(parser)
@@ -46,14 +48,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _model_name(text: str) -> str:
     if is_gguf(text):
-        raise HybridMoEError(f"A GGUF file has no {CONFIG_FILE}. Name the model that it came from.")
+        return text
     if (path := expanded(text)).is_file() and path.name != CONFIG_FILE:
         raise HybridMoEError(f"{path} is no model. Give a hub name, a folder or a {CONFIG_FILE}.")
     return str(path.parent) if path.is_file() else str(path) if path.is_dir() else text
 
 
 def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Forecast:
-    model = Model.from_config(name, read_config(name))
+    if is_gguf(name):
+        model = Model.from_gguf(headers_of(name, args.config))
+    elif args.config:
+        raise HybridMoEError(f"--config goes with a GGUF file, and {name} is none.")
+    else:
+        model = Model.from_config(name, read_config(name))
     pack = open_pack(Checkpoint(name), settings) if Path(name, PACK_FILE).exists() else None
     machine = hardware.hardware_of(args, settings)
     gpus, heads = max(machine.gpus.number, 1), model.attention.heads
@@ -73,15 +80,18 @@ def _trace(name: str, args: argparse.Namespace, forecast: Forecast) -> Trace:
         text = "\n".join(line for _, line in read_lines(args.record))
         if args.routing and args.routing.exists():
             raise HybridMoEError(f"{args.routing} exists. Leave --record out, or name a new file.")
-        trace = Trace.record(Checkpoint(name), Settings(recipe=forecast.settings.recipe), text)
+        checkpoint = Checkpoint(name, config=args.config)
+        trace = Trace.record(checkpoint, Settings(recipe=forecast.settings.recipe), text)
         if args.routing:
             trace.save(args.routing)
         return trace
     return Trace.load(args.routing, family) if args.routing else Trace.drawn(family)
 
 
-def _command(name: str, forecast: Forecast, pairs: list[str]) -> str:
+def _command(name: str, forecast: Forecast, pairs: list[str], config: str | None) -> str:
     words = ["vllm", "serve", name, "--moe-backend", "hybrid"]
+    if config:
+        words += ["--hf-config-path", config]
     # With no GPU the KV cache takes only what it uses.
     is_limited = forecast.gpu or forecast.wanted_context
     if is_limited and forecast.context < forecast.model.attention.longest_context:
@@ -120,6 +130,6 @@ def run(args: argparse.Namespace) -> None:
     figures = figures_of(forecast, simulator) | {
         "routing": f"{'recorded' if is_recorded else 'even'} routing, {critical}",
         "advice": list(advise(forecast, free_disk(cache_folder()) if is_here else None)),
-        "command": _command(name, forecast, args.set),
+        "command": _command(name, forecast, args.set, args.config),
     }
     print(json.dumps(figures, indent=2) if args.json else as_text(figures, forecast))

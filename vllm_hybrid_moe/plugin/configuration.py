@@ -2,10 +2,12 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vllm.platforms import current_platform
 
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.moe.gpu.cuda import CudaDevice
@@ -42,7 +44,11 @@ def device_for(vllm_config: Any) -> DeviceSpec | None:
 
 
 def checkpoint_for(model_config: Any, load_config: Any) -> Checkpoint:
-    return Checkpoint(model_config.model, model_config.revision, load_config.download_dir)
+    model, config = model_config.model, None
+    if is_gguf(model_config.model_weights):
+        # On another machine, the file describes itself again.
+        model, config = model_config.model_weights, model if Path(model).is_dir() else None
+    return Checkpoint(model, model_config.revision, load_config.download_dir, config)
 
 
 def log_through_vllm() -> None:

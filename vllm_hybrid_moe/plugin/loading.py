@@ -57,19 +57,21 @@ class HybridLoader(DefaultModelLoader):
         load_format = load_config.load_format.removeprefix(FORMAT_PREFIX)
         super().__init__(replace(load_config, load_format=load_format))
         self._checkpoint: Checkpoint | None = None
+        self._model = ""
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         is_draft = model_config.runner_type == "draft"
         if not is_hybrid(vllm_config) or (is_draft and not model_config.is_moe):
             return super().load_model(vllm_config, model_config, prefix)
         self._checkpoint = checkpoint_for(model_config, self.load_config)
+        self._model = model_config.model
         model = super().load_model(vllm_config, model_config, prefix)
         _attach_experts(model, self._checkpoint, vllm_config, is_draft)
         return model
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Tensor]]:
         checkpoint = self._checkpoint
-        if not checkpoint or source.model_or_path != checkpoint.name or source.subfolder:
+        if not checkpoint or source.model_or_path != self._model or source.subfolder:
             return super()._get_weights_iterator(source)
         if getattr(self.load_config, "release_weight_page_cache", False):  # from vLLM 0.36
             weight_utils.record_checkpoint_files(list(map(str, checkpoint.source.shards)))

@@ -28,6 +28,20 @@ def _accept_backend(original: Any, moe_backend: str) -> None:
         original(moe_backend)
 
 
+def _take_gguf(args: Any) -> None:
+    if is_hybrid(args) and str(args.model).lower().endswith(".gguf"):
+        _require_known_vllm()
+        from vllm_hybrid_moe.plugin.gguf import point_at_small_files
+
+        point_at_small_files(args)
+
+
+def _read_arguments(original: Any, args: Any) -> None:
+    """`vllm serve` looks the model up before it configures an engine."""
+    _take_gguf(args)
+    original(args)
+
+
 def _check_before_starting(
     original: Any, args: Any, usage_context: Any = None, headless: bool = False
 ) -> Any:
@@ -35,6 +49,8 @@ def _check_before_starting(
         return original(args, usage_context, headless)
     _require_known_vllm()
     apply(PATCHES["front"])
+    # A process's first EngineArgs is what loads the plugins, too late for its own patch.
+    _take_gguf(args)
     with importing_vllm():
         import vllm_hybrid_moe.plugin.metrics  # noqa: F401 (so that it fails now, if at all)
         from vllm_hybrid_moe.plugin.defaults import create_config
@@ -107,6 +123,7 @@ PATCHES: dict[str, Patches] = {
     "start": {
         "vllm.config.kernel:validate_moe_backend": _accept_backend,
         "vllm.config.speculative:validate_moe_backend": _accept_backend,
+        f"{_ARGS}.__post_init__": _read_arguments,
         f"{_ARGS}.create_engine_config": _check_before_starting,
         "vllm.v1.executor:Executor.__init__": _start_executor,
         "vllm.v1.executor:UniProcExecutor.register_failure_callback": _report_failures,

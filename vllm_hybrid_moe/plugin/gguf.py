@@ -1,0 +1,37 @@
+"""vLLM reads no GGUF file, so it gets a folder as the model, and the file as its weights."""
+
+from typing import Any
+
+from vllm_hybrid_moe.checkpoint.gguf_folder import GENERATION_FILE, small_files_of
+from vllm_hybrid_moe.checkpoint.gguf_hub import headers_of
+from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.errors import HybridMoEError
+
+
+def point_at_small_files(args: Any) -> None:
+    """`args` are EngineArgs. The weights are fetched later, once the flags have been checked."""
+    if not is_gguf(name := str(args.model)):
+        return
+    if str((args.speculative_config or {}).get("method")).endswith("mtp"):
+        raise HybridMoEError(
+            "The prediction layers of a GGUF file are not read. Leave --speculative-config out, "
+            "or serve the model's safetensors."
+        )
+    if args.revision or args.download_dir:
+        checkpoint = Checkpoint(name, args.revision, args.download_dir, args.hf_config_path)
+    else:
+        checkpoint = headers_of(name, args.hf_config_path)
+    checkpoint.check_convertible()
+    assert isinstance(checkpoint.source, GgufModel)
+    # The original's config.json will not do as it is: it may name a quantisation, or code.
+    config = {key: value for key, value in checkpoint.config.items() if key != "auto_map"}
+    if not args.tokenizer and any(checkpoint.folder.glob("tokenizer*")):
+        args.tokenizer = str(checkpoint.folder)
+    if args.generation_config == "auto" and (checkpoint.folder / GENERATION_FILE).exists():
+        args.generation_config = str(checkpoint.folder)
+    needs_tokenizer = not (args.tokenizer or args.skip_tokenizer_init)
+    args.model = str(small_files_of(checkpoint.source.file, config, needs_tokenizer))
+    args.model_weights, args.hf_config_path = name, None
+    args.served_model_name = args.served_model_name or name
