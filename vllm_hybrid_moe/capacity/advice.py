@@ -71,7 +71,7 @@ def _on_disk(forecast: Forecast, free: int) -> Iterator[str]:
             f"The cache's disk has {shown(free)} free, and the pack needs {shown(pack)}. Make "
             "room with `hybrid-moe cache`, or point HYBRID_MOE_CACHE elsewhere."
         )
-    elif free < pack + source and not Path(forecast.model.family.name).is_dir():
+    elif free < pack + source and not Path(forecast.model.family.name).exists():
         yield (
             f"The cache's disk has {shown(free)} free, too little for both download and pack. "
             "`hybrid-moe prepare --no-calibration` needs room for little more than the pack."

@@ -220,6 +220,8 @@ def _qwen(keys: _Keys, model_type: str) -> Config:
 
 def _delta_net(keys: _Keys, model_type: str) -> Config:
     linear, heads = keys.layers_with("ssm_a"), keys("ssm.time_step_rank")
+    if heads % keys("ssm.group_count"):
+        raise keys.refusal(f"cannot share {heads} value heads among its key heads")
     kinds = ["linear_attention" if n in linear else "full_attention" for n in range(keys.depth)]
     own = {
         "layer_types": kinds,
@@ -325,5 +327,6 @@ def text_model(original: Mapping[str, Any]) -> Config:
     config = without_quantisation(text_config(original))
     if text_config(original) is original or config.get("model_type") not in ARCHITECTURES:
         return config
-    outer = {key: original[key] for key in ("dtype", "tie_word_embeddings") if key in original}
+    shared = original.keys() & {"dtype", "torch_dtype", "tie_word_embeddings"}
+    outer = {key: original[key] for key in sorted(shared)}
     return outer | config | {"architectures": [ARCHITECTURES[config["model_type"]].model_class]}

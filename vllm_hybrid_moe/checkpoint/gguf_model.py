@@ -81,7 +81,8 @@ class GgufModel:
                 )
 
         last = max((layer_of(name) or 0 for name in tensors), default=0)
-        if not family.depth <= last + 1 <= family.depth + family.prediction_layers:
+        predicting = fields.get(f"{found}.nextn_predict_layers") or family.prediction_layers
+        if not family.depth <= last + 1 <= family.depth + predicting:
             raise HybridMoEError(
                 f"{file} has {last + 1} layers, and config.json {family.depth}. {NAME_THE_ORIGINAL}"
             )

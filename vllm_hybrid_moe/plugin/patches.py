@@ -37,7 +37,7 @@ def _take_gguf(args: Any) -> None:
 
 
 def _read_arguments(original: Any, args: Any) -> None:
-    """`vllm serve` looks the model up before it configures an engine."""
+    """`vllm serve` looks the model up before it configures an engine, to choose a front end."""
     _take_gguf(args)
     original(args)
 
