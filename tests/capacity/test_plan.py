@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.families import CONFIGS, build
+from support.gguf_files import Type, save_gguf
 from support.models import GRANITE
 from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
@@ -160,3 +161,25 @@ def test_this_machine_is_measured_and_its_speeds_are_called_simulated(plan, caps
     main(["plan", str(QWEN), "--gpu-memory", "0"])
     text = capsys.readouterr().out
     assert "Simulated" in text and "no GPU" in text and "\nvllm serve" in text
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [(Type.Q8_0, "6bit"), (Type.Q4_0, "exact")])
+def test_a_gguf_file_is_planned_as_it_will_be_served(tmp_path, plan, kind, recipe):
+    build("qwen3_moe").save_pretrained(original := tmp_path / "original")
+    file = save_gguf(original, tmp_path / "m.gguf", kind=kind, keys={"tokenizer.ggml.model": "new"})
+    (original / "config.json").write_text(
+        json.dumps(
+            config_of(original)
+            | {"dtype": "bfloat16", "quantization_config": {"quant_method": "fp8"}}
+        )
+    )
+    figures, checkpoint = plan(file, "--config", original), Checkpoint(file, config=original)
+    pack = open_pack(checkpoint, Settings())
+    assert figures["recipe"] == pack.origin.recipe == recipe
+    assert figures["pack_bytes"] == pack.nbytes
+    assert figures["source_bytes"] == file.stat().st_size
+    dense = Model.from_gguf(checkpoint).dense
+    assert dense.nbytes == pytest.approx(checkpoint.dense_bytes, rel=0.02)
+    assert f"{file} --moe-backend hybrid --hf-config-path {original}" in figures["command"]
+    with pytest.raises(SystemExit, match=r"tokenizer cannot be taken.*--config"):
+        plan(file)

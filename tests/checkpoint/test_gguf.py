@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 import torch
 
-from support.gguf_files import Type, llama_cpp_tensors, save_gguf
+from support.families import MULTIMODAL, build, save_multimodal
+from support.gguf_files import Type, assert_same_logits, llama_cpp_tensors, save_gguf
 from support.models import tiny_model
 from support.sources import copy_without_weights
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import main
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.reader import Pack
 
 DOWN = "blk.1.ffn_down_exps.weight"
@@ -88,7 +90,7 @@ def test_the_first_mixtral_files_with_a_tensor_for_each_expert(tmp_path):
 
 @pytest.mark.slow
 def test_calibration_needs_no_other_weights_and_the_folder_no_gguf(plain, tmp_path, prepare):
-    copy_without_weights(plain, beside := tmp_path / "beside")
+    (beside := tmp_path / "beside").mkdir()
     figures = prepare(
         save_gguf(plain, beside / "m.gguf", kind=Type.Q8_0), "--quick", "--workers", 1
     )
@@ -117,12 +119,36 @@ def test_another_models_configuration_is_refused(plain, tmp_path, prepare, chang
         prepare(save_gguf(plain, tmp_path / "m.gguf"), "--config", tmp_path / "config")
 
 
+def test_a_configuration_beside_the_file_replaces_its_own(plain, tmp_path):
+    copy_without_weights(plain, beside := tmp_path / "beside", rms_norm_eps=0.5)
+    checkpoint = Checkpoint(save_gguf(plain, beside / "m.gguf"))
+    assert checkpoint.folder == beside and checkpoint.config["rms_norm_eps"] == 0.5
+
+
+@pytest.mark.parametrize("kind", ["kimi_k25", "qwen3_5_moe"])
+def test_of_a_multimodal_original_the_text_model_is_taken(tmp_path, prepare, kind):
+    save_multimodal(kind, original := tmp_path / "original")
+    (model := build(MULTIMODAL[kind][0])).save_pretrained(tmp_path / "text")
+    file = save_gguf(tmp_path / "text", tmp_path / "m.gguf")
+    assert_same_logits(Checkpoint(file, config=original), model)
+    prepare(file, "--config", original, "--no-calibration")
+    assert Checkpoint(tmp_path / "out").config["architectures"] == [type(model).__name__]
+
+
+def test_a_forks_type_is_not_called_damage(plain, tmp_path):
+    data = bytearray((file := save_gguf(plain, tmp_path / "m.gguf")).read_bytes())
+    # After the name come the number of dimensions and the three sizes.
+    data[data.index(DOWN.encode()) + len(DOWN) + 4 + 3 * 8] = 144
+    file.write_bytes(data)
+    with pytest.raises(HybridMoEError, match=r"type 144.*ik_llama\.cpp.*such as Q4_K_M\.$"):
+        Checkpoint(file)
+
+
 def test_mistakes_in_naming_the_files(plain, tmp_path, prepare):
     first = save_gguf(plain, tmp_path / "m.gguf", tensors_a_file=10)
     shutil.copy(first, tmp_path / "renamed.gguf")
     (tmp_path / "m-00002-of-00003.gguf").unlink()
     for words, message in [
-        ((first,), "has no config.json and tokenizer beside it.*--config"),
         ((plain, "--config", plain), "--config goes with a GGUF file"),
         ((first, "--config", plain), "m-00002-of-00003.gguf is missing"),
         ((tmp_path / "renamed.gguf", "--config", plain), "the model has 3 files"),

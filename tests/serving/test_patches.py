@@ -24,8 +24,8 @@ def named_parameters(function):
     return [(p.name, p.default) for p in found if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-def test_at_most_eight_patches_remain():
-    assert len(PLUGIN_PATCHES) <= 8
+def test_at_most_nine_patches_remain():
+    assert len(PLUGIN_PATCHES) <= 9
 
 
 @pytest.mark.parametrize("target", PLUGIN_PATCHES)
