@@ -90,7 +90,7 @@ def test_the_first_mixtral_files_with_a_tensor_for_each_expert(tmp_path):
 
 @pytest.mark.slow
 def test_calibration_needs_no_other_weights_and_the_folder_no_gguf(plain, tmp_path, prepare):
-    (beside := tmp_path / "beside").mkdir()
+    copy_without_weights(plain, beside := tmp_path / "beside")
     figures = prepare(
         save_gguf(plain, beside / "m.gguf", kind=Type.Q8_0), "--quick", "--workers", 1
     )

@@ -5,8 +5,10 @@ import torch
 
 from support.engines import PRECISE, engine, generate, mean_error
 from support.gguf_files import Type, save_gguf
+from support.models import tiny_model
 from support.servers import client_of, serve
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
+from support.text import byte_tokenizer
 
 pytestmark = [
     pytest.mark.slow,
@@ -32,9 +34,10 @@ def test_a_stock_checkpoint_serves(plain, tmp_path, name):
 
 
 @pytest.mark.parametrize("has_original", [False, True])
-def test_a_gguf_file_serves(plain, tmp_path, has_original):
-    from transformers import AutoModelForCausalLM
-
+def test_a_gguf_file_serves(tmp_path, has_original):
+    sizes = {"num_experts": 3, "num_key_value_heads": 2}
+    model = tiny_model(plain := tmp_path / "plain", "qwen3_moe", norm_topk_prob=True, **sizes)
+    byte_tokenizer().save_pretrained(plain)
     copy_without_weights(plain, tmp_path / "fp8", quantization_config={"quant_method": "fp8"})
     # With the original, a key that the file's own configuration is refused for does not matter.
     options = {"hf_config_path": str(tmp_path / "fp8")} if has_original else {}
@@ -43,7 +46,7 @@ def test_a_gguf_file_serves(plain, tmp_path, has_original):
     with engine(file, skip_tokenizer_init=False, **options) as llm:
         results = generate(llm, logprobs=0, prompt_logprobs=0)
         assert llm.get_tokenizer().encode("!</s>") == [3, 2]
-    assert mean_error(AutoModelForCausalLM.from_pretrained(plain), results) < MAX_ERROR
+    assert mean_error(model, results) < MAX_ERROR
 
 
 def test_a_server_chats_by_the_template_in_a_gguf_file(plain, tmp_path):
