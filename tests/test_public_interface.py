@@ -85,6 +85,8 @@ FLAGS = {
         "--gpu-tflops": (82.5e12, TFLOPS),
         "--link": (25e9, SPEED),
         "--disk": (3e9, SPEED),
+        "--config": TEXT,
+        "--revision": TEXT,
         "--near-devices": (0, {"3": 3}),
         "--near-memory": (512 * GIB, MEMORY),
         "--near-bandwidth": (512e9, SPEED),

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from support.hub import played_hub
 from support.models import tiny_model
 from support.text import byte_tokenizer
 from vllm_hybrid_moe.cli import main
@@ -14,6 +15,12 @@ def plain(tmp_path_factory):
     tiny_model(folder, "qwen3_moe", num_experts=3, num_key_value_heads=2)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with played_hub(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import gguf
 import pytest
 import torch
 import transformers
-from checkpoint.test_hub import NAME, hub  # noqa: F401
 from transformers import AutoTokenizer, GenerationConfig
 
 from support.families import build
 from support.gguf_files import assert_same_logits, llama_cpp_tensors, save_gguf
 from support.gguf_keys import add_tokenizer
+from support.hub import NAME
 from support.models import GRANITE
 from support.sources import copy_without_weights
 from support.text import CHAT_TEMPLATE, made_up_lines
@@ -198,7 +198,7 @@ def test_endings_sampling_and_templates(plain, tmp_path):
     assert templates == {"default": CHAT_TEMPLATE, "tool_use": "tools"}
 
 
-def test_on_the_hub_it_is_planned_and_looked_up_from_its_headers(plain, hub, capsys):  # noqa: F811
+def test_on_the_hub_it_is_planned_and_looked_up_from_its_headers(plain, hub, capsys):
     from vllm.engine.arg_utils import EngineArgs
     from vllm.plugins import load_general_plugins
 

@@ -7,7 +7,7 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file, save_file
 
 from support.gguf_files import Type, save_gguf
-from support.hub import NAME, played_hub
+from support.hub import NAME
 from support.sources import FORMATS, copy_without_weights, save_quantised, save_shards
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import main
@@ -15,12 +15,6 @@ from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import open_pack
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with played_hub(tmp_path, monkeypatch) as server:
-        yield server
 
 
 def assert_as_if_local(prepare, hub, *words):
@@ -121,7 +115,7 @@ def test_offline_only_a_file_that_changes_answers_is_missed(plain, hub, monkeypa
             Checkpoint(NAME)
 
 
-def test_a_revision_is_converted_and_is_the_reference_afterwards(plain, hub, prepare):
+def test_a_revision_is_converted_and_is_the_reference_afterwards(plain, hub, prepare, capsys):
     older = shutil.copytree(plain, hub.branch, copy_function=shutil.copyfile)
     shutil.copytree(plain, hub.root)
     tensors = load_file(plain / "model.safetensors")
@@ -132,6 +126,21 @@ def test_a_revision_is_converted_and_is_the_reference_afterwards(plain, hub, pre
     assert origin.source == f"{NAME}@refs/pr/1" and origin.identity == Checkpoint(older).identity
     # It refuses any source with another identity.
     main(["eval", str(hub.output), "--text", __file__, "--window", "8", "--windows", "1"])
+    hub.asked.clear()
+    main(
+        [
+            "plan",
+            NAME,
+            "--revision",
+            "refs/pr/1",
+            "--ram=64GB",
+            "--cores=8",
+            "--bandwidth=50",
+            "--gpu-memory=0",
+        ]
+    )
+    assert "hybrid --revision refs/pr/1" in capsys.readouterr().out
+    assert hub.asked and not any(path.endswith((NAME, "main")) for path in hub.asked)
     with pytest.raises(SystemExit, match="Revision Not Found"):
         main(["eval", NAME, "--revision", "none", "--text", __file__])
     with pytest.raises(SystemExit, match="--revision is for the hub"):

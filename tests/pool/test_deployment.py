@@ -145,6 +145,7 @@ def test_a_unit_that_cannot_come_back_turns_health_bad(tiny, tmp_path, empty_cac
                 complete(server, [1, 2, 3], max_tokens=8)
         wait_until(lambda: not server.is_healthy())
         print(f"Health was bad after {time.monotonic() - start:.1f} s")
+        server.process.wait(60)
         assert "could not be restarted" in server.log.read_text()
         assert "deleted or replaced" in server.log.read_text()
 

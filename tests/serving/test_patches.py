@@ -24,8 +24,8 @@ def named_parameters(function):
     return [(p.name, p.default) for p in found if p.kind is p.POSITIONAL_OR_KEYWORD]
 
 
-def test_at_most_nine_patches_remain():
-    assert len(PLUGIN_PATCHES) <= 9
+def test_at_most_eight_patches_remain():
+    assert len(PLUGIN_PATCHES) <= 8
 
 
 @pytest.mark.parametrize("target", PLUGIN_PATCHES)
@@ -165,7 +165,7 @@ except Exception as error:
     outcome["refusal"] = f"{type(error).__name__}: {error}"
 json.dump(outcome, open(report, "w"))
 """
-ON_FAILURE = "register_failure_callback"
+LOGGER = "logger = init_logger(__name__)"
 START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_config"
 
 
@@ -173,10 +173,10 @@ START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_co
     ("module", "old", "new", "cause"),
     [
         pytest.param(
-            "vllm.v1.executor.abstract",
-            ON_FAILURE,
-            "on_failure",
-            f"{ON_FAILURE} is gone",
+            "vllm.config.speculative",
+            LOGGER,
+            f"{LOGGER}; check = validate_moe_backend; del validate_moe_backend",
+            "validate_moe_backend is gone",
             id="renamed",
         ),
         pytest.param(

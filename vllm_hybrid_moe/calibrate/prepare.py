@@ -22,9 +22,8 @@ from vllm_hybrid_moe.calibrate.text import calibration_windows, has_tools
 from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
-from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
+from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_read_whole
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
-from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -123,9 +122,7 @@ def prepare_without_calibration(
     """Never runs the model, and from the hub never holds the whole of it. It resumes if killed."""
     _check_output(folder)
     model = _locate(model)
-    # ModelScope's library cannot read a part of a file.
-    is_whole = uses_modelscope() or is_on_this_machine(model, revision)
-    source = Checkpoint(model, revision, config=config) if is_whole else None
+    source = Checkpoint(model, revision, config=config) if is_read_whole(model, revision) else None
     with alone_in(folder):
         source = source or FetchedCheckpoint(model, revision, folder / FETCHED_FOLDER, config)
         _check_source(source)

@@ -8,6 +8,7 @@ from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE
 from vllm_hybrid_moe.checkpoint.files import Files, split_files
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf, on_hub
 from vllm_hybrid_moe.checkpoint.hub import HubFiles
+from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.checkpoint.safetensors_header import read_tensors
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -17,7 +18,12 @@ Needs = frozenset[Path]
 UNKNOWN_IDENTITY = "0" * 32
 
 
-def is_on_this_machine(model: str, revision: str | None) -> bool:
+def is_read_whole(model: str, revision: str | None) -> bool:
+    """ModelScope's library cannot read a part of a file."""
+    return uses_modelscope() or _is_on_this_machine(model, revision)
+
+
+def _is_on_this_machine(model: str, revision: str | None) -> bool:
     """As a path, or whole in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 

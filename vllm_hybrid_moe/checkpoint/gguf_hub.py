@@ -3,13 +3,13 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_on_this_machine
+from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_read_whole
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 
-def headers_of(model: str, config: str | None) -> Checkpoint:
-    """Fetches no weight, so none may be read."""
-    if is_on_this_machine(model):
-        return Checkpoint(model, config=config)
+def headers_of(model: str, revision: str | None, config: str | None) -> Checkpoint:
+    """No weight may be read: from Hugging Face, none is fetched."""
+    if is_read_whole(model, revision):
+        return Checkpoint(model, revision, config=config)
     with TemporaryDirectory() as scratch:
-        return FetchedCheckpoint(model, Path(scratch), config)
+        return FetchedCheckpoint(model, revision, Path(scratch), config)

@@ -20,7 +20,7 @@ from vllm_hybrid_moe.paths import expanded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a hub name, a model folder, or one that `prepare` wrote")
+    parser.add_argument("model", help="a hub name, a GGUF file, or a stock or prepared folder")
     parser.add_argument(
         "--text", type=expanded, help="plain text or JSON Lines, for KL and perplexity"
     )

@@ -20,7 +20,14 @@ from vllm_hybrid_moe.checkpoint.gguf_hub import headers_of
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import hardware
-from vllm_hybrid_moe.cli.options import add_settings, count, parse_settings, positive
+from vllm_hybrid_moe.cli.options import (
+    add_revision,
+    add_settings,
+    count,
+    parse_settings,
+    positive,
+    revision_of,
+)
 from vllm_hybrid_moe.config import SECTION, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule, with_averaging
@@ -33,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a hub name, a folder, a config.json or a GGUF file; no weights are fetched")
     add("--config", metavar="MODEL", help="for a GGUF file, as for `prepare`")
+    add_revision(parser)
     add("--max-model-len", type=count, metavar="N", help="by default as the server would choose")
     add("--split", choices=("tensor", "pipeline"), help="over several GPUs; tensor if it can be")
     add_settings(parser)
@@ -55,12 +63,13 @@ def _model_name(text: str) -> str:
 
 
 def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Forecast:
+    revision = revision_of(args)
     if is_gguf(name):
-        model = Model.from_gguf(headers_of(name, args.config))
+        model = Model.from_gguf(headers_of(name, revision, args.config))
     elif args.config:
         raise HybridMoEError(f"--config goes with a GGUF file, and {name} is none.")
     else:
-        model = Model.from_config(name, read_config(name))
+        model = Model.from_config(name, read_config(name, revision))
     pack = open_pack(Checkpoint(name), settings) if Path(name, PACK_FILE).exists() else None
     machine = hardware.hardware_of(args, settings)
     gpus, heads = max(machine.gpus.number, 1), model.attention.heads
@@ -80,7 +89,7 @@ def _trace(name: str, args: argparse.Namespace, forecast: Forecast) -> Trace:
         text = "\n".join(line for _, line in read_lines(args.record))
         if args.routing and args.routing.exists():
             raise HybridMoEError(f"{args.routing} exists. Leave --record out, or name a new file.")
-        checkpoint = Checkpoint(name, config=args.config)
+        checkpoint = Checkpoint(name, args.revision, config=args.config)
         trace = Trace.record(checkpoint, Settings(recipe=forecast.settings.recipe), text)
         if args.routing:
             trace.save(args.routing)
@@ -88,18 +97,18 @@ def _trace(name: str, args: argparse.Namespace, forecast: Forecast) -> Trace:
     return Trace.load(args.routing, family) if args.routing else Trace.drawn(family)
 
 
-def _command(name: str, forecast: Forecast, pairs: list[str], config: str | None) -> str:
+def _command(name: str, forecast: Forecast, args: argparse.Namespace) -> str:
     words = ["vllm", "serve", name, "--moe-backend", "hybrid"]
-    if config:
-        words += ["--hf-config-path", config]
+    for flag, given in (("--revision", args.revision), ("--hf-config-path", args.config)):
+        words += [flag, given] if given else []
     # With no GPU the KV cache takes only what it uses.
     is_limited = forecast.gpu or forecast.wanted_context
     if is_limited and forecast.context < forecast.model.attention.longest_context:
         words += ["--max-model-len", str(forecast.context)]
     for kind, size in forecast.split._asdict().items():
         words += [f"--{kind}-parallel-size", str(size)] * (size > 1)
-    if pairs:
-        values: dict[str, Any] = dict(pair.split("=", 1) for pair in pairs)
+    if args.set:
+        values: dict[str, Any] = dict(pair.split("=", 1) for pair in args.set)
         values |= {key: int(value) for key, value in values.items() if value.isdecimal()}
         words += ["--additional-config", json.dumps({SECTION: values})]
     return shlex.join(words)
@@ -130,6 +139,6 @@ def run(args: argparse.Namespace) -> None:
     figures = figures_of(forecast, simulator) | {
         "routing": f"{'recorded' if is_recorded else 'even'} routing, {critical}",
         "advice": list(advise(forecast, free_disk(cache_folder()) if is_here else None)),
-        "command": _command(name, forecast, args.set, args.config),
+        "command": _command(name, forecast, args),
     }
     print(json.dumps(figures, indent=2) if args.json else as_text(figures, forecast))

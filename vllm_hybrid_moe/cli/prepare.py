@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--config",
         metavar="MODEL",
-        help="for a GGUF file: the hub name or folder that has its config.json and tokenizer",
+        help="for a GGUF file: a hub name or folder whose configuration replaces its own",
     )
     parser.add_argument(
         "--no-calibration",

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from threading import Thread
@@ -21,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
 ORDERLY_EXIT_SECONDS = 20
+# A step that is under way fails first, and gives its requests their error.
+FAILING_STEP_SECONDS = 3
 
 
 def before_start(config: Any) -> None:
@@ -36,22 +37,28 @@ def before_start(config: Any) -> None:
 
 
 def after_start(executor: Any) -> None:
+    backend = executor.parallel_config.distributed_executor_backend
     # vLLM kills its Ray workers at every stop, and each would leave its queue in /dev/shm.
-    if executor.parallel_config.distributed_executor_backend == "ray":
+    if backend == "ray":
         for buffer in filter(None, (queue.buffer for queue in executor.response_mqs)):
             Path("/dev/shm", buffer.shared_memory.name).unlink(missing_ok=True)
+    # The other executors hear of a failure because the watchdog ends the worker's process.
+    elif backend == "uni" and _server():
+        served = getattr(executor.driver_worker.model_runner.model, "hybrid_moe", None)
+        if served:
+            channel = served.experts.pool.channel
+            Thread(target=_leave_on_failure, args=(channel,), daemon=True).start()
 
 
-def watch_pool(executor: Any, fail_engine: Callable[[], None]) -> None:
-    if served := getattr(executor.driver_worker.model_runner.model, "hybrid_moe", None):
-        channel = served.experts.pool.channel
-        Thread(target=_report_failure, args=(channel, fail_engine), daemon=True).start()
+def _server() -> Any:
+    """None unless this process is an engine's own."""
+    is_engine = multiprocessing.current_process().name.startswith("EngineCore")
+    return multiprocessing.parent_process() if is_engine else None
 
 
 @cache
 def _watch_server() -> None:
-    server = multiprocessing.parent_process()
-    if server and multiprocessing.current_process().name.startswith("EngineCore"):
+    if server := _server():
         Thread(target=_leave_with, args=(server,), daemon=True).start()
 
 
@@ -63,10 +70,11 @@ def _leave_with(server: Any) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _report_failure(channel: Channel, fail_engine: Callable[[], None]) -> None:
+def _leave_on_failure(channel: Channel) -> None:
     """/health never asks the workers, and would be good until the next request."""
     while (status := channel.status()) == Status.OPEN:
         time.sleep(LOOK_SECONDS)
     if status != Status.CLOSED:
         logger.error("%s, so the engine stops.", FAILURES[status])
-        fail_engine()
+        time.sleep(FAILING_STEP_SECONDS)
+        os._exit(os.EX_SOFTWARE)

@@ -19,10 +19,10 @@ def point_at_small_files(args: Any) -> None:
             "The prediction layers of a GGUF file are not read. Leave --speculative-config out, "
             "or serve the model's safetensors."
         )
-    if args.revision or args.download_dir:
+    if args.download_dir:
         checkpoint = Checkpoint(name, args.revision, args.download_dir, args.hf_config_path)
     else:
-        checkpoint = headers_of(name, args.hf_config_path)
+        checkpoint = headers_of(name, args.revision, args.hf_config_path)
     checkpoint.check_convertible()
     assert isinstance(checkpoint.source, GgufModel)
     # The original's config.json will not do as it is: it may name a quantisation, or code.

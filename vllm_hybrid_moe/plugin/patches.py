@@ -73,15 +73,6 @@ def _start_executor(original: Any, executor: Any, vllm_config: Any) -> None:
     after_start(executor)
 
 
-def _report_failures(original: Any, executor: Any, callback: Any) -> None:
-    """The other executors hear of a failure because the watchdog ends the worker's process."""
-    original(executor, callback)
-    if is_hybrid(getattr(executor, "vllm_config", None)):
-        from vllm_hybrid_moe.plugin.executor import watch_pool
-
-        watch_pool(executor, callback)
-
-
 async def _log_stats(original: Any, engine: Any) -> None:
     await original(engine)
     if is_hybrid(engine.vllm_config):
@@ -126,7 +117,6 @@ PATCHES: dict[str, Patches] = {
         f"{_ARGS}.__post_init__": _read_arguments,
         f"{_ARGS}.create_engine_config": _check_before_starting,
         "vllm.v1.executor:Executor.__init__": _start_executor,
-        "vllm.v1.executor:UniProcExecutor.register_failure_callback": _report_failures,
     },
     "front": _FRONT,
     "worker": {
