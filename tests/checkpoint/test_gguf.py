@@ -132,7 +132,9 @@ def test_of_a_multimodal_original_the_text_model_is_taken(tmp_path, prepare, kin
     file = save_gguf(tmp_path / "text", tmp_path / "m.gguf")
     assert_same_logits(Checkpoint(file, config=original), model)
     prepare(file, "--config", original, "--no-calibration")
-    assert Checkpoint(tmp_path / "out").config["architectures"] == [type(model).__name__]
+    config = Checkpoint(tmp_path / "out").config
+    assert config["architectures"] == [type(model).__name__]
+    assert config["model_type"] == ("kimi_k2" if "kimi" in kind else model.config.model_type)
 
 
 def test_a_forks_type_is_not_called_damage(plain, tmp_path):

@@ -119,6 +119,25 @@ def test_what_the_file_leaves_open_is_refused_and_the_cure_works(tmp_path, famil
     assert_same_logits(Checkpoint(file, config=original), model)
 
 
+def test_kimi_is_told_by_its_tokenizer(tmp_path):
+    model = saved(original := tmp_path / "original", "deepseek_v3")
+    file = save_gguf(original, tmp_path / "m.gguf", keys={"tokenizer.ggml.pre": "kimi-k2"})
+    assert Checkpoint(file).config["model_type"] == "kimi_k2"
+    assert_same_logits(Checkpoint(file), model)
+
+
+def test_the_cache_need_not_be_writable(plain, tmp_path, empty_cache):
+    empty_cache.write_text("No folder can be made in a file, even by root.")
+    file = save_gguf(plain, tmp_path / "m.gguf")
+    assert AutoTokenizer.from_pretrained(Checkpoint(file).folder).chat_template == CHAT_TEMPLATE
+
+
+def test_words_with_no_merges_are_refused(tmp_path):
+    keys = {"tokens": list(map(str, range(600))), "token_type": [1] * 600}
+    with pytest.raises(HybridMoEError, match="has no merges"):
+        tokenizer_through_gguf(tmp_path, tmp_path, **keys)
+
+
 def tokenizer_through_gguf(folder, tmp_path, **keys):
     writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "llama")
     add_tokenizer(writer, folder, 0)
@@ -128,7 +147,7 @@ def tokenizer_through_gguf(folder, tmp_path, **keys):
     writer.write_kv_data_to_file()
     writer.close()
     header = read_header(Files(tmp_path), path, path.stat().st_size)
-    save_tokenizer(SimpleNamespace(header=header), tmp_path / "ours")
+    save_tokenizer(SimpleNamespace(header=header, underivable=HybridMoEError), tmp_path / "ours")
     return AutoTokenizer.from_pretrained(tmp_path / "ours")
 
 
@@ -178,7 +197,7 @@ def test_the_marks_of_a_tool_call_reach_the_parser(tmp_path, way):
     assert ours.decode([0, 1], skip_special_tokens=True) == "<|tool_call_begin|>"
 
 
-def test_endings_sampling_and_templates(plain, tmp_path):
+def test_endings_sampling_and_templates(plain, tmp_path, prepare):
     copy_without_weights(plain, original := tmp_path / "original")
     tokenizer = AutoTokenizer.from_pretrained(original)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|endoftext|>"]})
@@ -191,7 +210,8 @@ def test_endings_sampling_and_templates(plain, tmp_path):
         "tokenizer.chat_template.tool_use": "tools",
     }
     file = save_gguf(original, tmp_path / "m.gguf", llama_cpp_tensors(plain), keys=keys)
-    generation = GenerationConfig.from_pretrained(folder := Checkpoint(file).folder)
+    prepare(file, "--no-calibration")
+    generation = GenerationConfig.from_pretrained(folder := tmp_path / "out")
     assert generation.eos_token_id == [2, 1, tokenizer.convert_tokens_to_ids("<|endoftext|>")]
     assert generation.temperature == 0.6
     templates = AutoTokenizer.from_pretrained(folder).chat_template

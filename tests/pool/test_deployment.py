@@ -138,14 +138,14 @@ def test_a_unit_that_cannot_come_back_turns_health_bad(tiny, tmp_path, empty_cac
         (unit,) = units_of(server.process.pid)
         for pack in empty_cache.rglob("*.gguf"):
             pack.unlink()
-        start = time.monotonic()
+        family, start = family_of(server.process.pid), time.monotonic()
         unit.kill()
         if is_busy:
             with pytest.raises(openai.InternalServerError):
                 complete(server, [1, 2, 3], max_tokens=8)
         wait_until(lambda: not server.is_healthy())
         print(f"Health was bad after {time.monotonic() - start:.1f} s")
-        server.process.wait(60)
+        wait_until(lambda: not any(map(is_running, family)))
         assert "could not be restarted" in server.log.read_text()
         assert "deleted or replaced" in server.log.read_text()
 

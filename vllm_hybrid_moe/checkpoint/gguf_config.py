@@ -327,6 +327,8 @@ def text_model(original: Mapping[str, Any]) -> Config:
     config = without_quantisation(text_config(original))
     if text_config(original) is original or config.get("model_type") not in ARCHITECTURES:
         return config
+    if original.get("model_type") == "kimi_k25":  # vLLM numbers its tool calls by this.
+        config["model_type"] = "kimi_k2"
     shared = original.keys() & {"dtype", "torch_dtype", "tie_word_embeddings"}
     outer = {key: original[key] for key in sorted(shared)}
     return outer | config | {"architectures": [ARCHITECTURES[config["model_type"]].model_class]}

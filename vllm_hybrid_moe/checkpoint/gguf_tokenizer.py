@@ -11,7 +11,9 @@ from vllm_hybrid_moe.checkpoint.gguf_config import as_written
 from vllm_hybrid_moe.checkpoint.gguf_file import GgufFile
 from vllm_hybrid_moe.errors import HybridMoEError
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+# The bytes and some markers. A larger vocabulary has words, which only merges can reach.
+_MOST_UNMERGED = 512
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # A file has room for three tokens that end an answer, and its converter seldom fills it.
 _ENDINGS = {"<|endoftext|>", "<|im_end|>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>"}
@@ -115,7 +117,10 @@ def _backend(file: GgufFile, tokens: list[str]) -> Any:
         tokenizer = _sentencepiece(vocabulary, array("tokenizer.ggml.scores"), adds_space)
     elif kind == "gpt2" and way in _SPLITTINGS:
         splitting = _SPLITTINGS[way]
-        tokenizer = _byte_level(vocabulary, array("tokenizer.ggml.merges"), splitting)
+        merges, uses = array("tokenizer.ggml.merges"), array("tokenizer.ggml.token_type")
+        if not merges and uses.count(_NORMAL) > _MOST_UNMERGED:
+            raise file.underivable("tokenizer", "has no merges")
+        tokenizer = _byte_level(vocabulary, merges, splitting)
     else:
         raise file.underivable("tokenizer", f"has one of the unknown kind {kind!r}, {way!r}")
     added = []
@@ -154,7 +159,8 @@ def save_tokenizer(file: GgufFile, folder: Path) -> None:
         raise
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise file.underivable("tokenizer", f"has a damaged one ({error})") from None
-    tokenizer.save_pretrained(folder)
+    # Named templates would go in a subfolder, which `prepare` does not copy.
+    tokenizer.save_pretrained(folder, save_jinja_files=False)
 
 
 def generation_config(file: GgufFile) -> dict[str, Any]:

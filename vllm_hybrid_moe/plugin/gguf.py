@@ -9,12 +9,14 @@ from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+
 
 def point_at_small_files(args: Any) -> None:
     """`args` are EngineArgs. The weights are fetched later, once the flags have been checked."""
     if not is_gguf(name := str(args.model)):
         return
-    if str((args.speculative_config or {}).get("method")).endswith("mtp"):
+    if str(args.spec_method or (args.speculative_config or {}).get("method")).endswith("mtp"):
         raise HybridMoEError(
             "The prediction layers of a GGUF file are not read. Leave --speculative-config out, "
             "or serve the model's safetensors."
@@ -27,7 +29,7 @@ def point_at_small_files(args: Any) -> None:
     assert isinstance(checkpoint.source, GgufModel)
     # The original's config.json will not do as it is: it may name a quantisation, or code.
     config = {key: value for key, value in checkpoint.config.items() if key != "auto_map"}
-    if not args.tokenizer and any(checkpoint.folder.glob("tokenizer*")):
+    if not args.tokenizer and any((checkpoint.folder / file).exists() for file in _VOCABULARIES):
         args.tokenizer = str(checkpoint.folder)
     if args.generation_config == "auto" and (checkpoint.folder / GENERATION_FILE).exists():
         args.generation_config = str(checkpoint.folder)
