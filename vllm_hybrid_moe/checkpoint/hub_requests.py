@@ -28,13 +28,13 @@ def uses_modelscope() -> bool:
 
 
 @contextmanager
-def asking_the_hub(model: str, *others: type[Exception]) -> Iterator[None]:
+def asking_the_hub(model: str, also: type[Exception] = OSError) -> Iterator[None]:
     from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils import httpx
 
     try:
         yield
-    except (OSError, ValueError, EntryNotFoundError, httpx.HTTPError, *others) as error:
+    except (OSError, ValueError, EntryNotFoundError, httpx.HTTPError, also) as error:
         raise HybridMoEError(
             f"{model!r} is not a folder, and could not be fetched from the hub: {error}"
         ) from None
