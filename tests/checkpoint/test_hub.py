@@ -155,3 +155,5 @@ def test_modelscope_is_asked_in_its_place(plain, hub, prepare, monkeypatch):
     assert_as_if_local(prepare, hub, hub.root)
     with pytest.raises(SystemExit, match="could not be fetched"):
         prepare("someone/else", "--no-calibration", output=hub.output.with_name("other"))
+    with pytest.raises(SystemExit, match="only whole"):
+        main(["plan", f"{NAME}/m.gguf"])

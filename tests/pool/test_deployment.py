@@ -146,6 +146,7 @@ def test_a_unit_that_cannot_come_back_turns_health_bad(tiny, tmp_path, empty_cac
         wait_until(lambda: not server.is_healthy())
         print(f"Health was bad after {time.monotonic() - start:.1f} s")
         wait_until(lambda: not any(map(is_running, family)))
+        assert is_busy or "so the engine stops" in server.log.read_text()
         assert "could not be restarted" in server.log.read_text()
         assert "deleted or replaced" in server.log.read_text()
 

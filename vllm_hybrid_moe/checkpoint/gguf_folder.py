@@ -25,10 +25,12 @@ def small_files_of(file: GgufFile, config: Mapping[str, object], tokenizer: bool
     inputs = __version__, version("transformers"), config, tokenizer, file.header.fields
     digest = hashlib.sha256(repr(inputs).encode() + b"".join(file.header.arrays.values()))
     folder = cache_folder().absolute() / "described" / digest.hexdigest()[:16]
-    # The cache may be read-only.
     with suppress(OSError):
         return _written(folder, file, config, tokenizer)
-    return _written(_scratch() / folder.name, file, config, tokenizer)
+    # Another process was quicker, or else the cache is read-only, which it may be.
+    return _written(
+        folder if folder.is_dir() else _scratch() / folder.name, file, config, tokenizer
+    )
 
 
 @cache

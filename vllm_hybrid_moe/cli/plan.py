@@ -17,7 +17,8 @@ from vllm_hybrid_moe.capacity.report import as_text, figures_of
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, read_config
 from vllm_hybrid_moe.checkpoint.gguf_hub import headers_of
-from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf, on_hub
+from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.cli import hardware
 from vllm_hybrid_moe.cli.options import (
@@ -65,6 +66,10 @@ def _model_name(text: str) -> str:
 def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Forecast:
     revision = revision_of(args)
     if is_gguf(name):
+        if uses_modelscope() and on_hub(name):
+            raise HybridMoEError(
+                "ModelScope gives a GGUF file only whole. Plan its original, or fetch the file."
+            )
         model = Model.from_gguf(headers_of(name, revision, args.config))
     elif args.config:
         raise HybridMoEError(f"--config goes with a GGUF file, and {name} is none.")

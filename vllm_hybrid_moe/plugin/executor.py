@@ -5,14 +5,17 @@ import multiprocessing
 import os
 import signal
 import time
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from threading import Thread
 from typing import Any
 
 from vllm.platforms import current_platform
+from vllm.v1.executor import UniProcExecutor
 
 from vllm_hybrid_moe.native.channel import FAILURES, Channel, Status
+from vllm_hybrid_moe.plugin.patching import overriding
 from vllm_hybrid_moe.plugin.worker_cls import on_top_of
 from vllm_hybrid_moe.pool.cluster import start_ray_for_workers
 
@@ -20,8 +23,6 @@ logger = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.5
 ORDERLY_EXIT_SECONDS = 20
-# A step that is under way fails first, and gives its requests their error.
-FAILING_STEP_SECONDS = 3
 
 
 def before_start(config: Any) -> None:
@@ -37,28 +38,32 @@ def before_start(config: Any) -> None:
 
 
 def after_start(executor: Any) -> None:
-    backend = executor.parallel_config.distributed_executor_backend
     # vLLM kills its Ray workers at every stop, and each would leave its queue in /dev/shm.
-    if backend == "ray":
+    if executor.parallel_config.distributed_executor_backend == "ray":
         for buffer in filter(None, (queue.buffer for queue in executor.response_mqs)):
             Path("/dev/shm", buffer.shared_memory.name).unlink(missing_ok=True)
     # The other executors hear of a failure because the watchdog ends the worker's process.
-    elif backend == "uni" and _server():
-        served = getattr(executor.driver_worker.model_runner.model, "hybrid_moe", None)
-        if served:
-            channel = served.experts.pool.channel
-            Thread(target=_leave_on_failure, args=(channel,), daemon=True).start()
+    if isinstance(executor, UniProcExecutor):
+        executor.__class__ = _watching(executor.__class__)
 
 
-def _server() -> Any:
-    """None unless this process is an engine's own."""
-    is_engine = multiprocessing.current_process().name.startswith("EngineCore")
-    return multiprocessing.parent_process() if is_engine else None
+@cache
+def _watching(base: Any) -> Any:
+    @overriding()
+    class HybridExecutor(base):
+        def register_failure_callback(self, callback: Callable[[], None]) -> None:
+            super().register_failure_callback(callback)
+            if served := getattr(self.driver_worker.model_runner.model, "hybrid_moe", None):
+                channel = served.experts.pool.channel
+                Thread(target=_report_failure, args=(channel, callback), daemon=True).start()
+
+    return HybridExecutor
 
 
 @cache
 def _watch_server() -> None:
-    if server := _server():
+    server = multiprocessing.parent_process()
+    if server and multiprocessing.current_process().name.startswith("EngineCore"):
         Thread(target=_leave_with, args=(server,), daemon=True).start()
 
 
@@ -70,11 +75,10 @@ def _leave_with(server: Any) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _leave_on_failure(channel: Channel) -> None:
+def _report_failure(channel: Channel, fail_engine: Callable[[], None]) -> None:
     """/health never asks the workers, and would be good until the next request."""
     while (status := channel.status()) == Status.OPEN:
         time.sleep(LOOK_SECONDS)
     if status != Status.CLOSED:
         logger.error("%s, so the engine stops.", FAILURES[status])
-        time.sleep(FAILING_STEP_SECONDS)
-        os._exit(os.EX_SOFTWARE)
+        fail_engine()

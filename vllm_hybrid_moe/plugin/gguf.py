@@ -18,8 +18,8 @@ def point_at_small_files(args: Any) -> None:
         return
     if str(args.spec_method or (args.speculative_config or {}).get("method")).endswith("mtp"):
         raise HybridMoEError(
-            "The prediction layers of a GGUF file are not read. Leave --speculative-config out, "
-            "or serve the model's safetensors."
+            "The prediction layers of a GGUF file are not read. Leave --speculative-config and "
+            "--spec-method out, or serve the model's safetensors."
         )
     if args.download_dir:
         checkpoint = Checkpoint(name, args.revision, args.download_dir, args.hf_config_path)
