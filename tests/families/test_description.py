@@ -5,6 +5,7 @@ import torch
 
 from support.families import CONFIGS, expert_modules, weights_of
 from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.places import Finder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Activation, ActivationSpec
@@ -87,7 +88,7 @@ def test_a_drafts_module_may_count_from_zero_without_saying_so():
 )
 def test_published_names(shapes, layer, up):
     dense = {"model.layers.3.mlp.shared_experts.up_proj.weight": (4, 6)}
-    places = Family(SMALL).places(shapes | dense)
+    places = Finder(Family(SMALL)).places(shapes | dense)
     assert list(places) == [layer]
     assert places[layer][1]["up"][1:] == up
     assert {place.name for expert in places[layer] for place in expert.values()} == set(shapes)
@@ -98,7 +99,7 @@ def test_published_names(shapes, layer, up):
 def test_a_square_matrix_is_turned_as_the_other_is(neurons, transposed):
     step = -1 if transposed else 1
     shapes = stacked("layers.0.experts", (2 * neurons, 6)[::step], (6, neurons)[::step])
-    expert = Family(SMALL | {"intermediate_size": neurons}).places(shapes)[0][0]
+    expert = Finder(Family(SMALL | {"intermediate_size": neurons})).places(shapes)[0][0]
     assert {place.transposed for place in expert.values()} == {transposed}
 
 
@@ -123,4 +124,4 @@ def test_anything_else_is_refused_by_name(config, tensors, message):
     with pytest.raises(HybridMoEError, match=message):
         odd = Family(SMALL | config)
         odd.check()
-        odd.places(apart("layers.0.experts") | tensors)
+        Finder(odd).places(apart("layers.0.experts") | tensors)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from support.layers import relative_error
 from support.models import tiny_model
-from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -58,7 +58,7 @@ def converter(model, fatal_layer=-1):
 def edit_weights(model, edit):
     tensors = load_file(path := model / "model.safetensors")
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    edit(tensors, max(filter(Family.is_expert_tensor, tensors)))
+    edit(tensors, max(filter(is_expert_tensor, tensors)))
     save_file(tensors, path)
 
 

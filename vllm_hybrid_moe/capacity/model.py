@@ -13,7 +13,8 @@ import torch
 
 from vllm_hybrid_moe.capacity.attention import Attention
 from vllm_hybrid_moe.checkpoint.config import Quantisation, text_config, without_quantisation
-from vllm_hybrid_moe.checkpoint.families import Family, Shapes
+from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.places import Shapes, is_expert_tensor
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import EXACT
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -162,7 +163,7 @@ def _dense(family: Family, shapes: Shapes, size: float, spared: list[str], tied:
     embedding = head = body = body_bytes = 0
     for name, shape in shapes.items():
         is_layer = re.search(r"\b(layers|mtp)\.\d", name)
-        if family.is_expert_tensor(name) or (is_layer and family.layer_index(name) >= family.depth):
+        if is_expert_tensor(name) or (is_layer and family.layer_index(name) >= family.depth):
             continue
         count = math.prod(shape)
         if "embed" in name:

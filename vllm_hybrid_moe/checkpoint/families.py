@@ -1,7 +1,6 @@
-"""What config.json says of a model's experts, and where their tensors lie in a checkpoint."""
+"""What config.json says of a model's experts."""
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,36 +25,17 @@ _ACTIVATIONS = {
 }
 
 # DeepSeek-V4 numbers its prediction layers as `mtp.0`.
-_LAYER = re.compile(r"\b(?:layers|mtp)\.(\d+)")
+LAYER = re.compile(r"\b(?:layers|mtp)\.(\d+)")
 _PREDICTION = re.compile(r"\bmtp\.")
-_EXPERT_TENSOR = re.compile(
-    _LAYER.pattern + r"\.(?:.+\.)?(?:experts\.(?:(?P<expert>\d+)\.)?|"
-    r"block_sparse_moe\.(?=input_linear|output_linear))(?P<rest>.+)"
-)
-_PROJECTION = re.compile(r"(?P<alias>.+?)(?:\.weight|(?P<bias>[._]bias))?")
-_ALIASES = {
-    "gate": ("gate_proj", "w1"),
-    "up": ("up_proj", "w3"),
-    "down": ("down_proj", "w2", "output_linear"),
-    "gate_up": ("gate_up_proj", "input_linear"),
-}
-_PART_OF = {alias: part for part, aliases in _ALIASES.items() for alias in aliases}
-
-Shapes = Mapping[str, tuple[int, ...]]
-# A layer's tensor names by part and expert. The expert is None for a tensor that stacks them all.
-_Names = dict[tuple[str, int | None], str]
 
 
-class Place(NamedTuple):
-    """Where one matrix or bias of one expert lies."""
+class MoeSpec(NamedTuple):
+    """One layer's routed experts."""
 
-    name: str
-    # The index in a tensor that stacks all experts.
-    expert: int | None
-    # Stored as [in, out].
-    transposed: bool
-    # Of the [out, in] matrix, or of the bias.
-    rows: slice
+    experts: int
+    hidden: int
+    intermediate: int
+    activation_spec: ActivationSpec
 
 
 class Family:
@@ -139,7 +119,7 @@ class Family:
         usual = next((own for family, own in _ACTIVATION_SPECS.items() if self._is(family)), SWIGLU)
         name = self._setting("mlp_hidden_act", "hidden_activation", "hidden_act")
         if name and str(name) not in _ACTIVATIONS:
-            raise self._unsupported(f"the activation {name!r}")
+            raise self.unsupported(f"the activation {name!r}")
         return usual._replace(
             activation=_ACTIVATIONS.get(name, usual.activation),
             limit=self._positive("swiglu_limit", usual.limit),
@@ -149,7 +129,7 @@ class Family:
     def _positive(self, key: str, default: float) -> float:
         value = self._setting(key) or default
         if not (isinstance(value, int | float) and value > 0):
-            raise self._unsupported(f"a {key} of {value!r}")
+            raise self.unsupported(f"a {key} of {value!r}")
         return float(value)
 
     def check(self) -> None:
@@ -159,96 +139,23 @@ class Family:
                 f"{self.name} has no experts. Serve it without `--moe-backend hybrid`."
             )
         if self.top_k > self.experts:
-            raise self._unsupported(f"{self.top_k} experts a token out of {self.experts}")
+            raise self.unsupported(f"{self.top_k} experts a token out of {self.experts}")
         _ = self.activation_spec
 
-    def _unsupported(self, what: str) -> HybridMoEError:
+    def unsupported(self, what: str) -> HybridMoEError:
         return HybridMoEError(
             f"{self.name} has {what}, which is not supported. "
             "Serve it without `--moe-backend hybrid`."
         )
-
-    @staticmethod
-    def is_expert_tensor(name: str) -> bool:
-        return bool(_EXPERT_TENSOR.search(name))
 
     def layer_index(self, name: str, predicts: bool = False) -> int:
         """Of a tensor or a module. Prediction layers that count from 0 follow the main stack.
 
         `predicts` is for one whose name may not say so, as in vLLM's MiniMax-M3.
         """
-        index, predicts = int(_LAYER.findall(name)[0]), predicts or bool(_PREDICTION.search(name))
+        index, predicts = int(LAYER.findall(name)[0]), predicts or bool(_PREDICTION.search(name))
         return index + self.depth if predicts and index < self.depth else index
 
-    def places(self, shapes: Shapes) -> dict[int, list[dict[str, Place]]]:
-        """By layer, expert and part, from the shapes of a checkpoint's unquantised tensors."""
-        layers: dict[int, _Names] = defaultdict(dict)
-        for name in shapes:
-            if not (match := _EXPERT_TENSOR.search(name)):
-                continue
-            projection = _PROJECTION.fullmatch(match["rest"])
-            assert projection
-            part = _PART_OF.get(projection["alias"], "")
-            expert = int(match["expert"]) if match["expert"] else None
-            key = part + "_bias" * bool(projection["bias"]), expert
-            names = layers[self.layer_index(name)]
-            # A tensor that was passed over would change the answer unseen.
-            is_expected = key[0].replace("gate_up", "gate") in self._sizes
-            if not is_expected or key in names or (expert or 0) >= self.experts:
-                raise self._unsupported(f"the expert tensor {name}")
-            names[key] = name
-        return {
-            layer: [self._expert(layer, expert, names, shapes) for expert in range(self.experts)]
-            for layer, names in sorted(layers.items())
-        }
-
-    @cached_property
-    def _sizes(self) -> dict[str, tuple[int, ...]]:
-        """Of each part of an expert."""
-        inward = self.intermediate, self.hidden
-        sizes: dict[str, tuple[int, ...]] = {"gate": inward} if self.activation_spec.gated else {}
-        sizes |= {"up": inward, "down": inward[::-1]}
-        if self.activation_spec.biased:
-            sizes |= {f"{part}_bias": size[:1] for part, size in sizes.items()}
-        return sizes
-
-    def _expert(self, layer: int, expert: int, names: _Names, shapes: Shapes) -> dict[str, Place]:
-        places = {part: self._find(layer, expert, part, names) for part in self._sizes}
-        # Publishers stack either way round. Gate/up or down may be square, but not both.
-        flipped = {
-            part: place._replace(transposed=place.expert is not None and "bias" not in part)
-            for part, place in places.items()
-        }
-        misfit = self._misfit(places, shapes)
-        if misfit and self._misfit(flipped, shapes):
-            raise self._unsupported(misfit)
-        return flipped if misfit else places
-
-    def _find(self, layer: int, expert: int, part: str, names: _Names) -> Place:
-        sources = {part: slice(None)}
-        if (projection := part.removesuffix("_bias")) != "down":
-            half, neurons = int(projection == "up"), self.intermediate
-            sources[part.replace(projection, "gate_up")] = (
-                slice(half, None, 2)
-                if self._is("gpt_oss")
-                else slice(half * neurons, (half + 1) * neurons)
-            )
-        for source, rows in sources.items():
-            if name := names.get((source, expert)):
-                return Place(name, None, False, rows)
-            if name := names.get((source, None)):
-                return Place(name, expert, False, rows)
-        raise HybridMoEError(
-            f"{self.name} lacks the {part} weights of expert {expert} in layer {layer}. "
-            "Fetch the model again."
-        )
-
-    def _misfit(self, places: dict[str, Place], shapes: Shapes) -> str | None:
-        for part, place in places.items():
-            rows, *columns = self._sizes[part]
-            size = (rows if place.rows == slice(None) else 2 * rows, *columns)
-            size = size[::-1] if place.transposed else size
-            size = size if place.expert is None else (self.experts, *size)
-            if (stored := tuple(shapes[place.name])) != size:
-                return f"{place.name} of shape {stored}, where config.json implies {size}"
-        return None
+    def spec_of(self, layer: int) -> MoeSpec:
+        """A prediction layer is taken to be like the last of the main stack."""
+        return MoeSpec(self.experts, self.hidden, self.intermediate, self.activation_spec)

@@ -20,6 +20,7 @@ from vllm_hybrid_moe.checkpoint.gguf_names import (
 )
 from vllm_hybrid_moe.checkpoint.gguf_paths import NAME_THE_ORIGINAL
 from vllm_hybrid_moe.checkpoint.gguf_weights import Absorbed, DeltaNet, Ggml, interleaved
+from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
 from vllm_hybrid_moe.checkpoint.stored import Entry, Stored, unreadable
 from vllm_hybrid_moe.errors import HybridMoEError
 
@@ -48,7 +49,7 @@ class GgufModel:
         self.file, self.shards = file, file.shards
         self._config, self._family = config, Family(config)
         weights = self._weights(file.tensors, self._match_config())
-        self.expert_weights = {n: w for n, w in weights.items() if Family.is_expert_tensor(n)}
+        self.expert_weights = {n: w for n, w in weights.items() if is_expert_tensor(n)}
         self.dense_weights = {n: weights[n] for n in sorted(weights.keys() - self.expert_weights)}
 
     def _match_config(self) -> Architecture:

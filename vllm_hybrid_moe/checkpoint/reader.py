@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation
-from vllm_hybrid_moe.checkpoint.families import Family, Place
+from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.files import (
     SMALL_FILES,
     Files,
@@ -23,6 +23,7 @@ from vllm_hybrid_moe.checkpoint.gguf_file import GgufFile
 from vllm_hybrid_moe.checkpoint.gguf_folder import small_files_of
 from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
 from vllm_hybrid_moe.checkpoint.gguf_paths import config_folder, is_gguf, on_hub
+from vllm_hybrid_moe.checkpoint.places import Finder, Place
 from vllm_hybrid_moe.checkpoint.safetensors_model import SafetensorsModel
 from vllm_hybrid_moe.checkpoint.weights import Inexact
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -83,7 +84,7 @@ class Checkpoint:
     @cached_property
     def _places(self) -> dict[int, list[dict[str, Place]]]:
         weights = self.source.expert_weights
-        return self.family.places({name: weight.shape for name, weight in weights.items()})
+        return Finder(self.family).places({name: weight.shape for name, weight in weights.items()})
 
     @property
     def layers(self) -> list[int]:

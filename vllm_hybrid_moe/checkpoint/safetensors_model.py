@@ -13,6 +13,7 @@ from vllm_hybrid_moe.checkpoint.config import Quantisation, dense_dtype
 from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.files import Files
 from vllm_hybrid_moe.checkpoint.integers import Awq, CompressedTensors, Gptq
+from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
 from vllm_hybrid_moe.checkpoint.safetensors_header import read_tensors
 from vllm_hybrid_moe.checkpoint.stored import DTYPES, FLOATS, Entry, Stored, unreadable
 from vllm_hybrid_moe.checkpoint.weights import EXPONENTS, FP8, Mxfp4, Scaled, Weight, as_floats
@@ -32,7 +33,7 @@ class SafetensorsModel:
         self._files, self._config, self._name = files, config, name
         tensors = read_tensors(files, name)
         self.shards = sorted({stored.file for stored in tensors.values()})
-        self._experts = {n: stored for n, stored in tensors.items() if Family.is_expert_tensor(n)}
+        self._experts = {n: stored for n, stored in tensors.items() if is_expert_tensor(n)}
         self._dense = {n: tensors[n] for n in sorted(tensors) if n not in self._experts}
 
     @cached_property
@@ -120,7 +121,7 @@ class SafetensorsModel:
             parts = stored, required("scales"), required("qzeros")
             if stated.method == "awq":
                 return name, Awq(*parts, stated)
-            is_expert = Family.is_expert_tensor(name)
+            is_expert = is_expert_tensor(name)
             is_unbiased = is_expert and not Family(self._config).activation_spec.biased
             idle_bias = optional("bias") if is_unbiased else None
             return name, Gptq(*parts, optional("g_idx"), idle_bias, stated)

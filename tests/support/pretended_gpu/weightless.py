@@ -9,7 +9,7 @@ from unittest.mock import MagicMock
 import torch
 
 from vllm_hybrid_moe.capacity.model import _as_transformers_builds
-from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
 from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
 from vllm_hybrid_moe.triton_kernels.settings import LaunchSettings
@@ -21,7 +21,7 @@ FP8_BLOCK = 128
 def _tensors(config):
     is_fp8 = config.get("quantization_config", {}).get("quant_method") == "fp8"
     for name, shape in _as_transformers_builds("model", config)[1].items():
-        if Family.is_expert_tensor(name):
+        if is_expert_tensor(name):
             continue
         if is_fp8 and "_proj" in name:
             yield name, "F8_E4M3", shape

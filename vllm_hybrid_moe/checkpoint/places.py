@@ -1,0 +1,125 @@
+"""Where each expert's tensors lie in a checkpoint."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from vllm_hybrid_moe.checkpoint.families import LAYER, Family
+from vllm_hybrid_moe.errors import HybridMoEError
+
+_EXPERT_TENSOR = re.compile(
+    LAYER.pattern + r"\.(?:.+\.)?(?:experts\.(?:(?P<expert>\d+)\.)?|"
+    r"block_sparse_moe\.(?=input_linear|output_linear))(?P<rest>.+)"
+)
+_PROJECTION = re.compile(r"(?P<alias>.+?)(?:\.weight|(?P<bias>[._]bias))?")
+_ALIASES = {
+    "gate": ("gate_proj", "w1"),
+    "up": ("up_proj", "w3"),
+    "down": ("down_proj", "w2", "output_linear"),
+    "gate_up": ("gate_up_proj", "input_linear"),
+}
+_PART_OF = {alias: part for part, aliases in _ALIASES.items() for alias in aliases}
+
+Shapes = Mapping[str, tuple[int, ...]]
+# A layer's tensor names by part and expert. The expert is None for a tensor that stacks them all.
+_Names = dict[tuple[str, int | None], str]
+
+
+class Place(NamedTuple):
+    """Where one matrix or bias of one expert lies."""
+
+    name: str
+    # The index in a tensor that stacks all experts.
+    expert: int | None
+    # Stored as [in, out].
+    transposed: bool
+    # Of the [out, in] matrix, or of the bias.
+    rows: slice
+
+
+def is_expert_tensor(name: str) -> bool:
+    return bool(_EXPERT_TENSOR.search(name))
+
+
+class Finder:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+
+    def places(self, shapes: Shapes) -> dict[int, list[dict[str, Place]]]:
+        """By layer, expert and part, from the shapes of a checkpoint's unquantised tensors."""
+        layers: dict[int, _Names] = defaultdict(dict)
+        for name in shapes:
+            if not (match := _EXPERT_TENSOR.search(name)):
+                continue
+            projection = _PROJECTION.fullmatch(match["rest"])
+            assert projection
+            part = _PART_OF.get(projection["alias"], "")
+            expert = int(match["expert"]) if match["expert"] else None
+            key = part + "_bias" * bool(projection["bias"]), expert
+            names = layers[self._family.layer_index(name)]
+            # A tensor that was passed over would change the answer unseen.
+            is_expected = key[0].replace("gate_up", "gate") in self._sizes
+            if not is_expected or key in names or (expert or 0) >= self._family.experts:
+                raise self._family.unsupported(f"the expert tensor {name}")
+            names[key] = name
+        return {
+            layer: [
+                self._expert(layer, expert, names, shapes) for expert in range(self._family.experts)
+            ]
+            for layer, names in sorted(layers.items())
+        }
+
+    @cached_property
+    def _sizes(self) -> dict[str, tuple[int, ...]]:
+        """Of each part of an expert."""
+        inward = self._family.intermediate, self._family.hidden
+        sizes: dict[str, tuple[int, ...]] = (
+            {"gate": inward} if self._family.activation_spec.gated else {}
+        )
+        sizes |= {"up": inward, "down": inward[::-1]}
+        if self._family.activation_spec.biased:
+            sizes |= {f"{part}_bias": size[:1] for part, size in sizes.items()}
+        return sizes
+
+    def _expert(self, layer: int, expert: int, names: _Names, shapes: Shapes) -> dict[str, Place]:
+        places = {part: self._find(layer, expert, part, names) for part in self._sizes}
+        # Publishers stack either way round. Gate/up or down may be square, but not both.
+        flipped = {
+            part: place._replace(transposed=place.expert is not None and "bias" not in part)
+            for part, place in places.items()
+        }
+        misfit = self._misfit(places, shapes)
+        if misfit and self._misfit(flipped, shapes):
+            raise self._family.unsupported(misfit)
+        return flipped if misfit else places
+
+    def _find(self, layer: int, expert: int, part: str, names: _Names) -> Place:
+        sources = {part: slice(None)}
+        if (projection := part.removesuffix("_bias")) != "down":
+            half, neurons = int(projection == "up"), self._family.intermediate
+            sources[part.replace(projection, "gate_up")] = (
+                slice(half, None, 2)
+                if self._family.model_type == "gpt_oss"
+                else slice(half * neurons, (half + 1) * neurons)
+            )
+        for source, rows in sources.items():
+            if name := names.get((source, expert)):
+                return Place(name, None, False, rows)
+            if name := names.get((source, None)):
+                return Place(name, expert, False, rows)
+        raise HybridMoEError(
+            f"{self._family.name} lacks the {part} weights of expert {expert} in layer {layer}. "
+            "Fetch the model again."
+        )
+
+    def _misfit(self, places: dict[str, Place], shapes: Shapes) -> str | None:
+        for part, place in places.items():
+            rows, *columns = self._sizes[part]
+            size = (rows if place.rows == slice(None) else 2 * rows, *columns)
+            size = size[::-1] if place.transposed else size
+            size = size if place.expert is None else (self._family.experts, *size)
+            if (stored := tuple(shapes[place.name])) != size:
+                return f"{place.name} of shape {stored}, where config.json implies {size}"
+        return None
