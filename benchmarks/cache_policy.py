@@ -21,6 +21,7 @@ from vllm_hybrid_moe.layout import GATE_UP, GROUP, TokenFlag, Work
 from vllm_hybrid_moe.moe.experts import open_experts
 from vllm_hybrid_moe.moe.selection import run_selectively
 from vllm_hybrid_moe.pack.layer import Plane
+from vllm_hybrid_moe.plugin.description import describe
 from vllm_hybrid_moe.routing.admission import RecentUse, Tiers, slot_savings
 from vllm_hybrid_moe.routing.cache_policy import CachePolicy
 from vllm_hybrid_moe.routing.plan import make_plan
@@ -122,7 +123,7 @@ if __name__ == "__main__":
     add_settings(parser)
     args = parser.parse_args()
     checkpoint = Checkpoint(args.model)
-    layers = checkpoint.family.layers
+    layers = describe(args.model).layers
     experts = open_experts(checkpoint, parse_settings(args.set), layers)
     with experts.pool, torch.no_grad():
         steps = list(record(checkpoint, experts, args.texts))

@@ -24,9 +24,7 @@ from vllm_hybrid_moe.capacity.hardware import (
     Rates,
     Split,
 )
-from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.trace import Trace
-from vllm_hybrid_moe.checkpoint.config import read_config
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.moe.gpu import workspace
 from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
@@ -36,6 +34,7 @@ from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.rules import fixed_rule
 from vllm_hybrid_moe.native.memory import allocate
 from vllm_hybrid_moe.pack.layer import PackedLayer
+from vllm_hybrid_moe.plugin.description import describe
 from vllm_hybrid_moe.pool.base import ROUND_TOKENS, Pool
 from vllm_hybrid_moe.routing.placement import Demand
 from vllm_hybrid_moe.routing.router import Router
@@ -134,7 +133,7 @@ class TimedDevice(EmulatedDevice):
 def prefill(forecast, layer_count, tokens, sends_ahead):
     family, shape = forecast.model.family, forecast.shapes[0]
     rules = dict.fromkeys(range(layer_count), fixed_rule(family.top_k, Settings(), shape))
-    simulator = forecast.simulator(Trace.drawn(family), list(rules.values()))
+    simulator = forecast.simulator(Trace.drawn(forecast.model), list(rules.values()))
     attention = simulator.dense_seconds(tokens, 1, tokens // 2) / family.depth
     device = TimedDevice(costs := forecast.hardware.costs(shape, Split()))
     planes = tuple(torch.from_numpy(allocate(int(size))) for size in shape.offsets[:, -1])
@@ -181,9 +180,7 @@ if __name__ == "__main__":
         2**42, 16, Rates(80e9, 16 * CORE_MACS), gpus=Accelerators(1, 2**36, GPU_PEAK)
     )
     for name in args.models:
-        forecast = Forecast(
-            Model.from_config(name, read_config(name)), machine, Settings(), Split()
-        )
+        forecast = Forecast(describe(name), machine, Settings(), Split())
         for tokens in args.tokens:
             row = {"model": name.rpartition("/")[2], "tokens": tokens}
             alone = prefill(forecast, args.layers, tokens, sends_ahead=False)["link_busy"]

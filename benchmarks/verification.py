@@ -44,7 +44,7 @@ def main():
     args = parser.parse_args()
 
     checkpoint = Checkpoint(args.model)
-    experts = open_experts(checkpoint, Settings(), checkpoint.family.layers)
+    experts = open_experts(checkpoint, Settings())
     split, counts = split_layers(experts, experts.rules), []
 
     def run(index, x, chosen, gates, flags):

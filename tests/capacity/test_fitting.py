@@ -30,7 +30,7 @@ def test_only_what_cannot_fit_is_refused(checkpoint, monkeypatch):
     monkeypatch.setattr(fitting.logger, "warning", lambda *words: warnings.append(words))
 
     def check(free, total=8 * GIB):
-        fitting.check_gpu_fit(config, checkpoint, [Card(total, free)])
+        fitting.check_gpu_fit(config, fitting.described(config), [Card(total, free)])
 
     check(3 * GIB)
     assert not warnings
@@ -44,6 +44,7 @@ def test_only_what_cannot_fit_is_refused(checkpoint, monkeypatch):
 
 def test_with_no_gpu_the_dense_layers_must_fit_the_ram(checkpoint):
     config, ram = configured(checkpoint), checkpoint.dense_bytes // 2 - 1024
-    fitting.check_ram_fit(config, checkpoint, Settings(), ram)
+    model = fitting.described(config)
+    fitting.check_ram_fit(config, model, Settings(), ram)
     with pytest.raises(HybridMoEError, match="every expert on disk"):
-        fitting.check_ram_fit(config, checkpoint, Settings(dense="source"), ram)
+        fitting.check_ram_fit(config, model, Settings(dense="source"), ram)

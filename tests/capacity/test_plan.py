@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from support.families import CONFIGS, build
+from support.families import build
 from support.gguf_files import Type, save_gguf
 from support.models import GRANITE
-from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.pack.store import open_pack
+from vllm_hybrid_moe.plugin.description import describe
 
 MODELS = Path(__file__).parents[2] / "examples" / "models"
 QWEN, DEEPSEEK = MODELS / "Qwen3-235B-A22B", MODELS / "DeepSeek-V3"
@@ -24,52 +24,9 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-@pytest.mark.parametrize(
-    "folder, billions, active, token_bytes",
-    [(QWEN, 235, 22, 94 * 4 * 256 * 2), (DEEPSEEK, 671, 37, 61 * 576 * 2)],
-)
-def test_sizes_are_the_published_ones(folder, billions, active, token_bytes):
-    model = Model.from_config("model", config_of(folder))
-    family, dense = model.family, sum(model.dense[:3])
-    routed = model.expert_weights * len(family.layers) / model.stored_layers
-    assert round((dense + routed) / 1e9) == billions
-    assert (dense + routed * family.top_k / family.experts) / 1e9 == pytest.approx(active, abs=0.6)
-    assert 2 * model.attention.values(1, 1, on_gpu=True) == token_bytes
-
-
-@pytest.mark.parametrize("family", CONFIGS)
-def test_config_alone_gives_the_sizes_of_the_tensors_and_the_pack(family, tmp_path, plan):
-    (built := build(family)).save_pretrained(tmp_path)
-    checkpoint = Checkpoint(tmp_path)
-    pack = open_pack(checkpoint, Settings())
-    foreseen = Model.from_config("model", checkpoint.config)
-    served = Model.of("model", checkpoint.config, built.config.to_dict(), checkpoint.shapes)
-    # The checkpoint is in float32, and has the routers' biases too.
-    assert foreseen.dense.nbytes == pytest.approx(checkpoint.dense_bytes / 2, rel=0.01)
-    assert foreseen.dense == pytest.approx(served.dense, rel=0.01)
-    for file in tmp_path.glob("*.safetensors"):
-        file.unlink()
-    assert plan(tmp_path / "config.json")["ram"]["experts"] == pack.nbytes
-
-
 def test_granites_pack_is_within_three_percent(plan):
     size = open_pack(Checkpoint(GRANITE), Settings()).path.stat().st_size
     assert plan(GRANITE)["pack_bytes"] == pytest.approx(size, rel=0.03)
-
-
-@pytest.mark.parametrize(
-    "section, share",
-    [
-        ({"quant_method": "fp8"}, 0.5),
-        ({"quant_method": "fp8", "modules_to_not_convert": ["model.layers.*.self_attn"]}, 1),
-        ({"quant_method": "awq", "bits": 4, "group_size": 128}, 0.26),
-        ({"quant_method": "mxfp4"}, 1),
-    ],
-)
-def test_quantised_dense_layers_count_at_their_size(section, share):
-    config = config_of(QWEN) | {"num_hidden_layers": 2, "quantization_config": section}
-    dense = Model.from_config("model", config).dense
-    assert dense.body_bytes / dense.body / 2 == pytest.approx(share, abs=0.01)
 
 
 def test_the_gpu_is_filled_and_the_command_holds_what_was_forecast(plan):
@@ -135,7 +92,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
     "changes, words, message",
     [
         ({"num_experts": 0}, [], "has no experts"),
-        ({"model_type": "unheard_of"}, [], "does not know the architecture"),
+        ({"model_type": "unheard_of"}, [], "does not recognize this architecture"),
         ({"num_attention_heads": "many"}, [], "cannot build"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         ({}, ["--set", "recipe=source"], "has neither"),
@@ -146,6 +103,8 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
         ({}, ["--max-model-len", "50000"], "40,960 tokens at most"),
         ({}, ["--gpus", "3", "--split", "tensor"], "cannot share 64 heads"),
         ({}, ["--gpus", "2", "--gpu-memory", "0"], "no GPU to go by"),
+        ({}, ["--quantization", "experts_int8"], "does not work with"),
+        ({}, ["--kv-cache-dtype", "fp7"], "cannot build.*fp7"),
         ({}, ["--routing", __file__], "Cannot read routing"),
     ],
 )
@@ -154,6 +113,62 @@ def test_bad_input_is_named(plan, tmp_path, changes, words, message):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SystemExit, match=message):
         plan(tmp_path, *words)
+
+
+def test_decoding_is_at_the_context_and_with_the_cache_that_are_asked_for(plan):
+    def at(context, *flags):
+        return plan(QWEN, "--max-model-len", context, *flags, gpu_memory=48)
+
+    short, long, small = at(1024), at(32768), at(32768, "--kv-cache-dtype", "fp8")
+    speeds = [figures["simulated"]["decode"]["1"] for figures in (short, small, long)]
+    assert speeds[0] > speeds[1] > speeds[2] and "32768" in long["simulated"]["prefill"]
+    assert small["gpu"]["kv"] == pytest.approx(long["gpu"]["kv"] / 2, rel=0.01)
+    assert "--kv-cache-dtype fp8" in small["command"]
+
+
+def test_vllms_quantisation_is_sized_as_our_own_rounding_is(plan):
+    ours, theirs = plan(QWEN), plan(QWEN, "--quantization", "fp8")
+    assert theirs["gpu"]["dense"] == pytest.approx(ours["gpu"]["dense"], rel=0.01)
+    assert "--quantization fp8" in theirs["command"]
+    assert "rounded to 8 bits" not in " ".join(theirs["advice"])
+
+
+def test_each_recipe_on_offer_is_as_it_would_be_planned(plan):
+    offers = plan(QWEN)["recipes"]
+    assert [row["granite_kl"] for row in offers] == sorted(row["granite_kl"] for row in offers)
+    assert offers[0]["streams"] and not offers[-1]["streams"]
+    for row in offers[0], offers[-1]:
+        figures = plan(QWEN, "--set", f"recipe={row['recipe']}")
+        assert (figures["pack_bytes"], figures["streamed_bytes"] > 0) == (
+            row["pack_bytes"],
+            row["streams"],
+        )
+
+
+def test_the_engines_of_several_gpus_are_left_their_ram(plan):
+    for ram in (64, 80, 96):
+        figures = plan(QWEN, gpus=2, gpu_memory=48, ram=ram)
+        assert sum(figures["ram"].values()) < ram * 2**30
+
+
+def test_a_short_disk_gets_the_route_by_shard(plan, monkeypatch):
+    monkeypatch.setattr("vllm_hybrid_moe.cli.plan.is_on_this_machine", lambda *_: False)
+    roomy, short = (plan(QWEN, free_disk=size, download=0.05) for size in ("1TB", "200GB"))
+    source, pack = roomy["source_bytes"], roomy["pack_bytes"]
+    assert roomy["first_token"]["download_seconds"] == source / 50e6
+    assert (roomy["first_token"]["disk_bytes"], roomy["prepare_command"]) == (source + pack, None)
+    assert pack < short["first_token"]["disk_bytes"] < 200e9
+    *words, folder = shlex.split(short["prepare_command"])
+    assert words[1:] == [
+        "prepare",
+        str(QWEN),
+        "--no-calibration",
+        "--recipe",
+        short["recipe"],
+        "-o",
+    ]
+    assert shlex.split(short["command"])[2] == folder
+    assert "are needed" in " ".join(plan(QWEN, free_disk="100GB")["advice"])
 
 
 def test_this_machine_is_measured_and_its_speeds_are_called_simulated(plan, capsys, monkeypatch):
@@ -178,7 +193,7 @@ def test_a_gguf_file_is_planned_as_it_will_be_served(tmp_path, plan, kind, recip
     assert figures["recipe"] == pack.origin.recipe == recipe
     assert figures["pack_bytes"] == pack.nbytes
     assert figures["source_bytes"] == file.stat().st_size
-    dense = Model.from_gguf(checkpoint).dense
+    dense = describe(str(file), config=str(original)).dense
     assert dense.nbytes == pytest.approx(checkpoint.dense_bytes, rel=0.02)
     assert f"{file} --moe-backend hybrid --hf-config-path {original}" in figures["command"]
     with pytest.raises(SystemExit, match=r"tokenizer cannot be taken.*--config"):

@@ -3,6 +3,7 @@
 benchmarks/simulator.py compares it with measured times.
 """
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -11,11 +12,11 @@ import pytest
 from support.models import GRANITE
 from vllm_hybrid_moe.capacity import hardware, simulator
 from vllm_hybrid_moe.capacity.hardware import Accelerators, Hardware, Rates, Split
-from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Recipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.convert import uniform_shape
+from vllm_hybrid_moe.plugin.description import describe
 from vllm_hybrid_moe.routing import cache_policy
 from vllm_hybrid_moe.routing.plan import Rule
 
@@ -24,6 +25,8 @@ CONFIG = {
     "model_type": "mixtral",
     "num_hidden_layers": LAYERS,
     "hidden_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "intermediate_size": 512,
     "num_local_experts": EXPERTS,
     "num_experts_per_tok": TOP_K,
@@ -37,8 +40,11 @@ SLOW_CORES = Hardware(2**40, 8, Rates(FAST, 1e6 / hardware.CPU_MULTIPLYING_SHARE
 
 
 @pytest.fixture(scope="module")
-def model():
-    return Model.from_config("model", CONFIG)
+def model(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("model")).joinpath("config.json").write_text(
+        json.dumps(CONFIG)
+    )
+    return describe(str(folder))
 
 
 @pytest.fixture
@@ -46,7 +52,7 @@ def simulate(model, monkeypatch):
     monkeypatch.setattr(simulator, "DECODE_STEPS", 4 * simulator.TIMED_EVERY)
     shapes, rules = [uniform_shape(model, Recipe(3, 2))] * LAYERS, [Rule(count=1)] * LAYERS
     usual = simulator.Simulator(
-        *(model, SLOW_MEMORY, Split(), Trace.drawn(model.family), shapes, rules, 0, 1, 4096)
+        *(model, SLOW_MEMORY, Split(), Trace.drawn(model), shapes, rules, 0, 1, 4096)
     )
     return lambda **changes: replace(usual, **changes)
 
@@ -101,6 +107,14 @@ def test_a_long_prompt_is_shared_between_link_and_pool(simulate, monkeypatch):
     assert seconds_a_layer(prefill(link), 4096) == alone / 2 + activations / link
 
 
+def test_a_few_steps_stand_for_all_of_a_long_prompt(simulate, monkeypatch):
+    slow_gpu = replace(SLOW_CORES, gpus=Accelerators(1, 2**40, Rates(FAST, 1e6)))
+    sampled = simulate(hardware=slow_gpu, batch=256).prefill(10_000)
+    monkeypatch.setattr(simulator, "TIMED_STEPS", 40)
+    every = simulate(hardware=slow_gpu, batch=256).prefill(10_000)
+    assert sampled != every and sampled == pytest.approx(every, rel=0.02)
+
+
 def test_more_of_the_pack_on_the_device_never_slows_a_prompt(simulate):
     machine = replace(SLOW_CORES, link=1e11)
     shares = np.linspace(0, 1, 9)
@@ -124,4 +138,4 @@ def test_routing_is_recorded_saved_and_replayed(plan, tmp_path, model):
     with pytest.raises(SystemExit, match="exists"):
         plan(GRANITE, "--record", text, "--routing", file)
     with pytest.raises(HybridMoEError, match="not that of"):
-        Trace.load(file, model.family)
+        Trace.load(file, model)

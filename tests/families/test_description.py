@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from support.families import CONFIGS, expert_modules, weights_of
-from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.places import Finder
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.checkpoint.stated_family import stated_family
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Activation, ActivationSpec
 
@@ -18,31 +18,17 @@ SMALL["num_hidden_layers"] = 4
 def test_the_shape_and_the_weights_are_those_that_transformers_builds(family, name):
     tiny = family(name)
     checkpoint, modules = Checkpoint(tiny.folder), expert_modules(tiny.source)
-    assert checkpoint.family.layers == checkpoint.layers == list(modules)
+    assert checkpoint.layers == list(modules)
     for part, weight in weights_of(modules[1], 5).items():
         assert torch.equal(getattr(checkpoint.expert(1, 5), part), weight)
 
 
-@pytest.mark.parametrize(
-    ("config", "layers"),
-    [
-        ({"first_k_dense_replace": 1, "moe_layer_freq": 1}, [1, 2, 3]),
-        ({"first_k_dense_replace": 1, "moe_layer_freq": 2}, [2]),
-        ({"moe_layer_freq": [0, 1, 0, 1]}, [1, 3]),
-        ({"decoder_sparse_step": 2, "mlp_only_layers": [1]}, [3]),
-        ({"interleave_moe_layer_step": 2}, [1, 3]),
-        ({"model_type": "nemotron_h", "hybrid_override_pattern": "ME*-E"}, [1, 4]),
-        ({"num_experts": None}, []),
-    ],
-)
-def test_which_layers_have_experts(config, layers):
-    assert Family(SMALL | config).layers == layers
-    assert Family({"text_config": SMALL | config}).layers == layers
-
-
 def test_the_mathematics_that_published_configurations_leave_to_the_code():
     def of(**config):
-        return Family(config).activation_spec
+        nested = "text_config", "llm_config"
+        return stated_family(
+            config | {part: SMALL | config[part] for part in nested if part in config} | SMALL
+        ).activation_spec
 
     shifted = ActivationSpec(limit=7, alpha=1.702, beta=1)
     assert of(model_type="gpt_oss", hidden_act="silu") == shifted._replace(biased=True)
@@ -63,7 +49,7 @@ def stacked(prefix, gate_up, down):
 
 def test_a_drafts_module_may_count_from_zero_without_saying_so():
     names = [f"model.layers.{index}.block_sparse_moe.experts" for index in (0, 4)]
-    assert [Family(SMALL).layer_index(name, predicts=True) for name in names] == [4, 4]
+    assert [stated_family(SMALL).layer_index(name, predicts=True) for name in names] == [4, 4]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +74,7 @@ def test_a_drafts_module_may_count_from_zero_without_saying_so():
 )
 def test_published_names(shapes, layer, up):
     dense = {"model.layers.3.mlp.shared_experts.up_proj.weight": (4, 6)}
-    places = Finder(Family(SMALL)).places(shapes | dense)
+    places = Finder(stated_family(SMALL)).places(shapes | dense)
     assert list(places) == [layer]
     assert places[layer][1]["up"][1:] == up
     assert {place.name for expert in places[layer] for place in expert.values()} == set(shapes)
@@ -99,7 +85,7 @@ def test_published_names(shapes, layer, up):
 def test_a_square_matrix_is_turned_as_the_other_is(neurons, transposed):
     step = -1 if transposed else 1
     shapes = stacked("layers.0.experts", (2 * neurons, 6)[::step], (6, neurons)[::step])
-    expert = Finder(Family(SMALL | {"intermediate_size": neurons})).places(shapes)[0][0]
+    expert = Finder(stated_family(SMALL | {"intermediate_size": neurons})).places(shapes)[0][0]
     assert {place.transposed for place in expert.values()} == {transposed}
 
 
@@ -122,6 +108,5 @@ def test_a_square_matrix_is_turned_as_the_other_is(neurons, transposed):
 )
 def test_anything_else_is_refused_by_name(config, tensors, message):
     with pytest.raises(HybridMoEError, match=message):
-        odd = Family(SMALL | config)
-        odd.check()
+        odd = stated_family(SMALL | config)
         Finder(odd).places(apart("layers.0.experts") | tensors)

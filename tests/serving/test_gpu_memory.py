@@ -85,6 +85,8 @@ def assert_filled(report):
     for worker in started(report):
         assert worker["idle"] < MOST_IDLE and worker["experts"] > 0
         assert report["expected"] == worker["expected"] <= worker["experts"]
+    largest = max(worker["dense"] for worker in report["workers"])
+    assert report["estimate"]["dense"] == pytest.approx(largest, rel=0.03)
     assert min(worker["experts"] for worker in report["workers"]) == pytest.approx(
         report["estimate"]["experts"], abs=GIB, rel=0.03
     )
@@ -190,7 +192,7 @@ def test_a_published_model_starts(published, model, size, split):
 @pytest.mark.slow
 def test_a_fixed_kv_cache_has_a_state_for_each_request(published):
     (worker,) = started(report := published["{} {} {}".format(*WITH_STATE)])
-    # The estimate counts no state, and 32 requests' take 1.2 GiB.
+    # The estimate counts one request's state, and 32 requests' take 1.2 GiB.
     assert worker["kv"] > report["estimate"]["kv"] + GIB
     assert worker["idle"] < MOST_IDLE and report["expected"] <= worker["experts"]
 

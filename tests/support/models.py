@@ -57,3 +57,13 @@ def tiny_model(folder, family="mixtral", seed=0, **overrides):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.save_pretrained(folder)
     return model
+
+
+def transformers_shapes(config):
+    """Of the weights of the text model that a config.json describes."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    text = {k: v for k, v in config.get("text_config", config).items() if "quantization" not in k}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**text))
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}

@@ -22,6 +22,7 @@ from vllm_hybrid_moe.calibrate.text import calibration_windows, has_tools
 from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
+from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_read_whole
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
@@ -56,7 +57,7 @@ def _default_workers(source: Checkpoint) -> int:
     return max(1, min(usable_cores(), total_memory() // 2 // each))
 
 
-def _check_output(folder: Path) -> None:
+def check_output(folder: Path) -> None:
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
     # Somebody else's .work must not be taken for an unfinished run, and cleared.
     if names - {LOCK_FILE, FETCHED_FOLDER} and not (folder / WORK_FOLDER / JOB_FILE).exists():
@@ -71,7 +72,8 @@ def _locate(model: str) -> str:
     return str(path.resolve() if path.is_dir() else path.absolute() if path.exists() else model)
 
 
-def _check_source(source: Checkpoint) -> None:
+def _check_source(source: Checkpoint, family: Family | None) -> None:
+    source.family = family or source.family
     if not is_gguf(source.name) and source.files.size(source.folder / PACK_FILE) is not None:
         raise HybridMoEError(f"{source.name} is prepared already. Name the unquantised model.")
     source.check_convertible()
@@ -118,14 +120,15 @@ def prepare_without_calibration(
     recipe: Asked = None,
     config: str | None = None,
     revision: str | None = None,
+    family: Family | None = None,
 ) -> dict[str, Any]:
     """Never runs the model, and from the hub never holds the whole of it. It resumes if killed."""
-    _check_output(folder)
+    check_output(folder)
     model = _locate(model)
     source = Checkpoint(model, revision, config=config) if is_read_whole(model, revision) else None
     with alone_in(folder):
         source = source or FetchedCheckpoint(model, revision, folder / FETCHED_FOLDER, config)
-        _check_source(source)
+        _check_source(source, family)
         chosen = _choose_recipe(source, recipe, QUICK_RECIPE)
         plain = (
             _whole_bits(chosen, "--no-calibration") if isinstance(chosen, MeanRecipe) else chosen
@@ -161,15 +164,16 @@ def prepare(
     workers: int | None = None,
     config: str | None = None,
     revision: str | None = None,
+    family: Family | None = None,
 ) -> dict[str, Any]:
     """Returns the figures of the default profile. The same call picks up a run that was killed."""
     if quick and isinstance(recipe, MeanRecipe):
         _whole_bits(recipe, "--quick")
     if windows and windows < MIN_WINDOWS:
         raise HybridMoEError(f"Calibration needs {MIN_WINDOWS} windows. Raise --windows.")
-    _check_output(folder)
+    check_output(folder)
     source = Checkpoint(_locate(model), revision, config=config)
-    _check_source(source)
+    _check_source(source, family)
     chosen = _choose_recipe(source, recipe, QUICK_RECIPE if quick else FULL_RECIPE)
     count = windows or (QUICK_WINDOWS if quick or chosen in (EXACT, SOURCE) else FULL_WINDOWS)
     tokenizer, given = load_tokenizer(source), None

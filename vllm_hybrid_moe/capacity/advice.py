@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from vllm_hybrid_moe.capacity.footprint import Footprint
 from vllm_hybrid_moe.capacity.forecast import Forecast
-from vllm_hybrid_moe.capacity.sizes import GIB, as_sold, shown
+from vllm_hybrid_moe.capacity.hardware import CAPABILITIES
+from vllm_hybrid_moe.capacity.ram import tables_advice
+from vllm_hybrid_moe.capacity.routes import Route
+from vllm_hybrid_moe.capacity.sizes import GIB, as_sold, dotted, shown
 from vllm_hybrid_moe.config import Recipe, RowRecipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.store import AUTO_RECIPES, TILED_RECIPES, wants_tiles
@@ -31,10 +33,6 @@ def _ram_to_hold(forecast: Forecast) -> str:
         ram += RAM_STEP
 
 
-def _with_recipe(forecast: Forecast, recipe: AnyRecipe) -> Forecast:
-    return replace(forecast, settings=replace(forecast.settings, recipe=recipe))
-
-
 def _on_ram(forecast: Forecast) -> Iterator[str]:
     recipe = forecast.host.recipe
     ladder = TILED_RECIPES if recipe in TILED_RECIPES else AUTO_RECIPES
@@ -46,40 +44,48 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
     if forecast.host.streams and forecast.settings.host_budget != "auto":
         yield "Experts stream from disk, which is slow. Raise `host_budget` if the RAM allows."
     elif forecast.host.streams:
-        ram = _ram_to_hold(_with_recipe(forecast, recipe))
+        ram = _ram_to_hold(forecast.with_recipe(recipe))
         yield f"RAM is short, so experts stream from disk, which is slow. {ram} would hold them."
         is_counted = wants_tiles(forecast.settings)
         smaller_recipes = SMALLER_TILES if is_counted else SMALLER_ROWS
-        others = [] if forecast.pack else [_with_recipe(forecast, n) for n in smaller_recipes]
+        others = [] if forecast.pack else [forecast.with_recipe(n) for n in smaller_recipes]
         if held := next((other for other in others if not other.host.streams), None):
             yield f"At a cost in accuracy, this RAM holds them with --set recipe={held.recipe}."
         elif recipe == best and others:
-            smaller = _with_recipe(forecast, TILED_RECIPES[-1] if is_counted else AUTO_RECIPES[-1])
+            smaller = forecast.with_recipe(TILED_RECIPES[-1] if is_counted else AUTO_RECIPES[-1])
             yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
     elif forecast.settings.recipe == "auto" and recipe in ladder[1:]:
-        ram = _ram_to_hold(_with_recipe(forecast, best))
+        ram = _ram_to_hold(forecast.with_recipe(best))
         yield (
             f"RAM is short for recipe {best}, which is more accurate and needs {ram}. "
             "`hybrid-moe prepare` lowers the error at any size."
         )
 
 
-def _on_disk(forecast: Forecast, free: int) -> Iterator[str]:
-    pack, source = forecast.pack_bytes(forecast.host.recipe), forecast.model.source_bytes
-    if free < pack:
+def _on_disk(route: Route, free: int) -> Iterator[str]:
+    if route.is_by_shard:
         yield (
-            f"The cache's disk has {shown(free)} free, and the pack needs {shown(pack)}. Make "
-            "room with `hybrid-moe cache`, or point HYBRID_MOE_CACHE elsewhere."
+            f"The disk has {shown(free)} free, too little for both download and pack. So the first "
+            "command below converts the checkpoint a shard at a time, and keeps none."
         )
-    elif free < pack + source and not Path(forecast.model.family.name).exists():
+    if free < route.disk_bytes:
         yield (
-            f"The cache's disk has {shown(free)} free, too little for both download and pack. "
-            "`hybrid-moe prepare --no-calibration` needs room for little more than the pack."
+            f"The cache's disk has {shown(free)} free, and {shown(route.disk_bytes)} are needed. "
+            "Make room with `hybrid-moe cache`, or point HYBRID_MOE_CACHE elsewhere."
         )
 
 
 def _on_gpu(forecast: Forecast, gpu: Footprint) -> Iterator[str]:
     model, workers = forecast.model, forecast.split.workers
+    if (
+        model.capability
+        and model.capability != CAPABILITIES[0]
+        and not forecast.hardware.gpus.capability
+    ):
+        yield (
+            f"vLLM cannot run this model on an RTX 4090, but can on a GPU of capability "
+            f"{dotted(model.capability)}. Give yours, as in --gpu-capability 8.6."
+        )
     if gpu.model != model:
         saved = shown(gpu.spare - replace(gpu, model=model).spare)
         yield (
@@ -90,11 +96,12 @@ def _on_gpu(forecast: Forecast, gpu: Footprint) -> Iterator[str]:
         yield "The whole model fits the GPU, so vLLM is faster without `--moe-backend hybrid`."
 
 
-def advise(forecast: Forecast, free_disk: int | None) -> Iterator[str]:
-    """`free_disk` is the cache's, if the model is to be converted on this machine."""
+def advise(forecast: Forecast, route: Route | None) -> Iterator[str]:
     yield from _on_ram(forecast)
-    if free_disk is not None:
-        yield from _on_disk(forecast, free_disk)
+    if forecast.model.dense.tables_in_ram.nbytes and forecast.expert_ram < forecast.served_bytes:
+        yield tables_advice(forecast.model)
+    if route and forecast.hardware.free_disk is not None:
+        yield from _on_disk(route, forecast.hardware.free_disk)
     if forecast.gpu:
         yield from _on_gpu(forecast, forecast.gpu)
     if forecast.hardware.near.number:

@@ -1,4 +1,4 @@
-"""What must fit besides the experts, and what would make room if it does not."""
+"""What must fit a GPU besides the experts, and what would make room if it does not."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_hybrid_moe.capacity.hardware import Split
-from vllm_hybrid_moe.capacity.model import HALF, Model
+from vllm_hybrid_moe.capacity.hardware import MAX_GPUS, Split
+from vllm_hybrid_moe.capacity.model import HALF, Model, Part
 from vllm_hybrid_moe.capacity.sizes import GIB, as_sold, shown
 from vllm_hybrid_moe.checkpoint.families import Family
-from vllm_hybrid_moe.config import Settings
-from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
 from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
 
@@ -20,7 +18,7 @@ from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
 MARGIN_BYTES, MARGIN_OF_PEAK = GIB, 0.75
 # Left to the KV cache beyond one request. What the self-test keeps comes out of it.
 SPARE_KV_BYTES = GIB // 4
-# For the null block, and layers padded to equal groups.
+# For the null block, and blocks that are partly used.
 KV_SLACK = 1.05
 # A streamed step sends each expert once however long it is, so the longer the better.
 BATCH_SIZES = (8192, 4096)
@@ -38,7 +36,6 @@ CUDA_BYTES, GRAPH_BYTES = 3 * GIB // 4, GIB // 2
 # in plain and in latent attention; and rows of float32 logits.
 LIVE_STATES, LIVE_HEADS, LIVE_LATENT_HEADS, LIVE_LOGITS = 6, 1.5, 3, 1024
 CONTEXT_STEP = 1024
-MAX_GPUS = 16
 # Allowed for a desktop and other programs, where the answer may not depend on the moment.
 OTHERS_BYTES = 3 * GIB // 2
 
@@ -59,28 +56,9 @@ def largest_batch(family: Family, memory: int, dtype: torch.dtype = torch.bfloat
     return next(fitting, VLLM_BATCH)
 
 
-def most_requests(are_large: bool) -> int:
+def most_requests(model: Model) -> int:
+    are_large = model.attention.latent_values or model.attention.has_state
     return MAX_LARGE_REQUESTS if are_large else MAX_REQUESTS
-
-
-def host_weight_bytes(settings: Settings) -> int:
-    """For a weight of a dense layer, with no GPU."""
-    return 1 if settings.dense == "auto" else HALF
-
-
-def dense_ram(model: Model, settings: Settings) -> int:
-    """With no GPU. A tied embedding is held twice: as it came, and as the head."""
-    return model.dense.embedding * HALF + model.dense.multiplied * host_weight_bytes(settings)
-
-
-def require_ram(model: Model, needed: int, ram: int) -> None:
-    """Experts can stream from disk, but nothing else can."""
-    if needed > ram:
-        raise HybridMoEError(
-            f"{model.family.name} does not fit: there are {shown(ram)} of RAM, and it needs "
-            f"{shown(needed)} even with every expert on disk. Add memory, or raise the "
-            "container's limit."
-        )
 
 
 class Needs(NamedTuple):
@@ -101,7 +79,8 @@ class Footprint:
     batch: int
     # Decoded in one step.
     decoded: int
-    kv_value_bytes: int = HALF
+    # Of the size that was described.
+    kv_share: float = 1
     # The KV cache's size, where the user has fixed it.
     stated_kv: int = 0
 
@@ -111,28 +90,26 @@ class Footprint:
 
     @property
     def _dense(self) -> int:
-        dense, attention, (tensor, stages) = self.model.dense, self.model.attention, self.split
-        ends = dense.embedding + dense.head if stages == 1 else max(dense.embedding, dense.head)
-        # In latent attention, vLLM keeps a 16-bit copy of quantised weights for decoding.
-        copies = attention.expanding_weights * HALF if dense.is_quantised else 0
-        repeats = attention.unsplit_weights * (tensor - 1) * dense.body_bytes / dense.body
-        body = dense.body_bytes + (copies + repeats) * len(attention.layers)
-        return round((ends * HALF + body * self._stage_share) / tensor)
+        dense, (tensor, stages) = self.model.dense, self.split
+        first, last = dense.embedding.nbytes + dense.towers.nbytes, dense.head.nbytes
+        body = dense.body.nbytes + dense.unsplit_bytes * (tensor - 1)
+        ends = first + last if stages == 1 else max(first, last)
+        return round((ends + body * self._stage_share) / tensor)
 
     @property
     def _kv(self) -> int:
         tensor, stages = self.split
-        values = self.model.attention.values(self.context, tensor, True, self.batch * (stages + 1))
-        return round(values * self._stage_share * self.kv_value_bytes * KV_SLACK)
+        kept = self.model.attention.kept_bytes(self.context, tensor, self.batch * (stages + 1))
+        return round(kept * self._stage_share * self.kv_share * KV_SLACK)
 
     @property
     def _activations(self) -> int:
         """At their peak, with the margin that vLLM adds."""
-        hidden, attention = self.model.family.hidden, self.model.attention
+        hidden, attention = self.model.hidden, self.model.attention
         live_heads = LIVE_LATENT_HEADS if attention.latent_values else LIVE_HEADS
         heads = live_heads * attention.heads * attention.head_values / self.split.tensor
         step = self.batch * (LIVE_STATES * hidden + heads) * HALF
-        peak = max(step, LIVE_LOGITS * self.model.dense.embedding / hidden * torch.float32.itemsize)
+        peak = max(step, LIVE_LOGITS * self.model.vocabulary * torch.float32.itemsize)
         return round(peak + max(MARGIN_BYTES, MARGIN_OF_PEAK * peak))
 
     @property
@@ -149,7 +126,8 @@ class Footprint:
         shape = self.model.best_shape
         ring = ring_bytes(shape.nbytes // self.split.tensor, shape.hidden, self.batch)
         steps = self._activations + self._latent_parts + scratch + ring
-        working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + steps
+        derived = self.model.dense.derived_bytes // self.split.workers
+        working = CUDA_BYTES + GRAPH_BYTES + SPARE_KV_BYTES + steps + derived
         return Needs(self._dense, self.stated_kv or self._kv, working)
 
     @property
@@ -181,13 +159,16 @@ class Footprint:
             cures.append(f"--max-model-len {longest}")
         if self.stated_kv and replace(self, stated_kv=0).longest_context():
             cures.append("a smaller --kv-cache-memory-bytes")
-        if self.kv_value_bytes > 1 and replace(self, kv_value_bytes=1).spare >= 0:
+        if self.model.attention.is_16_bit and replace(self, kv_share=1 / 2).spare >= 0:
             cures.append("--kv-cache-dtype fp8")
         if self.batch > VLLM_BATCH and replace(self, batch=VLLM_BATCH).spare >= 0:
             cures.append(f"--max-num-batched-tokens {VLLM_BATCH}")
         if self.model.can_round_dense and replace(self, model=self.model.at_8_bits()).spare >= 0:
             cures.append('dense layers at 8 bits, as `dense="auto"` gives')
-        counts = range(self.split.workers + 1, MAX_GPUS + 1)
+        blind = replace(self.model, dense=self.model.dense._replace(towers=Part()))
+        if replace(self, model=blind).spare >= 0:
+            cures.append("--language-model-only")
+        counts = range(self.split.workers + 1, MAX_GPUS + 1) if self.model.can_pipeline else ()
         splits = (Split(pipeline=count) for count in counts)
         if split := next((s for s in splits if replace(self, split=s).spare >= 0), None):
             cures.append(f"{split.workers} such GPUs with --pipeline-parallel-size {split.workers}")

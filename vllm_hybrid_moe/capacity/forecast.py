@@ -7,14 +7,18 @@ from vllm_hybrid_moe.capacity.footprint import (
     OTHERS_BYTES,
     VLLM_BATCH,
     Footprint,
-    dense_ram,
-    host_weight_bytes,
     largest_batch,
     most_requests,
-    require_ram,
 )
 from vllm_hybrid_moe.capacity.hardware import Hardware, Split
 from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.capacity.ram import (
+    dense_ram,
+    engine_ram,
+    host_weight_bytes,
+    ram_beside_experts,
+    require_ram,
+)
 from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.simulator import Simulator
 from vllm_hybrid_moe.capacity.trace import Trace
@@ -27,11 +31,6 @@ from vllm_hybrid_moe.pack.store import Devices, HostFit, fit_host
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import DECODING_BITS
 
-# Measured with a tiny model and no GPU: the API server with all libraries, and each other process.
-SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
-# Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
-GPU_WORKER_BYTES = 3_000_000_000
-
 
 @dataclass(frozen=True)
 class Forecast:
@@ -43,6 +42,8 @@ class Forecast:
     wanted_context: int | None = None
     # That of a prepared folder.
     pack: Pack | None = None
+    # As it is not, beside vLLM's own --quantization.
+    may_round_dense: bool = True
 
     @cached_property
     def gpu(self) -> Footprint | None:
@@ -51,15 +52,20 @@ class Forecast:
         streams = self.settings.stream_from != "never"
         batch = largest_batch(self.model.family, memory) if streams else VLLM_BATCH
         context = self.wanted_context or self.model.attention.longest_context
-        requests = most_requests(bool(self.model.attention.latent_values))
+        requests = most_requests(self.model)
         footprint = Footprint(self.model, memory, self.split, context, batch, requests)
-        free = Choices(not self.wanted_context, True, self.settings.dense == "auto")
+        free = Choices(
+            not self.wanted_context, True, self.settings.dense == "auto" and self.may_round_dense
+        )
         return share_gpu(footprint, self.settings, free)
 
     @property
     def context(self) -> int:
         usual = min(USUAL_CONTEXT, self.model.attention.longest_context)
         return self.gpu.context if self.gpu else self.wanted_context or usual
+
+    def with_recipe(self, recipe: AnyRecipe) -> "Forecast":
+        return replace(self, settings=replace(self.settings, recipe=recipe))
 
     def check(self) -> None:
         """Stops, saying what would fit, unless this does."""
@@ -71,20 +77,19 @@ class Forecast:
 
     @property
     def dense_ram(self) -> int:
-        return 0 if self.gpu else dense_ram(self.model, self.settings)
+        return dense_ram(self.model, self.settings, has_gpu=bool(self.gpu))
 
     @property
     def engine_ram(self) -> int:
-        """Several workers each have a process, beside the engine's."""
-        workers = self.split.workers
-        processes = workers + (workers > 1)
-        return SERVER_BYTES + processes * WORKER_BYTES + bool(self.gpu) * workers * GPU_WORKER_BYTES
+        return engine_ram(self.split.workers, has_gpu=bool(self.gpu))
 
     @cached_property
     def host(self) -> HostFit:
         settings, near = replace(self.settings, remote_units=0), self.hardware.near
         memory = near.number * near.memory or self.hardware.ram
-        dense = 0 if self.gpu else self.model.dense.nbytes
+        dense = self.model.dense.nbytes
+        if self.gpu:
+            dense = 0 if near.number else ram_beside_experts(self.model, self.split.workers)
         is_four_bit = self.model.four_bit is not None
         return fit_host(self.pack_bytes, settings, memory, dense, is_four_bit, (), self._on_gpus)
 
@@ -105,7 +110,7 @@ class Forecast:
         return self.pack.origin.recipe if self.pack else str(self.host.recipe)
 
     def _shapes(self, recipe: AnyRecipe) -> list[LayerShape]:
-        layers = self.model.family.layers
+        layers = self.model.layers
         if self.pack:
             return [self.pack.layers[index].shape for index in layers]
         return [uniform_shape(self.model, recipe)] * len(layers)

@@ -36,6 +36,7 @@ class Accelerators(NamedTuple):
     number: int
     memory: int
     peak: Rates
+    capability: tuple[int, int] | None = None
 
     @property
     def rates(self) -> Rates:
@@ -60,6 +61,11 @@ NO_GPU = Accelerators(0, 0, GPU_PEAK)
 NEAR_DEVICE = Accelerators(0, 512 * 2**30, Rates(512e9, 2e12 / 2))
 # In practice: PCIe 4 ×16, and an NVMe disk.
 LINK_SPEED, DISK_SPEED = 25e9, 3e9
+# A line of one gigabit a second.
+DOWNLOAD_SPEED = 0.1e9
+MAX_GPUS = 16
+# Tried in turn for a card that is known only by its size: RTX 4090, RTX 5090, H100, B200.
+CAPABILITIES = ((8, 9), (12, 0), (9, 0), (10, 0))
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,9 @@ class Hardware:
     near: Accelerators = NEAR_DEVICE
     link: float = LINK_SPEED
     disk: float = DISK_SPEED
+    download: float = DOWNLOAD_SPEED
+    # On the cache's disk, if that is known.
+    free_disk: int | None = None
 
     def cpu_rates(self, split: Split) -> Rates:
         """Workers share out the cores. Stages take turns, each on its own nodes' memory."""

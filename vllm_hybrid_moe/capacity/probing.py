@@ -37,7 +37,7 @@ def gpus() -> Accelerators:
     # The clock is in kHz, and data moves on both of its edges.
     bandwidth = 2e3 * card.memory_clock_rate * card.memory_bus_width / 8
     peak = GPU_PEAK._replace(bytes=bandwidth or GPU_PEAK.bytes)
-    return Accelerators(len(cards), card.total_memory, peak)
+    return Accelerators(len(cards), card.total_memory, peak, (card.major, card.minor))
 
 
 def nearest_existing(folder: Path) -> Path:

@@ -34,7 +34,7 @@ def _best_shape(gpu: Footprint, settings: Settings) -> LayerShape:
 
 
 def _own_layers(gpu: Footprint) -> float:
-    return len(gpu.model.family.layers) / gpu.split.workers
+    return gpu.model.served_layers / gpu.split.workers
 
 
 def stated_bytes(gpu: Footprint, settings: Settings) -> int:

@@ -22,10 +22,11 @@ from vllm_hybrid_moe.routing.placement import Demand, break_even
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
 from vllm_hybrid_moe.routing.usage import DECODING_BITS, chosen_share
 
-# Of a decoding request, in tokens.
+# Of a decoding request, in tokens, where none is asked for.
 CONTEXT = 1024
 # The cache follows all of a run's steps, and every so many are timed.
 DECODE_STEPS, TIMED_EVERY = 256, 16
+TIMED_STEPS = 4
 # Measured with no GPU: vLLM's Python in a step, and attention's rate beside the int8 kernels'.
 CPU_STEP_SECONDS, CPU_ATTENTION_SHARE = 2.7e-3, 0.2
 # Assumed for a GPU: a layer's small kernels and its hand-off, and an all-reduce over PCIe.
@@ -59,7 +60,7 @@ class Simulator:
     # For each weight of a pair with a price, scales aside. Selection itself is not simulated.
     read_bits: float = DECODING_BITS
 
-    def decode(self, requests: int) -> Speed:
+    def decode(self, requests: int, context: int = CONTEXT) -> Speed:
         """Each request reads the trace from a place of its own."""
         tokens = len(self.trace.experts)
         starts, policy = np.arange(requests) * tokens // requests, self._filled_cache()
@@ -74,18 +75,20 @@ class Simulator:
                 # A swap takes effect at once here, and a few steps later in a server.
                 policy.recent.note(uses)
                 policy.turn()
-        seconds = np.mean(timed) + self.dense_seconds(requests, requests, CONTEXT)
+        seconds = np.mean(timed) + self.dense_seconds(requests, requests, context)
         return Speed(requests / float(seconds), float(np.mean(hits)))
 
     def prefill(self, tokens: int) -> Speed:
         """One prompt, in as many steps as it takes."""
         rows, held = np.arange(tokens) % len(self.trace.experts), self._held(self._filled_cache())
-        seconds, uses = 0.0, self._uses(rows)
-        for first in range(0, tokens, self.batch):
+        seconds, uses, starts = 0.0, self._uses(rows), range(0, tokens, self.batch)
+        # A step's time grows evenly with its place, so the middle one of a run stands for it.
+        for run in filter(len, [*np.array_split(starts[:-1], TIMED_STEPS), starts[-1:]]):
+            first = run[len(run) // 2]
             step = rows[first : first + self.batch]
             dense = self.dense_seconds(len(step), 1, first + len(step) // 2)
             before = dense / self.model.family.depth
-            seconds += dense + self._experts_seconds(step, TokenFlag(0), held, before)
+            seconds += len(run) * (dense + self._experts_seconds(step, TokenFlag(0), held, before))
         return Speed(tokens / seconds, float(uses[held[0]].sum() / uses.sum()))
 
     @cached_property
@@ -150,20 +153,20 @@ class Simulator:
             missed = demand.missing_bytes(own := held[:, layer]).sum() * on_disk
             reading = missed * self.split.tensor / hardware.disk
             seconds += max(layer_seconds(demand, own, costs, self.device, before), reading)
-        return seconds * len(self.model.family.layers) / len(self.shapes)
+        return seconds * self.model.served_layers / len(self.shapes)
 
     def dense_seconds(self, tokens: int, requests: int, context: int) -> float:
         """All but the routed experts, in a step. Only a request's last token meets the head."""
         model, dense, tensor = self.model, self.model.dense, self.split.tensor
-        head, depth, gpus = dense.head or dense.embedding, model.family.depth, self.hardware.gpus
-        macs = (tokens * dense.body + requests * head) / tensor
-        kv = requests * model.attention.values(context, tensor, gpus.number > 0) * HALF
+        head, depth, gpus = dense.output, model.family.depth, self.hardware.gpus
+        macs = (tokens * dense.body.weights + requests * head.weights) / tensor
+        kv = requests * model.attention.read_bytes(context, tensor)
         attending = tokens * model.attention.macs(context) / tensor
         if not gpus.number:
             rates, size = self.hardware.cpu_rates(self.split), dense.multiplied / tensor
             linear = rates.seconds(size * self.host_weight_bytes, macs)
             return linear + rates.seconds(kv, attending / CPU_ATTENTION_SHARE) + CPU_STEP_SECONDS
-        linear = gpus.rates.seconds((dense.body_bytes + head * HALF) / tensor, macs)
-        reduced = 2 * (tensor - 1) / tensor * tokens * model.family.hidden * HALF
+        linear = gpus.rates.seconds((dense.body.nbytes + head.nbytes) / tensor, macs)
+        reduced = 2 * (tensor - 1) / tensor * tokens * model.hidden * HALF
         reducing = 2 * (ALL_REDUCE_SECONDS + reduced / self.hardware.link) * (tensor > 1)
         return linear + gpus.rates.seconds(kv, attending) + depth * (GPU_LAYER_SECONDS + reducing)

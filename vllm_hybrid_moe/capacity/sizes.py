@@ -18,3 +18,7 @@ def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def dotted(capability: tuple[int, int]) -> str:
+    return "{}.{}".format(*capability)

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -28,10 +28,10 @@ class Trace(NamedTuple):
     gates: np.ndarray
 
     @classmethod
-    def drawn(cls, family: Family) -> "Trace":
+    def drawn(cls, model: Model) -> "Trace":
         """Every expert is as likely as any other, which is the worst case for a cache."""
-        random = np.random.default_rng(0)
-        size = DRAWN_TOKENS, min(DRAWN_LAYERS, len(family.layers)), family.experts
+        random, family = np.random.default_rng(0), model.family
+        size = DRAWN_TOKENS, min(DRAWN_LAYERS, len(model.layers)), family.experts
         order = random.random(size, np.float32).argpartition(family.top_k - 1)
         experts = order[..., : family.top_k]
         return cls(experts.astype(np.int32), 1 - random.random(experts.shape, np.float32))
@@ -48,7 +48,7 @@ class Trace(NamedTuple):
         tokenizer = load_tokenizer(checkpoint)
         if not (ids := tokenizer(text[: tokens * _CHARACTERS]).input_ids[:tokens]):
             raise HybridMoEError("The text to record is empty. Give some of your workload.")
-        experts = open_experts(checkpoint, settings, checkpoint.family.layers)
+        experts = open_experts(checkpoint, settings)
         split, seen = split_layers(experts, experts.rules), []
 
         def run(layer: int, x: torch.Tensor, *routing: torch.Tensor) -> torch.Tensor:
@@ -66,16 +66,16 @@ class Trace(NamedTuple):
             raise HybridMoEError(f"Cannot write {path} ({error}). Choose another place.") from None
 
     @classmethod
-    def load(cls, path: Path, family: Family) -> "Trace":
+    def load(cls, path: Path, model: Model) -> "Trace":
         cure = "Record it with `hybrid-moe plan MODEL --record TEXT --routing FILE`."
         try:
             trace = cls(**load_file(path))
         except (OSError, SafetensorError, TypeError) as error:
             raise HybridMoEError(f"Cannot read routing from {path} ({error}). {cure}") from None
-        experts, gates = trace
+        (experts, gates), family = trace, model.family
         if not (
             experts.shape == gates.shape
-            and experts.shape[1:] == (len(family.layers), family.top_k)
+            and experts.shape[1:] == (len(model.layers), family.top_k)
             and experts.size
             and (experts.dtype, gates.dtype) == (np.int32, np.float32)
             and 0 <= experts.min() <= experts.max() < family.experts

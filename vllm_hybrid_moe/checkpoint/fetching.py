@@ -20,10 +20,10 @@ UNKNOWN_IDENTITY = "0" * 32
 
 def is_read_whole(model: str, revision: str | None) -> bool:
     """ModelScope's library cannot read a part of a file."""
-    return uses_modelscope() or _is_on_this_machine(model, revision)
+    return uses_modelscope() or is_on_this_machine(model, revision)
 
 
-def _is_on_this_machine(model: str, revision: str | None) -> bool:
+def is_on_this_machine(model: str, revision: str | None) -> bool:
     """As a path, or whole in the hub's cache."""
     from huggingface_hub import try_to_load_from_cache
 

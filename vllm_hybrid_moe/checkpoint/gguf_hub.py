@@ -4,6 +4,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_read_whole
+from vllm_hybrid_moe.checkpoint.gguf_folder import small_files_of
+from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 
@@ -13,3 +15,10 @@ def headers_of(model: str, revision: str | None, config: str | None) -> Checkpoi
         return Checkpoint(model, revision, config=config)
     with TemporaryDirectory() as scratch:
         return FetchedCheckpoint(model, revision, Path(scratch), config)
+
+
+def folder_for_vllm(file: Checkpoint, needs_tokenizer: bool) -> Path:
+    assert isinstance(file.source, GgufModel)
+    # The original's config.json will not do as it is: it may name a quantisation, or code.
+    config = {key: value for key, value in file.config.items() if key != "auto_map"}
+    return small_files_of(file.source.file, config, needs_tokenizer)

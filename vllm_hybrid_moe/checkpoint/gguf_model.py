@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.config import dense_dtype
-from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.gguf_file import GgufFile
 from vllm_hybrid_moe.checkpoint.gguf_names import (
     ARCHITECTURES,
@@ -21,6 +20,7 @@ from vllm_hybrid_moe.checkpoint.gguf_names import (
 from vllm_hybrid_moe.checkpoint.gguf_paths import NAME_THE_ORIGINAL
 from vllm_hybrid_moe.checkpoint.gguf_weights import Absorbed, DeltaNet, Ggml, interleaved
 from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
+from vllm_hybrid_moe.checkpoint.stated_family import stated_family
 from vllm_hybrid_moe.checkpoint.stored import Entry, Stored, unreadable
 from vllm_hybrid_moe.errors import HybridMoEError
 
@@ -47,7 +47,7 @@ class GgufModel:
 
     def __init__(self, file: GgufFile, config: Mapping[str, Any]) -> None:
         self.file, self.shards = file, file.shards
-        self._config, self._family = config, Family(config)
+        self._config, self._family = config, stated_family(config)
         weights = self._weights(file.tensors, self._match_config())
         self.expert_weights = {n: w for n, w in weights.items() if is_expert_tensor(n)}
         self.dense_weights = {n: weights[n] for n in sorted(weights.keys() - self.expert_weights)}

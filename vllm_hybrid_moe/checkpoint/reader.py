@@ -25,6 +25,7 @@ from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
 from vllm_hybrid_moe.checkpoint.gguf_paths import config_folder, is_gguf, on_hub
 from vllm_hybrid_moe.checkpoint.places import Finder, Place
 from vllm_hybrid_moe.checkpoint.safetensors_model import SafetensorsModel
+from vllm_hybrid_moe.checkpoint.stated_family import stated_family
 from vllm_hybrid_moe.checkpoint.weights import Inexact
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import FourBit
@@ -68,7 +69,11 @@ class Checkpoint:
             self.folder = self.files.folder
             self.config = read_json(self.folder / CONFIG_FILE)
             self.source = SafetensorsModel(self.files, self.config, self.name)
-        self.family = Family(self.config, self.name)
+
+    @cached_property
+    def family(self) -> Family:
+        """Whoever has vLLM's description of the model puts that here first."""
+        return stated_family(self.config, self.name)
 
     def _open(
         self, model: str | Path, names: Iterable[str], revision: str | None, cache: str | None
@@ -92,7 +97,6 @@ class Checkpoint:
 
     def check_convertible(self) -> None:
         """Reads headers alone."""
-        self.family.check()
         if not self.layers:
             raise HybridMoEError(
                 f"{self.name} has neither expert tensors nor {PACK_FILE}. Fetch the model again."

@@ -10,7 +10,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.config import Quantisation, dense_dtype
-from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.files import Files
 from vllm_hybrid_moe.checkpoint.integers import Awq, CompressedTensors, Gptq
 from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
@@ -121,8 +120,7 @@ class SafetensorsModel:
             parts = stored, required("scales"), required("qzeros")
             if stated.method == "awq":
                 return name, Awq(*parts, stated)
-            is_expert = is_expert_tensor(name)
-            is_unbiased = is_expert and not Family(self._config).activation_spec.biased
+            is_unbiased = is_expert_tensor(name) and self._config.get("model_type") != "gpt_oss"
             idle_bias = optional("bias") if is_unbiased else None
             return name, Gptq(*parts, optional("g_idx"), idle_bias, stated)
         if field == "weight_packed" and stored.type == "U8":

@@ -5,6 +5,7 @@ import json
 import math
 from typing import Any
 
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.paths import expanded
@@ -40,6 +41,12 @@ def revision_of(args: argparse.Namespace) -> str | None:
     if args.revision and expanded(args.model).exists():
         raise HybridMoEError(f"--revision is for the hub, and {args.model} is here. Leave it out.")
     return args.revision
+
+
+def config_of(args: argparse.Namespace) -> str | None:
+    if args.config and not is_gguf(args.model):
+        raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
+    return args.config
 
 
 def parse_settings(pairs: list[str]) -> Settings:

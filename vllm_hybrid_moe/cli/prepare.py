@@ -2,6 +2,7 @@
 
 import argparse
 from contextlib import suppress
+from typing import Any
 
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.prepare import (
@@ -10,15 +11,23 @@ from vllm_hybrid_moe.calibrate.prepare import (
     QUICK_RECIPE,
     QUICK_WINDOWS,
     Asked,
+    check_output,
     prepare,
     prepare_without_calibration,
 )
-from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
-from vllm_hybrid_moe.cli.options import add_revision, count, positive, print_figures, revision_of
+from vllm_hybrid_moe.cli.options import (
+    add_revision,
+    config_of,
+    count,
+    positive,
+    print_figures,
+    revision_of,
+)
 from vllm_hybrid_moe.config import EXACT, SOURCE, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.formats import named_recipes
 from vllm_hybrid_moe.paths import expanded
+from vllm_hybrid_moe.plugin.description import describe_anywhere
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,14 +86,15 @@ def _recipe(text: str, stored_bits: float | None) -> Asked:
 
 def run(args: argparse.Namespace) -> None:
     recipe = _recipe(args.recipe, args.stored_bits)
-    if args.config and not is_gguf(args.model):
-        raise HybridMoEError(f"--config goes with a GGUF file, and {args.model} is none.")
     options = {name: getattr(args, name) for name in ("calibration", "quick", "windows", "workers")}
-    source = {"config": args.config, "revision": revision_of(args)}
-    if not args.no_calibration:
-        figures = prepare(args.model, args.output, recipe=recipe, **source, **options)
-    elif given := [name for name, value in options.items() if value]:
+    if args.no_calibration and (given := [name for name, value in options.items() if value]):
         raise HybridMoEError(f"--{given[0]} is for calibration. Leave it or --no-calibration out.")
-    else:
+    config, revision = config_of(args), revision_of(args)
+    check_output(args.output)
+    family = describe_anywhere(args.model, revision, config).family
+    source: dict[str, Any] = {"config": config, "revision": revision, "family": family}
+    if args.no_calibration:
         figures = prepare_without_calibration(args.model, args.output, recipe, **source)
+    else:
+        figures = prepare(args.model, args.output, recipe=recipe, **source, **options)
     print_figures(figures, args.json)

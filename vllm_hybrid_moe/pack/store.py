@@ -22,11 +22,12 @@ from vllm_hybrid_moe.paths import cache_folder
 
 logger = logging.getLogger(__name__)
 
-# Best quality first.
-AUTO_RECIPES = tuple(map(RowRecipe, (6, 5.5, 5, 4.5, 4)))
+# Best quality first, each with its KL when decoding Granite.
+GRANITE_KL = dict(
+    zip(map(RowRecipe, (6, 5.5, 5, 4.5, 4)), (0.031, 0.035, 0.044, 0.057, 0.096), strict=True)
+)
+AUTO_RECIPES = tuple(GRANITE_KL)
 TILED_RECIPES = (Recipe(3, 2), Recipe(2, 2))
-# The KL of each of AUTO_RECIPES over that of the first, when decoding Granite.
-KL_COSTS = (1, 1.1, 1.5, 1.8, 3.1)
 # For the engine itself and the rest of the machine.
 RESERVED_BYTES, RESERVED_SHARE = 4 * 2**30, 1 / 16
 # Of the RAM: what streamed experts may take even where that reserve leaves them less.
@@ -45,6 +46,8 @@ class Devices(NamedTuple):
     each: Budget = Budget()
     ranks: int = 1
     stages: int = 1
+    # The RAM that their workers take for other things than experts.
+    host_bytes: int = 0
 
     def keep(self, shapes: Sequence[LayerShape]) -> int:
         """The bytes of these layers that they can keep out of RAM."""
@@ -120,9 +123,12 @@ def _is_prepared(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / PACK_FILE).exists()
 
 
-def _memory(checkpoint: Checkpoint) -> tuple[int, int]:
-    """The RAM, and what dense weights take of it. Counting GPUs does not initialise CUDA."""
-    return total_memory(), 0 if torch.cuda.device_count() else checkpoint.dense_bytes
+def _memory(checkpoint: Checkpoint, devices: Devices) -> tuple[int, int]:
+    """The RAM, and what all else takes of it. Counting GPUs does not initialise CUDA."""
+    return (
+        total_memory(),
+        devices.host_bytes if torch.cuda.device_count() else checkpoint.dense_bytes,
+    )
 
 
 def _is_four_bit(checkpoint: Checkpoint, settings: Settings) -> bool:
@@ -137,7 +143,7 @@ def _fit_afresh(
         return devices.keep([uniform_shape(checkpoint, recipe)] * len(checkpoint.layers))
 
     sizes, four_bit = partial(_converted_bytes, checkpoint), _is_four_bit(checkpoint, settings)
-    return fit_host(sizes, settings, *_memory(checkpoint), four_bit, among, held)
+    return fit_host(sizes, settings, *_memory(checkpoint, devices), four_bit, among, held)
 
 
 def _fit_conversion(checkpoint: Checkpoint, settings: Settings, devices: Devices) -> HostFit:
@@ -147,9 +153,9 @@ def _fit_conversion(checkpoint: Checkpoint, settings: Settings, devices: Devices
 
 
 def _described(recipe: AnyRecipe) -> str:
-    if recipe not in AUTO_RECIPES[1:]:
+    if not isinstance(recipe, RowRecipe) or recipe not in AUTO_RECIPES[1:]:
         return str(recipe)
-    cost = KL_COSTS[AUTO_RECIPES.index(recipe)]
+    cost = round(GRANITE_KL[recipe] / GRANITE_KL[AUTO_RECIPES[0]], 1)
     return f"{recipe} (it lacks rows of the last plane, for {cost} times the KL)"
 
 
@@ -184,7 +190,10 @@ def fit_pack(
     if _is_prepared(checkpoint):
         held = devices.keep([layer.shape for layer in pack.layers.values()])
         return fit_host(
-            lambda _: pack.nbytes, settings, *_memory(checkpoint), device_bytes=lambda _: held
+            lambda _: pack.nbytes,
+            settings,
+            *_memory(checkpoint, devices),
+            device_bytes=lambda _: held,
         )
     return _fit_conversion(checkpoint, settings, devices)
 

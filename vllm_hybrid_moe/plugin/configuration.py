@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
@@ -43,12 +44,25 @@ def device_for(vllm_config: Any) -> DeviceSpec | None:
     return DeviceSpec(device, max_num_tokens, vllm_config.model_config.dtype)
 
 
-def checkpoint_for(model_config: Any, load_config: Any) -> Checkpoint:
-    model, config = model_config.model, None
-    if is_gguf(model_config.model_weights):
-        # On another machine, the file describes itself again.
-        model, config = model_config.model_weights, model if Path(model).is_dir() else None
-    return Checkpoint(model, model_config.revision, load_config.download_dir, config)
+def source_name(model_config: Any) -> str:
+    return model_config.model_weights if is_gguf(model_config.model_weights) else model_config.model
+
+
+def description_for(vllm_config: Any) -> Model | None:
+    """None for a configuration that a program has built by hand."""
+    return getattr(vllm_config.device_config, "hybrid_moe_model", None)
+
+
+def checkpoint_for(vllm_config: Any, model_config: Any = None) -> Checkpoint:
+    """The served model's, or a draft's. It fetches the weights."""
+    served = model_config or vllm_config.model_config
+    name, model = source_name(served), description_for(vllm_config)
+    # On another machine, a GGUF file describes itself again.
+    config = served.model if is_gguf(name) and Path(served.model).is_dir() else None
+    checkpoint = Checkpoint(name, served.revision, vllm_config.load_config.download_dir, config)
+    if model and model.family.name == name:
+        checkpoint.family = model.family
+    return checkpoint
 
 
 def log_through_vllm() -> None:

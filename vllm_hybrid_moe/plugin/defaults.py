@@ -11,18 +11,19 @@ from vllm.config.quantization import QuantizationConfigArgs
 from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.capacity.footprint import Footprint, largest_batch, most_requests
+from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.plugin.cards import cards_for, is_late
-from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm
-from vllm_hybrid_moe.plugin.fitting import footprint_of
+from vllm_hybrid_moe.plugin.configuration import log_through_vllm
+from vllm_hybrid_moe.plugin.description.reading import LEFT_AT_16_BITS
+from vllm_hybrid_moe.plugin.fitting import described, footprint_of
+from vllm_hybrid_moe.plugin.preflight import refuse_unsupported_flags
 from vllm_hybrid_moe.routing.placement import MIN_STREAMED_TOKENS
 
 logger = logging.getLogger(__name__)
 
-# Routers choose the experts, and the estimate has no vision tower.
-LEFT_AT_16_BITS = ["*.gate", "*.router", "*_gate", "*visual*", "*vision*"]
 _CAPTURE_LIMITS = (
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
@@ -42,8 +43,10 @@ def create_config(args: Any, create: Callable[[Any], Any]) -> Any:
     log_through_vllm()
     settings = Settings.from_additional_config(args.additional_config)
     _limit_graphs(ours, settings)
-    _share_memory(ours, theirs, settings)
+    refuse_unsupported_flags(theirs)
+    model = _share_memory(ours, theirs, settings)
     config = create(ours)
+    config.device_config.hybrid_moe_model = model
     if args.max_model_len in (None, -1):
         # So that vLLM shortens it further, and does not fail, if the estimate was too hopeful.
         config.model_config.original_max_model_len = -1
@@ -74,25 +77,24 @@ def _open_choices(args: Any, config: Any, settings: Settings) -> Choices:
     )
 
 
-def _share_memory(args: Any, config: Any, settings: Settings) -> None:
-    """`config` is the first pass's, and is thrown away."""
-    served, scheduler = config.model_config, config.scheduler_config
-    checkpoint = checkpoint_for(served, config.load_config)
+def _share_memory(args: Any, config: Any, settings: Settings) -> Model:
+    """Gives the model as it will be loaded. `config` is the first pass's, and is thrown away."""
+    served, scheduler, model = config.model_config, config.scheduler_config, described(config)
     cards, free = cards_for(config.parallel_config), _open_choices(args, config, settings)
-    if not (cards and checkpoint.family.experts):
-        return
+    if not cards:
+        return model
     card, batch = min(cards, key=lambda card: card.free), scheduler.max_num_batched_tokens
     least_batch = batch if args.performance_mode == "throughput" else 0
-    most = most_requests(served.use_mla or served.is_hybrid)
+    most = most_requests(model)
     if args.max_num_seqs is None and not least_batch and scheduler.max_num_seqs > most:
         args.max_num_seqs = scheduler.max_num_seqs = most
         logger.info("A step has at most %d requests. --max-num-seqs sets another number.", most)
     if free.batch and settings.stream_from != "never":
-        longest = largest_batch(checkpoint.family, card.total, served.dtype)
+        longest = largest_batch(model.family, card.total, served.dtype)
         batch = max(min(longest, scheduler.max_num_seqs * served.max_model_len), least_batch)
 
     context = min(served.max_model_len, USUAL_CONTEXT)
-    if asked := footprint_of(config, checkpoint, card):
+    if asked := footprint_of(config, model, card):
         if (
             free.context
             and not scheduler.enable_chunked_prefill
@@ -103,6 +105,7 @@ def _share_memory(args: Any, config: Any, settings: Settings) -> None:
         context, batch = chosen.context, chosen.batch
         if chosen.model != asked.model:
             _round_dense(args, chosen, replace(chosen, model=asked.model))
+            model = model.at_8_bits()
     if free.batch:
         args.max_num_batched_tokens = batch
     if free.context and context < served.max_model_len:
@@ -112,6 +115,7 @@ def _share_memory(args: Any, config: Any, settings: Settings) -> None:
             "--max-model-len sets another length.",
             *(context, served.max_model_len),
         )
+    return model
 
 
 def _round_dense(args: Any, rounded: Footprint, exact: Footprint) -> None:

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from vllm_hybrid_moe.checkpoint.gguf_folder import GENERATION_FILE, small_files_of
-from vllm_hybrid_moe.checkpoint.gguf_hub import headers_of
-from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
+from vllm_hybrid_moe.checkpoint.gguf_folder import GENERATION_FILE
+from vllm_hybrid_moe.checkpoint.gguf_hub import folder_for_vllm, headers_of
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -26,14 +25,11 @@ def point_at_small_files(args: Any) -> None:
     else:
         checkpoint = headers_of(name, args.revision, args.hf_config_path)
     checkpoint.check_convertible()
-    assert isinstance(checkpoint.source, GgufModel)
-    # The original's config.json will not do as it is: it may name a quantisation, or code.
-    config = {key: value for key, value in checkpoint.config.items() if key != "auto_map"}
     if not args.tokenizer and any((checkpoint.folder / file).exists() for file in _VOCABULARIES):
         args.tokenizer = str(checkpoint.folder)
     if args.generation_config == "auto" and (checkpoint.folder / GENERATION_FILE).exists():
         args.generation_config = str(checkpoint.folder)
     needs_tokenizer = not (args.tokenizer or args.skip_tokenizer_init)
-    args.model = str(small_files_of(checkpoint.source.file, config, needs_tokenizer))
+    args.model = str(folder_for_vllm(checkpoint, needs_tokenizer))
     args.model_weights, args.hf_config_path = name, None
     args.served_model_name = args.served_model_name or name

@@ -16,13 +16,12 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
-from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import Experts, open_experts
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, device_for, settings_for
 from vllm_hybrid_moe.plugin.fitting import devices_for
-from vllm_hybrid_moe.plugin.method import HybridMethod
+from vllm_hybrid_moe.plugin.method import HybridMethod, foreign_experts
 from vllm_hybrid_moe.plugin.neighbours import workers_here
 from vllm_hybrid_moe.plugin.patches import PATCHES
 from vllm_hybrid_moe.plugin.patching import BACKEND, apply, is_hybrid, overriding
@@ -63,7 +62,7 @@ class HybridLoader(DefaultModelLoader):
         is_draft = model_config.runner_type == "draft"
         if not is_hybrid(vllm_config) or (is_draft and not model_config.is_moe):
             return super().load_model(vllm_config, model_config, prefix)
-        self._checkpoint = checkpoint_for(model_config, self.load_config)
+        self._checkpoint = checkpoint_for(vllm_config, model_config)
         self._model = model_config.model
         model = super().load_model(vllm_config, model_config, prefix)
         _attach_experts(model, self._checkpoint, vllm_config, is_draft)
@@ -129,10 +128,7 @@ def _attach_experts(model: nn.Module, checkpoint: Checkpoint, config: Any, is_dr
     if not layers and (is_draft or config.parallel_config.pipeline_parallel_size > 1):
         return
     if not layers or not all(isinstance(m.quant_method, HybridMethod) for m in layers.values()):
-        raise HybridMoEError(
-            f"{type(model).__name__} does not build its experts from vLLM's MoE layer, so "
-            "--moe-backend hybrid cannot replace them. Serve this model without it."
-        )
+        raise foreign_experts(model)
     moe = next(iter(layers.values())).moe_config
     shard = Shard(moe.tp_rank, moe.tp_size)
     experts = _opened.get((checkpoint.name, shard)) if is_draft else None

@@ -8,6 +8,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from vllm_hybrid_moe.checkpoint.families import MoeSpec
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import Activation, ActivationSpec
 from vllm_hybrid_moe.moe.experts import Experts
@@ -33,6 +34,13 @@ def _refuse(layer: Any, features: dict[str, Any]) -> None:
         )
 
 
+def foreign_experts(model: Any) -> HybridMoEError:
+    return HybridMoEError(
+        f"{type(model).__name__} does not build its experts from vLLM's MoE layer, so "
+        "--moe-backend hybrid cannot replace them. Serve this model without it."
+    )
+
+
 def _activation_spec_of(layer: Any) -> ActivationSpec:
     name, config = layer.activation.value, layer.moe_config
     activation = _ACTIVATIONS.get(name.removesuffix("_no_mul"))
@@ -49,20 +57,20 @@ def _activation_spec_of(layer: Any) -> ActivationSpec:
     return ActivationSpec(
         activation,
         gated=layer.activation.is_gated,
-        limit=layer.swiglu_limit or limit,
-        alpha=layer.swiglu_alpha or alpha,
-        beta=layer.swiglu_beta or beta,
+        limit=float(layer.swiglu_limit or limit),
+        alpha=float(layer.swiglu_alpha or alpha),
+        beta=float(layer.swiglu_beta or beta),
         gate_on_input=layer.apply_router_weight_on_input,
         biased=config.has_bias,
     )
 
 
-def _check_against_pack(layer: Any, experts: Experts, index: int) -> None:
+def _check_against_pack(layer: Any, spec: MoeSpec, experts: Experts, index: int) -> None:
     shape = experts.pack.layers[index].shape
-    built, stored = _activation_spec_of(layer), shape.activation_spec
+    built, stored = spec.activation_spec, shape.activation_spec
     pairs = {
-        "experts": (layer.global_num_experts, shape.experts),
-        "hidden size": (layer.hidden_size, shape.hidden),
+        "experts": (spec.experts, shape.experts),
+        "hidden size": (spec.hidden, shape.hidden),
         "experts a token": (layer.top_k, experts.pool.channel.shape.top_k),
         **dict(zip(ActivationSpec._fields, zip(built, stored, strict=True), strict=True)),
     }
@@ -99,13 +107,12 @@ def _fused_router(layer: Any, vllm_router: Any) -> Router | None:
     )
 
 
-@overriding("__init__", "bind")
+@overriding("__init__", "spec", "bind")
 class HybridMethod(FusedMoEMethodBase):
     requires_device_loading = False
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer.moe_config)
-        _activation_spec_of(layer)  # refuses before any weight is loaded
         # The layer's runner, which holds the router, is made next and entered here.
         self._runners = get_current_vllm_config().compilation_config.static_forward_context
         self._router: Router | None = None
@@ -120,12 +127,17 @@ class HybridMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
-    def bind(self, layer: Any, experts: Experts, index: int, flags: Tensor) -> None:
-        """After loading, when the router's bias has its values."""
+    def spec(self, layer: Any) -> MoeSpec:
+        """Refuses what a pack cannot compute."""
         vllm_router = self._runners[layer.layer_name].router
         _refuse(layer, {"experts that compute nothing": hasattr(vllm_router, "zero_expert_type")})
-        _check_against_pack(layer, experts, index)
-        self._router = _fused_router(layer, vllm_router)
+        sizes = layer.global_num_experts, layer.hidden_size, layer.moe_config.intermediate_size
+        return MoeSpec(*sizes, _activation_spec_of(layer))
+
+    def bind(self, layer: Any, experts: Experts, index: int, flags: Tensor) -> None:
+        """After loading, when the router's bias has its values."""
+        _check_against_pack(layer, self.spec(layer), experts, index)
+        self._router = _fused_router(layer, self._runners[layer.layer_name].router)
         self.moe_layer: Any = experts.layer(index, self._router)
         self.flags = flags
 

@@ -28,6 +28,16 @@ def is_hybrid(config: Any) -> bool:
     return getattr(getattr(config, "kernel_config", None), "moe_backend", None) == BACKEND
 
 
+def unsupported_flag(flag: str) -> HybridMoEError:
+    return HybridMoEError(f"--moe-backend {BACKEND} does not work with {flag}. Leave it out.")
+
+
+def refuse_quantisation(method: str | None) -> None:
+    """These would change only what the pack replaces."""
+    if method in ("experts_int8", "int8_per_channel_weight_only", "nvfp4_per_token", "lut_b_moe"):
+        raise unsupported_flag(f"--quantization {method}")
+
+
 def check_vllm_version() -> None:
     if ".".join((installed := version("vllm")).split(".")[:2]) not in VLLM_SERIES:
         known = " and ".join(f"{series}.x" for series in VLLM_SERIES)

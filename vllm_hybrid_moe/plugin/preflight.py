@@ -14,24 +14,24 @@ from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
-from vllm_hybrid_moe.plugin.fitting import check_gpu_fit, check_ram_fit, devices_for, expect_devices
+from vllm_hybrid_moe.plugin.fitting import (
+    check_gpu_fit,
+    check_ram_fit,
+    described,
+    devices_for,
+    expect_devices,
+)
+from vllm_hybrid_moe.plugin.patching import refuse_quantisation, unsupported_flag
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.pool.cluster import is_connected
 from vllm_hybrid_moe.routing.count_file import add_counts
 
-# They would change only what the pack replaces.
-EXPERT_QUANTISATIONS = (
-    "experts_int8",
-    "int8_per_channel_weight_only",
-    "nvfp4_per_token",
-    "lut_b_moe",
-)
 ONCE_PER_REGIME = "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME"  # from vLLM 0.36
 
 
-def _refuse_unsupported_flags(config: Any) -> None:
+def refuse_unsupported_flags(config: Any) -> None:
     parallel, load_format = config.parallel_config, config.load_config.load_format
-    quantisation = config.model_config.quantization
+    refuse_quantisation(config.model_config.quantization)
     # Our kernels differ by the number of tokens, and cannot be loaded while a graph is captured.
     skips_sizes = getattr(envs, ONCE_PER_REGIME, False) and config.compilation_config.cudagraph_mode
     flags = {
@@ -45,12 +45,11 @@ def _refuse_unsupported_flags(config: Any) -> None:
         "--enable-sleep-mode": config.model_config.enable_sleep_mode,
         "--enable-return-routed-experts": config.aux_output_config.enabled,
         f"--load-format {load_format}": load_format not in ("auto", "hf", "safetensors"),
-        f"--quantization {quantisation}": quantisation in EXPERT_QUANTISATIONS,
         f"{ONCE_PER_REGIME}=1": skips_sizes,
     }
     for flag, is_given in flags.items():
         if is_given:
-            raise HybridMoEError(f"--moe-backend hybrid does not work with {flag}. Leave it out.")
+            raise unsupported_flag(flag)
 
 
 def preflight(config: Any) -> None:
@@ -60,7 +59,7 @@ def preflight(config: Any) -> None:
             f"--moe-backend hybrid needs an NVIDIA GPU or none, and vLLM has found "
             f"{current_platform.device_name}. Leave the flag out."
         )
-    _refuse_unsupported_flags(config)
+    refuse_unsupported_flags(config)
     if config.parallel_config.numa_bind is None:
         # vLLM would confine a worker, and so its pool, to its GPU's socket.
         config.parallel_config.numa_bind = False
@@ -74,12 +73,12 @@ def preflight(config: Any) -> None:
     instruction_set()
     if settings.trace_file:
         clear_trace(settings.trace_file)
-    checkpoint = checkpoint_for(config.model_config, config.load_config)
+    model = described(config)
     if current_platform.is_cuda():
-        check_gpu_fit(config, checkpoint, cards_for(config.parallel_config))
-    else:
-        check_ram_fit(config, checkpoint, settings, total_memory())
-    expect_devices(config, checkpoint)
+        check_gpu_fit(config, model, cards_for(config.parallel_config))
+    check_ram_fit(config, model, settings, total_memory())
+    checkpoint = checkpoint_for(config)
+    expect_devices(config, model, checkpoint)
     pack = open_pack(checkpoint, settings, devices_for(config))
     choose_rules(checkpoint, pack, settings)
     if settings.routing_file:

@@ -26,7 +26,7 @@ from support.pretended_gpu import weightless, worker
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice
 from vllm_hybrid_moe.moe.gpu.workspace import Workspace
-from vllm_hybrid_moe.plugin import configuration, fitting, loading, preflight
+from vllm_hybrid_moe.plugin import configuration, description, fitting, loading, preflight
 from vllm_hybrid_moe.plugin import worker as hybrid_worker
 from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 
@@ -74,8 +74,9 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     os.environ.update(environment)
     worker.card = Card(**dict(card))
     worker.card.install()
-    checkpoint = Checkpoint(arguments["model"])
-    place_experts(bool(checkpoint.source.expert_weights))
+    place_experts(bool(Checkpoint(arguments["model"]).source.expert_weights))
+    # This process is pretending already, and another would take ten seconds to start.
+    description._ask_once = lambda _, request: description.in_this_process(request)
     after(preflight, "open_pack", lambda *_: report.update(converted=True))
 
     settings = {"hybrid_moe": {"pool": "local", "threads": 1, **dict(settings)}}
@@ -84,7 +85,8 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     report["expected"] = fitting.devices_for(config).each.size
     if is_late(args):  # It starts no engine.
         return
-    if gpu := fitting.footprint_of(config, checkpoint, cards_for(config.parallel_config)[0]):
+    model, card = fitting.described(config), cards_for(config.parallel_config)[0]
+    if gpu := fitting.footprint_of(config, model, card):
         report["estimate"] = {**gpu.needs._asdict(), "experts": gpu.spare}
 
     engine = object.__new__(EngineCore)

@@ -8,7 +8,7 @@ from unittest.mock import MagicMock
 
 import torch
 
-from vllm_hybrid_moe.capacity.model import _as_transformers_builds
+from support.models import transformers_shapes
 from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
 from vllm_hybrid_moe.moe.gpu.streaming import ring_bytes
 from vllm_hybrid_moe.triton_kernels.expert_pass import ExpertPass
@@ -20,7 +20,7 @@ FP8_BLOCK = 128
 
 def _tensors(config):
     is_fp8 = config.get("quantization_config", {}).get("quant_method") == "fp8"
-    for name, shape in _as_transformers_builds("model", config)[1].items():
+    for name, shape in transformers_shapes(config).items():
         if is_expert_tensor(name):
             continue
         if is_fp8 and "_proj" in name:
@@ -76,10 +76,10 @@ def attach_experts(model, checkpoint, config, is_draft):
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
     from vllm_hybrid_moe.plugin import loading
-    from vllm_hybrid_moe.plugin.fitting import _model
+    from vllm_hybrid_moe.plugin.fitting import described
 
     layers = sum(isinstance(module, RoutedExperts) for module in model.modules())
-    workspace = Workspace(_model(config, checkpoint), layers, config)
+    workspace = Workspace(described(config), layers, config)
     experts = MagicMock(workspace=workspace)
     experts.pack.origin.recipe = None
     flags = loading.allocate_flags(config.scheduler_config.max_num_batched_tokens, "meta")

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import torch
-from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
@@ -14,18 +13,12 @@ from vllm.v1.worker import extensible_kv_cache, gpu_worker
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.prompt_logprob import CHUNK_SIZE
 
+from vllm_hybrid_moe.plugin.description.building import OnMeta
+
 META = torch.device("meta")
 # Set for each case, before its workers are forked.
 card = None
 events = []
-
-
-class _OnMeta(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if str(kwargs.get("device")).startswith("cuda"):
-            kwargs["device"] = META
-        return function(*args, **kwargs)
 
 
 def _layout_of(tensor):
@@ -106,7 +99,7 @@ class Worker(gpu_worker.Worker):
         card.take(card.context)
         card.__enter__()
         later = patch.object(self, "_init_workspace_and_model_runner")
-        with _OnMeta(), later:
+        with OnMeta(), later:
             super().init_device()
         self.device = self.device_config.device = META
         self._init_workspace_and_model_runner()
