@@ -114,14 +114,15 @@ def test_a_state_is_kept_for_a_request_however_long(saved):
 def test_a_window_keeps_no_more_than_itself(saved):
     config = {"model_type": "gpt_oss", "num_hidden_layers": 2, "sliding_window": 128}
     attention, token_bytes = describe(saved(config)).attention, 8 * 128 * 2
-    assert attention.kept_bytes(10_000) / token_bytes == pytest.approx(10_000 + 128, abs=32)
+    # A window may straddle one more block.
+    assert 128 <= attention.kept_bytes(10_000) / token_bytes - 10_000 <= 128 + 64
 
 
 def test_an_n_gram_table_stays_in_ram_or_on_disk(saved, plan):
     table = {"ple_layer_ids": [1], "ple_embed_dim": 256, "ngram_vocab_size_base": 20_000_000}
     indexer = {"budget": 2048, "compress_ratio": 4, "head_dim": 128, "kv_heads": 1, "n_heads": 4}
     config = QWEN3 | LINEAR | table | {f"indexer_{key}": value for key, value in indexer.items()}
-    config |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 256}
+    config |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 128}
     figures = plan(folder := saved(config), gpu_memory=8)
     assert figures["ram"]["dense"] == pytest.approx(20e6 * 256 * 2, rel=0.01)
     assert figures["gpu"]["dense"] < 1e8
@@ -133,7 +134,7 @@ def test_an_n_gram_table_stays_in_ram_or_on_disk(saved, plan):
 
 def test_with_no_gpu_the_verdict_is_the_engines(saved, plan):
     folder = saved(QWEN3 | LINEAR | {"model_type": "qwen3_next"})
-    with pytest.raises(SystemExit, match="With no GPU.*linear-attention"):
+    with pytest.raises(SystemExit, match=r"With no GPU.*linear-attention"):
         plan(folder, gpu_memory=0)
 
 

@@ -91,7 +91,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
 @pytest.mark.parametrize(
     "changes, words, message",
     [
-        ({"num_experts": 0}, [], "has no experts"),
+        ({"num_experts": 0}, [], "No Qwen3MoE layer"),
         ({"model_type": "unheard_of"}, [], "does not recognize this architecture"),
         ({"num_attention_heads": "many"}, [], "cannot build"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),

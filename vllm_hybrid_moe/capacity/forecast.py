@@ -42,7 +42,7 @@ class Forecast:
     wanted_context: int | None = None
     # That of a prepared folder.
     pack: Pack | None = None
-    # As it is not, beside vLLM's own --quantization.
+    # Not beside vLLM's own --quantization.
     may_round_dense: bool = True
 
     @cached_property

@@ -26,9 +26,9 @@ class Offer(NamedTuple):
 
 def recipes_of(forecast: Forecast) -> Iterator[Offer]:
     """Best first. Rounding a 4-bit source again has not been measured."""
-    tiled = {recipe: kl for recipe, kl in TILED_KL.items() if recipe == forecast.host.recipe}
-    known: dict[AnyRecipe, float] = {**GRANITE_KL, **tiled}
-    for recipe, kl in ({EXACT: EXACT_KL} if forecast.model.four_bit else known).items():
+    known: list[tuple[AnyRecipe, float]] = [*GRANITE_KL.items()]
+    known += [row for row in TILED_KL.items() if row[0] == forecast.host.recipe]
+    for recipe, kl in [(EXACT, EXACT_KL)] if forecast.model.four_bit else known:
         streams = forecast.with_recipe(recipe).host.streams
         yield Offer(str(recipe), forecast.pack_bytes(recipe), kl, streams)
 

@@ -13,12 +13,12 @@ from pathlib import Path
 from support.servers import user_environment
 
 
-def reports(cases, folder):
+def reports(cases, folder, module="engine"):
     """`cases` has EngineArgs by name, each with an optional `card` (see Card) and `environment`.
 
     Each report has the `log`, whether the engine `converted`, and an `error` or its `workers`.
     """
-    command = [sys.executable, "-Pm", f"{__name__}.engine", json.dumps(cases), folder]
+    command = [sys.executable, "-Pm", f"{__name__}.{module}", json.dumps(cases), folder]
     path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     done = subprocess.run(
         command, env=user_environment(PYTHONPATH=path), capture_output=True, text=True

@@ -102,7 +102,7 @@ def start(report, card=(), environment=(), settings=(), **arguments):
     report["captured"] = config.compilation_config.max_prefill_cudagraph_capture_tokens
 
 
-def main(cases, folder):
+def main(cases, folder, start=start):
     for name in SLOW_IMPORTS:
         with suppress(ImportError):
             import_module(name)

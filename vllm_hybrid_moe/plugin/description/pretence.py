@@ -68,7 +68,7 @@ def pretend_gpu() -> None:
     from vllm.platforms.cuda import NonNvmlCudaPlatform
     from vllm.platforms.interface import DeviceCapability, Platform
 
-    answers = {
+    answers: dict[str, Any] = {
         "get_device_capability": lambda *_, **__: DeviceCapability(card.major, card.minor),
         "device_count": lambda _: MAX_GPUS,
         "set_device": lambda *_: None,

@@ -37,6 +37,7 @@ LEFT_AT_16_BITS = ["*.gate", "*.router", "*_gate", "*visual*", "*vision*"]
 FP4_BYTES = 9 / 16
 # More tokens than any window has.
 _ENDLESS = 2**26
+_PARTS = "embedding", "head", "body", "towers", "tables_in_ram", "tables_on_disk"
 
 
 def _family(name: str, model: nn.Module, served: Any) -> Family:
@@ -105,7 +106,7 @@ def _dense(model: nn.Module) -> Dense:
         elif not any(fnmatch(name, pattern) for pattern in LEFT_AT_16_BITS):
             sizes.update(saved=count, added=copy)
     return Dense(
-        *(Part(weights[part], sizes[part]) for part in Dense._fields[:6]),  # type: ignore[call-arg]
+        **{part: Part(weights[part], sizes[part]) for part in _PARTS},
         unsplit_bytes=sizes["unsplit"],
         derived_bytes=sizes["derived"] + sum(buffer.nbytes for buffer in model.buffers()),
         rounding=(sizes["saved"], sizes["added"]),
