@@ -141,7 +141,7 @@ def test_with_no_gpu_the_verdict_is_the_engines(saved, plan):
 def test_a_model_that_needs_a_newer_gpu_says_which(saved, plan):
     folder = saved({"model_type": "deepseek_v32", "num_hidden_layers": 4})
     assert "capability 12.0" in " ".join(plan(folder)["advice"])
-    with pytest.raises(SystemExit, match=r"capability 8\.6\. It can on one of 12\.0"):
+    with pytest.raises(SystemExit, match=r"8\.6 .*No valid attention backend.* capability 12\.0"):
         plan(folder, gpu_capability="8.6")
 
 

@@ -1,11 +1,13 @@
-"""`plan` beside `vllm serve`, for every published configuration."""
+"""`plan` beside `vllm serve`, for every published configuration. With -s it lists those refused."""
 
 import os
+import shlex
 from pathlib import Path
 
 import pytest
 
 from support.pretended_gpu import reports
+from vllm_hybrid_moe.cli import plan as command
 from vllm_hybrid_moe.plugin.description import describe
 
 CONFIGS = os.environ.get("HYBRID_MOE_CONFIGS")
@@ -16,31 +18,48 @@ MACHINES = [
 ]
 
 
-def planned(plan, folder, machine):
-    try:
-        return plan(folder, **machine)
-    except SystemExit as refusal:
-        return {"error": str(refusal)}
+@pytest.fixture
+def planned(plan, monkeypatch):
+    """With the flags that it prints, and the dense bytes that it goes by."""
+    models = []
+
+    def noting(*args, **kwargs):
+        models.append(describe(*args, **kwargs))
+        return models[-1]
+
+    def run(folder, machine):
+        try:
+            figures = plan(folder, **machine)
+        except SystemExit as refusal:
+            return {"error": str(refusal), "words": ["--moe-backend", "hybrid"]}
+        words = shlex.split(figures["command"])[3:]
+        return figures | {"words": words, "dense": models[-1].dense.stored_bytes}
+
+    monkeypatch.setattr(command, "describe", noting)
+    return run
+
+
+def faults_of(plan, start):
+    if ("error" in plan) != ("error" in start):
+        yield plan.get("error") or start["error"]
+    elif "error" not in plan:
+        if plan["dense"] != pytest.approx(start["parameters"], rel=0.03):
+            yield f"{plan['dense']:,} dense bytes for {start['parameters']:,}"
+        if plan["max_model_len"] != start["context"]:
+            yield f"a context of {plan['max_model_len']} for {start['context']}"
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not CONFIGS, reason="set HYBRID_MOE_CONFIGS to a folder of configurations")
-def test_plan_and_serve_agree_and_nine_in_ten_are_served(plan, tmp_path):
+def test_plan_and_serve_agree_and_nine_in_ten_are_served(planned, tmp_path):
     left = [str(file.parent) for file in sorted(Path(CONFIGS).glob("*/config.json"))]
     total, faults = len(left), []
     for machine in MACHINES:
-        starts = reports({name: {"model": name, **machine} for name in left}, tmp_path, "verdict")
-        plans = {name: planned(plan, name, machine) for name in left}
+        plans = {name: planned(name, machine) for name in left}
+        cases = {name: {"model": name, "words": plans[name]["words"], **machine} for name in left}
+        for name, start in reports(cases, tmp_path, "verdict").items():
+            faults += [f"{name}, {machine}: {fault}" for fault in faults_of(plans[name], start)]
         left = [name for name in left if "error" in plans[name]]
-        for name, start in starts.items():
-            if ("error" in start) != (name in left):
-                faults.append((name, machine, plans[name].get("error"), start.get("error")))
-            elif name not in left:
-                capability = tuple(map(int, machine["gpu_capability"].split(".")))
-                dense = describe(name, [capability]).dense.stored_bytes
-                print(Path(name).name, plans[name]["recipe"], dense, start["dense"])
-                if dense != pytest.approx(start["dense"], rel=0.03):
-                    faults.append((name, dense, start["dense"]))
-    print(*(plans[name]["error"] for name in left), sep="\n")
-    assert not faults, "\n".join(map(str, faults))
+    print(f"Refused, of {total}:", *(plans[name]["error"] for name in left), sep="\n")
+    assert not faults, "\n".join(faults)
     assert len(left) <= total / 10

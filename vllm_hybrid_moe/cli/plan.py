@@ -3,7 +3,9 @@
 import argparse
 import json
 import shlex
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,7 @@ from vllm_hybrid_moe.moe.rules import choose_rules, fixed_rule, with_averaging
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.plugin.description import describe
+from vllm_hybrid_moe.plugin.description.requests import NotOnThisGpuError
 from vllm_hybrid_moe.plugin.patching import refuse_quantisation
 from vllm_hybrid_moe.routing.usage import DECODING_BITS
 
@@ -92,17 +95,18 @@ def _model(name: str, args: argparse.Namespace, machine: Hardware) -> Model:
         raise HybridMoEError(
             "ModelScope gives a GGUF file only whole. Plan its original, or fetch the file."
         )
-    own = machine.gpus.capability
-    capabilities = [*dict.fromkeys(filter(None, (own, *CAPABILITIES)))] * bool(machine.gpus.number)
-    flags = _vllm_flags(args)
+    flags, own = _vllm_flags(args), machine.gpus.capability
     refuse_quantisation(flags.get("quantization"))
-    model = describe(name, capabilities, flags, revision_of(args), config_of(args))
-    if own and model.capability and model.capability != own:
-        raise HybridMoEError(
-            f"vLLM cannot run {name} on a GPU of capability {dotted(own)}. "
-            f"It can on one of {dotted(model.capability)}."
-        )
-    return model
+    on = partial(describe, name, flags=flags, revision=revision_of(args), config=config_of(args))
+    if not (machine.gpus.number and own):
+        return on(CAPABILITIES if machine.gpus.number else ())
+    try:
+        return on([own])
+    except NotOnThisGpuError as error:
+        with suppress(HybridMoEError):
+            if other := on([n for n in CAPABILITIES if n != own]).capability:
+                error.args = (f"{error} It builds for a GPU of capability {dotted(other)}.",)
+        raise
 
 
 def _checkpoint(model: Model, args: argparse.Namespace) -> Checkpoint:

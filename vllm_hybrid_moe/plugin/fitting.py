@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -32,6 +33,8 @@ from vllm_hybrid_moe.plugin.description import describe_engine
 from vllm_hybrid_moe.plugin.neighbours import workers_here
 
 logger = logging.getLogger(__name__)
+# The folder that vLLM has for a GGUF file is named after its header.
+_headers_of = lru_cache(1)(headers_of)
 
 
 def described(config: Any) -> Model:
@@ -57,7 +60,7 @@ def footprint_of(config: Any, model: Model, card: Card) -> Footprint | None:
         return None
     if is_gguf(name := model.family.name):
         served = config.model_config
-        model = replace(model, file=headers_of(name, served.revision, served.model))
+        model = replace(model, file=_headers_of(name, served.revision, served.model))
     share = None if cache.kv_cache_memory_bytes else cache.gpu_memory_utilization
     # vLLM's share of the card does not count the context, nor need to hold its margin.
     allowed = round(card.total * (share or 1)) + CUDA_BYTES + MARGIN_BYTES

@@ -28,8 +28,13 @@ def _accept_backend(original: Any, moe_backend: str) -> None:
         original(moe_backend)
 
 
-def _take_gguf(args: Any) -> None:
-    if is_hybrid(args) and str(args.model).lower().endswith(".gguf"):
+def _name_the_files(args: Any) -> None:
+    if not is_hybrid(args):
+        return
+    if args.config_format == "auto":
+        # vLLM would prefer Mistral's params.json, which goes with weights that we do not read.
+        args.config_format = "hf"
+    if str(args.model).lower().endswith(".gguf"):
         _require_known_vllm()
         from vllm_hybrid_moe.plugin.gguf import point_at_small_files
 
@@ -38,7 +43,7 @@ def _take_gguf(args: Any) -> None:
 
 def _read_arguments(original: Any, args: Any) -> None:
     """`vllm serve` looks the model up before it configures an engine, to choose a front end."""
-    _take_gguf(args)
+    _name_the_files(args)
     original(args)
 
 
@@ -50,7 +55,7 @@ def _check_before_starting(
     _require_known_vllm()
     apply(PATCHES["front"])
     # A process's first EngineArgs is what loads the plugins, too late for its own patch.
-    _take_gguf(args)
+    _name_the_files(args)
     with importing_vllm():
         import vllm_hybrid_moe.plugin.metrics  # noqa: F401 (so that it fails now, if at all)
         from vllm_hybrid_moe.plugin.defaults import create_config

@@ -18,7 +18,9 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
 from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from support.pretended_gpu.card import Card
 from vllm_hybrid_moe.plugin import description, preflight
@@ -38,12 +40,13 @@ def dense_parameter_bytes(config):
     with TemporaryDirectory() as folder, set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{folder}/group", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
+        init_workspace_manager(torch.device("meta"))
         dtype = config.model_config.dtype
         with set_default_torch_dtype(dtype), torch.device("meta"), building.OnMeta():
             return sum(values.nbytes for values in initialize_model(config).parameters())
 
 
-def start(report, model, gpu_memory, gpu_capability, ram):
+def start(report, model, gpu_memory, gpu_capability, ram, words):
     Card(gpu_memory, in_use=0).install()
     pretence.card.major, pretence.card.minor = map(int, gpu_capability.split("."))
     description._ask_once = lambda _, request: description.in_this_process(request)
@@ -52,12 +55,15 @@ def start(report, model, gpu_memory, gpu_capability, ram):
     building._stand_in_for_own_code(json.loads(Path(model, "config.json").read_text()))
     preflight.total_memory = lambda: ram * 2**30
     preflight.checkpoint_for = fetch = MagicMock(side_effect=DownloadError)
-    args = EngineArgs(model, moe_backend="hybrid", skip_tokenizer_init=True)
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    words = ["--model", model, "--skip-tokenizer-init", *words]
+    args = EngineArgs.from_cli_args(parser.parse_args(words))
     with suppress(DownloadError):
         args.create_engine_config(UsageContext.OPENAI_API_SERVER)
-    report["context"] = fetch.call_args.args[0].model_config.max_model_len
+    config = fetch.call_args.args[0]
+    report["context"] = config.model_config.max_model_len
     stock = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
-    report["dense"] = dense_parameter_bytes(stock)
+    report["parameters"] = dense_parameter_bytes(stock)
 
 
 engine.main(json.loads(sys.argv[1]), Path(sys.argv[2]), start)

@@ -19,6 +19,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import _CONFIG_REGISTRY
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.workspace import init_workspace_manager
 
 from vllm_hybrid_moe.capacity.model import Model
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE
@@ -64,7 +65,7 @@ def _configure(flags: dict[str, Any], scratch: Path) -> tuple[Any, bool]:
         flags = flags | {"model": str(scratch)}
     # vLLM would start another process to import the model's class, to keep this one clean.
     registry._run_in_subprocess = lambda function: function()
-    args = EngineArgs(**flags, moe_backend=BACKEND, skip_tokenizer_init=True, config_format="hf")
+    args = EngineArgs(**flags, moe_backend=BACKEND, skip_tokenizer_init=True)
     return EngineArgs.create_engine_config.__wrapped__(args), has_own_code
 
 
@@ -104,6 +105,7 @@ def _build(name: str, config: Any, scratch: Path) -> Model:
     with set_current_vllm_config(config):
         init_distributed_environment(1, 0, f"file://{scratch}/group", 0, "gloo")
         ensure_model_parallel_initialized(1, 1)
+        init_workspace_manager(torch.device("meta"))
         with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"), OnMeta():
             model = initialize_model(config)
         _require_attention_kernels(config)

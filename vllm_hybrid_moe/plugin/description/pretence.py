@@ -5,9 +5,10 @@ It is enough to build a model, and ruins the process for anything else.
 
 import os
 import sys
-from importlib.util import find_spec
+from contextlib import nullcontext
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest.mock import MagicMock
 
@@ -25,7 +26,7 @@ def _hide_compiled_code() -> None:
     folder = Path(found.origin).parent
     for library in folder.glob("**/*_C*.so"):
         name = ".".join(library.relative_to(folder.parent).parts).partition(".abi3")[0]
-        sys.modules[name] = ModuleType(name)
+        sys.modules[name] = module_from_spec(ModuleSpec(name, None))
 
 
 def _pretend_torch() -> None:
@@ -39,6 +40,7 @@ def _pretend_torch() -> None:
         set_device_index=lambda _: None,
         current_device_index=lambda: 0,
         device_count=lambda: MAX_GPUS,
+        device_index=nullcontext,
     )
     # Every compiled op is there, and does nothing. vLLM asks some of them which kernels to choose.
     ops = torch.ops._C
@@ -50,6 +52,7 @@ def _pretend_torch() -> None:
         cutlass_scaled_mm_supports_fp4=lambda capability: capability >= 100,
         cutlass_group_gemm_supported=lambda capability: False,
     )
+    vars(torch.ops.deep_select)["get_alignment_requirement"] = lambda: (1, 1)
 
 
 def use_platform(platform: type) -> None:
