@@ -118,7 +118,7 @@ def test_a_window_keeps_no_more_than_itself(saved):
     assert 128 <= attention.kept_bytes(10_000) / token_bytes - 10_000 <= 128 + 64
 
 
-def test_an_n_gram_table_stays_in_ram_or_on_disk(saved, plan):
+def test_an_n_gram_table_stays_in_ram_unless_that_is_short(saved, plan):
     table = {"ple_layer_ids": [1], "ple_embed_dim": 256, "ngram_vocab_size_base": 20_000_000}
     indexer = {"budget": 2048, "compress_ratio": 4, "head_dim": 128, "kv_heads": 1, "n_heads": 4}
     config = QWEN3 | LINEAR | table | {f"indexer_{key}": value for key, value in indexer.items()}
@@ -126,10 +126,9 @@ def test_an_n_gram_table_stays_in_ram_or_on_disk(saved, plan):
     figures = plan(folder := saved(config), gpu_memory=8)
     assert figures["ram"]["dense"] == pytest.approx(20e6 * 256 * 2, rel=0.01)
     assert figures["gpu"]["dense"] < 1e8
-    with pytest.raises(SystemExit, match=r"does not fit.*--engram-config '(.*)'") as refusal:
-        plan(folder, ram=12)
-    cured = plan(folder, "--engram-config", str(refusal.value).split("'")[-2], ram=12)
-    assert cured["ram"]["dense"] == 0 and "disk_offload" in cured["command"]
+    assert plan(folder, ram=12)["ram"]["dense"] == 0
+    with pytest.raises(SystemExit, match=r"does not fit.*--engram-config.*disk_offload"):
+        plan(folder, "--engram-config", '{"cpu_offload": true}', ram=12)
 
 
 def test_with_no_gpu_the_verdict_is_the_engines(saved, plan):

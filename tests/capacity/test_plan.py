@@ -151,22 +151,14 @@ def test_the_engines_of_several_gpus_are_left_their_ram(plan):
         assert sum(figures["ram"].values()) < ram * 2**30
 
 
-def test_a_short_disk_gets_the_route_by_shard(plan, monkeypatch):
-    monkeypatch.setattr("vllm_hybrid_moe.cli.plan.is_on_this_machine", lambda *_: False)
+def test_a_short_disk_gets_the_route_by_shard(plan):
     roomy, short = (plan(QWEN, free_disk=size, download=0.05) for size in ("1TB", "200GB"))
     source, pack = roomy["source_bytes"], roomy["pack_bytes"]
     assert roomy["first_token"]["download_seconds"] == source / 50e6
     assert (roomy["first_token"]["disk_bytes"], roomy["prepare_command"]) == (source + pack, None)
     assert pack < short["first_token"]["disk_bytes"] < 200e9
     *words, folder = shlex.split(short["prepare_command"])
-    assert words[1:] == [
-        "prepare",
-        str(QWEN),
-        "--no-calibration",
-        "--recipe",
-        short["recipe"],
-        "-o",
-    ]
+    assert " ".join(words[1:]) == f"prepare {QWEN} --no-calibration --recipe {short['recipe']} -o"
     assert shlex.split(short["command"])[2] == folder
     assert "are needed" in " ".join(plan(QWEN, free_disk="100GB")["advice"])
 

@@ -13,7 +13,7 @@ from vllm_hybrid_moe.plugin.description import describe
 CONFIGS = os.environ.get("HYBRID_MOE_CONFIGS")
 # Each gets the models that the one before refuses.
 MACHINES = [
-    {"gpu_memory": 24, "gpu_capability": "8.9", "ram": 192},
+    {"gpu_memory": 24, "gpu_capability": "8.9", "ram": 128},
     {"gpu_memory": 180, "gpu_capability": "10.0", "ram": 1024},
 ]
 
@@ -33,7 +33,7 @@ def planned(plan, monkeypatch):
         except SystemExit as refusal:
             return {"error": str(refusal), "words": ["--moe-backend", "hybrid"]}
         words = shlex.split(figures["command"])[3:]
-        return figures | {"words": words, "dense": models[-1].dense.stored_bytes}
+        return figures | {"words": words, "dense": models[-1].dense}
 
     monkeypatch.setattr(command, "describe", noting)
     return run
@@ -43,8 +43,11 @@ def faults_of(plan, start):
     if ("error" in plan) != ("error" in start):
         yield plan.get("error") or start["error"]
     elif "error" not in plan:
-        if plan["dense"] != pytest.approx(start["parameters"], rel=0.03):
-            yield f"{plan['dense']:,} dense bytes for {start['parameters']:,}"
+        if (dense := plan["dense"].stored_bytes) != pytest.approx(start["parameters"], rel=0.03):
+            yield f"{dense:,} dense bytes for {start['parameters']:,}"
+        tables = 0 if start["tables_on_disk"] else plan["dense"].tables_in_ram.nbytes
+        if plan["ram"]["dense"] != tables:
+            yield "the tables lie elsewhere"
         if plan["max_model_len"] != start["context"]:
             yield f"a context of {plan['max_model_len']} for {start['context']}"
 

@@ -121,6 +121,8 @@ class Model:
     hidden: int
     vocabulary: int
     can_pipeline: bool
+    # vLLM can read its n-gram tables from disk.
+    can_leave_tables: bool
     # That of the GPU which it was built for.
     capability: tuple[int, int] | None
     needs_own_code: bool = False
@@ -153,6 +155,10 @@ class Model:
             rounding=(0, 0),
         )
         return replace(self, dense=rounded)
+
+    def with_tables_on_disk(self) -> Self:
+        dense = self.dense._replace(tables_in_ram=Part(), tables_on_disk=self.dense.tables_in_ram)
+        return replace(self, dense=dense)
 
     @property
     def four_bit(self) -> FourBit | None:

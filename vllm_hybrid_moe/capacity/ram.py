@@ -1,5 +1,7 @@
 """What must fit the RAM besides the experts."""
 
+import json
+
 from vllm_hybrid_moe.capacity.model import HALF, Model
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.config import Settings
@@ -9,7 +11,8 @@ from vllm_hybrid_moe.errors import HybridMoEError
 SERVER_BYTES, WORKER_BYTES = 1_300_000_000, 720_000_000
 # Assumed: CUDA's libraries, pinned buffers and the Ray actors of a worker with a GPU.
 GPU_WORKER_BYTES = 3_000_000_000
-TABLES_ON_DISK = """--engram-config '{"disk_offload": true}'"""
+# For vLLM's --engram-config.
+TABLES_ON_DISK = {"disk_offload": True}
 
 
 def host_weight_bytes(settings: Settings) -> int:
@@ -49,9 +52,15 @@ def require_ram(model: Model, needed: int, ram: int) -> None:
     )
 
 
+def tables_crowd_experts(model: Model, workers: int, ram: int) -> bool:
+    """A token reads a few rows of the tables and gigabytes of experts, so experts come first."""
+    if not model.can_leave_tables:
+        return False
+    experts = model.best_shape.nbytes * model.served_layers
+    return model.dense.tables_in_ram.nbytes + experts + engine_ram(workers, True) > ram
+
+
 def tables_advice(model: Model) -> str:
+    cure = f", unless --engram-config '{json.dumps(TABLES_ON_DISK)}' leaves them on disk"
     size = shown(model.dense.tables_in_ram.nbytes)
-    # vLLM can leave no other model's there.
-    can_leave = model.family.model_type.startswith("qwen4_exp")
-    cure = f", unless {TABLES_ON_DISK} leaves them on disk" if can_leave else ""
-    return f"Its n-gram tables take {size} of RAM{cure}."
+    return f"Its n-gram tables take {size} of RAM{cure if model.can_leave_tables else ''}."

@@ -141,7 +141,9 @@ def as_text(figures: dict[str, Any], forecast: Forecast) -> str:
         (figures["ram_for_full_context"], f"{cache}, taken as it fills"),
     )
     disk = f"experts, read as needed at {forecast.hardware.disk / 1e9:.3g} GB/s"
-    parts |= {"Disk": _sizes((figures["streamed_bytes"], disk)), "Simulated": _speeds(figures)}
+    tables = forecast.model.dense.tables_on_disk.nbytes, "n-gram tables, a few rows for each token"
+    parts["Disk"] = _sizes((figures["streamed_bytes"], disk), tables)
+    parts["Simulated"] = _speeds(figures)
     lines = [
         f"{'' if number else title:11}{line}"
         for title, part in parts.items()

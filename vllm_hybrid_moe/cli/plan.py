@@ -14,6 +14,7 @@ from vllm_hybrid_moe.capacity.advice import advise
 from vllm_hybrid_moe.capacity.forecast import Forecast
 from vllm_hybrid_moe.capacity.hardware import CAPABILITIES, Hardware, Split
 from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.capacity.ram import tables_crowd_experts
 from vllm_hybrid_moe.capacity.report import as_text, figures_of
 from vllm_hybrid_moe.capacity.routes import Route
 from vllm_hybrid_moe.capacity.sizes import dotted
@@ -120,6 +121,8 @@ def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Foreca
     model = _model(name, args, machine)
     pack = open_pack(_checkpoint(model, args), settings) if Path(name, PACK_FILE).exists() else None
     gpus, heads = max(machine.gpus.number, 1), model.attention.heads
+    if not args.engram_config and tables_crowd_experts(model, gpus, machine.ram):
+        model = model.with_tables_on_disk()
     forecast = Forecast(
         *(model, machine, settings, Split(tensor=gpus), args.max_model_len, pack),
         may_round_dense=not args.quantization,
@@ -150,6 +153,11 @@ def _trace(args: argparse.Namespace, forecast: Forecast) -> Trace:
             trace.save(args.routing)
         return trace
     return Trace.load(args.routing, model) if args.routing else Trace.drawn(model)
+
+
+def _has_weights(name: str, revision: str | None) -> bool:
+    is_config_alone = Path(name).is_dir() and not any(Path(name).glob("*.safetensors"))
+    return not is_config_alone and is_on_this_machine(name, revision)
 
 
 def _source(name: str, args: argparse.Namespace, config_flag: str) -> list[str]:
@@ -203,7 +211,7 @@ def run(args: argparse.Namespace) -> None:
     if rule.price:
         critical = f"rows chosen at an assumed {read_bits:g} bits"
     simulator = forecast.simulator(_trace(args, forecast), rules, read_bits)
-    route = None if forecast.pack else Route(forecast, is_on_this_machine(name, args.revision))
+    route = None if forecast.pack else Route(forecast, _has_weights(name, args.revision))
     figures = figures_of(forecast, simulator, route) | {
         "routing": f"{'recorded' if is_recorded else 'even'} routing, {critical}",
         "advice": list(advise(forecast, route)),

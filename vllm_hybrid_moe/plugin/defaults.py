@@ -7,18 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from vllm.config import EngramConfig
 from vllm.config.quantization import QuantizationConfigArgs
 from vllm.platforms import current_platform
 
 from vllm_hybrid_moe.capacity.footprint import Footprint, largest_batch, most_requests
 from vllm_hybrid_moe.capacity.model import Model
+from vllm_hybrid_moe.capacity.ram import TABLES_ON_DISK, tables_crowd_experts
 from vllm_hybrid_moe.capacity.sharing import USUAL_CONTEXT, Choices, share_gpu
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.config import Settings
+from vllm_hybrid_moe.machine import total_memory
 from vllm_hybrid_moe.plugin.cards import cards_for, is_late
 from vllm_hybrid_moe.plugin.configuration import log_through_vllm
 from vllm_hybrid_moe.plugin.description.reading import LEFT_AT_16_BITS
 from vllm_hybrid_moe.plugin.fitting import described, footprint_of
+from vllm_hybrid_moe.plugin.neighbours import workers_here
 from vllm_hybrid_moe.plugin.preflight import refuse_unsupported_flags
 from vllm_hybrid_moe.routing.placement import MIN_STREAMED_TOKENS
 
@@ -44,7 +48,7 @@ def create_config(args: Any, create: Callable[[Any], Any]) -> Any:
     settings = Settings.from_additional_config(args.additional_config)
     _limit_graphs(ours, settings)
     refuse_unsupported_flags(theirs)
-    model = _share_memory(ours, theirs, settings)
+    model = _place_tables(ours, theirs, _share_memory(ours, theirs, settings))
     config = create(ours)
     config.device_config.hybrid_moe_model = model
     if args.max_model_len in (None, -1):
@@ -116,6 +120,19 @@ def _share_memory(args: Any, config: Any, settings: Settings) -> Model:
             *(context, served.max_model_len),
         )
     return model
+
+
+def _place_tables(args: Any, config: Any, model: Model) -> Model:
+    workers = workers_here(config.parallel_config)
+    if args.engram_config or not tables_crowd_experts(model, workers, total_memory()):
+        return model
+    args.engram_config = EngramConfig(**TABLES_ON_DISK)
+    logger.warning(
+        "RAM cannot hold both the experts and %s of n-gram tables, so the tables are read from "
+        "disk. --engram-config chooses otherwise.",
+        shown(model.dense.tables_in_ram.nbytes),
+    )
+    return model.with_tables_on_disk()
 
 
 def _round_dense(args: Any, rounded: Footprint, exact: Footprint) -> None:

@@ -23,7 +23,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from support.pretended_gpu.card import Card
-from vllm_hybrid_moe.plugin import description, preflight
+from vllm_hybrid_moe.plugin import defaults, description, preflight
 from vllm_hybrid_moe.plugin.description import building, pretence
 
 
@@ -53,7 +53,7 @@ def start(report, model, gpu_memory, gpu_capability, ram, words):
     registry._run_in_subprocess = lambda function: function()
     # The folder lacks the code that --trust-remote-code would run.
     building._stand_in_for_own_code(json.loads(Path(model, "config.json").read_text()))
-    preflight.total_memory = lambda: ram * 2**30
+    preflight.total_memory = defaults.total_memory = lambda: ram * 2**30
     preflight.checkpoint_for = fetch = MagicMock(side_effect=DownloadError)
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     words = ["--model", model, "--skip-tokenizer-init", *words]
@@ -62,6 +62,7 @@ def start(report, model, gpu_memory, gpu_capability, ram, words):
         args.create_engine_config(UsageContext.OPENAI_API_SERVER)
     config = fetch.call_args.args[0]
     report["context"] = config.model_config.max_model_len
+    report["tables_on_disk"] = bool(config.engram_config and config.engram_config.disk_offload)
     stock = EngineArgs(model, skip_tokenizer_init=True).create_engine_config()
     report["parameters"] = dense_parameter_bytes(stock)
 

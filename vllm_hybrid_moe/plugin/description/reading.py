@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from fnmatch import fnmatch
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.config import EngramConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
@@ -28,6 +30,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.worker_base import WorkerBase
 
 from vllm_hybrid_moe.capacity.model import HALF, Attention, Cache, Dense, Model, Part
+from vllm_hybrid_moe.capacity.ram import TABLES_ON_DISK
 from vllm_hybrid_moe.checkpoint.families import LAYER, Family, no_experts, unsupported
 from vllm_hybrid_moe.checkpoint.stated_family import PREDICTION_KEYS
 from vllm_hybrid_moe.plugin.method import HybridMethod, foreign_experts
@@ -158,6 +161,13 @@ def _attention(config: Any) -> Attention:
     return Attention(caches, heads, head_values, latent, longest, is_16_bit)
 
 
+def _can_leave_tables(served: Any) -> bool:
+    with suppress(ValueError):
+        EngramConfig(**TABLES_ON_DISK).verify_model_config(served)
+        return True
+    return False
+
+
 def read_off(name: str, model: nn.Module, config: Any) -> Model:
     """`config` is spoilt."""
     served, capability = config.model_config, current_platform.get_device_capability()
@@ -168,5 +178,6 @@ def read_off(name: str, model: nn.Module, config: Any) -> Model:
         hidden=served.get_hidden_size(),
         vocabulary=served.get_vocab_size(),
         can_pipeline=supports_pp(model),
+        can_leave_tables=_can_leave_tables(served),
         capability=capability and (capability.major, capability.minor),
     )
