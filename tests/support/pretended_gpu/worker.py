@@ -170,7 +170,9 @@ class Worker(gpu_worker.Worker):
             return {n: self._layer(n, m) for n, m in model.named_modules() if isinstance(m, kind)}
 
         experts, kv = model.hybrid_moe.experts, runner.extensible_kv_cache
-        weights = {p.untyped_storage()._cdata: p.untyped_storage() for p in model.parameters()}
+        # What latent attention derives from its weights is forecast as working memory.
+        loaded = (p for name, p in model.named_parameters() if ".W_U" not in name)
+        weights = {p.untyped_storage()._cdata: p.untyped_storage() for p in loaded}
         return {
             "classes": [[base.__name__ for base in type(part).__mro__] for part in (self, runner)],
             "events": events,

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.activations import ACT2CLS
 from vllm.config import EngramConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import (
@@ -33,6 +34,8 @@ from vllm_hybrid_moe.capacity.model import HALF, Attention, Cache, Dense, Model,
 from vllm_hybrid_moe.capacity.ram import TABLES_ON_DISK
 from vllm_hybrid_moe.checkpoint.families import LAYER, Family, no_experts, unsupported
 from vllm_hybrid_moe.checkpoint.stated_family import PREDICTION_KEYS
+from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import SWIGLU
 from vllm_hybrid_moe.plugin.method import HybridMethod, foreign_experts
 
 # Routers choose the experts, and towers run once for an image.
@@ -57,6 +60,12 @@ def _family(name: str, model: nn.Module, served: Any) -> Family:
     if len({(module.top_k, module.hidden_size) for module in modules}) > 1:
         raise unsupported(name, "layers that differ in hidden size or in experts a token")
     text, depth = served.hf_text_config, served.get_total_num_hidden_layers()
+    stated, built = getattr(text, "hidden_act", None), specs[min(specs)].activation_spec
+    if built == SWIGLU and stated in ACT2CLS.keys() - {"silu", "swish"}:
+        raise HybridMoEError(
+            f"{name} states the activation {stated!r}, but vLLM would compute its experts with "
+            "SiLU. Mend `hidden_act` in config.json, or use another server."
+        )
     predicting = max(getattr(text, key, None) or 0 for key in PREDICTION_KEYS)
     return Family(name, text.model_type, depth, predicting, modules[0].top_k, specs)
 
