@@ -95,7 +95,7 @@ struct Format {
   }
 };
 
-enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kRelu2 };
+enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kRelu2, kStep, kSitu };
 
 struct ActivationSpec {
   Activation activation = Activation::kSilu;

@@ -8,7 +8,7 @@ import triton.language as tl
 from vllm_hybrid_moe.layout import Activation
 from vllm_hybrid_moe.triton_kernels.planes import GROUP, whole_block
 
-SILU, GELU, GELU_TANH, RELU2 = (tl.constexpr(activation.value) for activation in Activation)
+SILU, GELU, GELU_TANH, RELU2, STEP, SITU = (tl.constexpr(kind.value) for kind in Activation)
 INFINITY = tl.constexpr(math.inf)
 ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 # (1 + tanh(v)) / 2 is sigmoid(2 v).
@@ -22,8 +22,13 @@ def sigmoid(values):
 
 
 @triton.jit
+def capped(values, CAP: tl.constexpr):
+    return CAP * (2 * sigmoid(values * (2 / CAP)) - 1)
+
+
+@triton.jit
 def activation(values, LAYER: tl.constexpr):
-    if LAYER.limit < INFINITY:
+    if LAYER.limit < INFINITY and LAYER.activation < STEP:
         values = tl.minimum(values, LAYER.limit)
     if LAYER.activation == SILU:
         factor = sigmoid(values * LAYER.alpha)
@@ -31,14 +36,20 @@ def activation(values, LAYER: tl.constexpr):
         factor = 0.5 + 0.5 * tl.erf(values * ROOT_HALF)
     elif LAYER.activation == GELU_TANH:
         factor = sigmoid(values * TANH_SLOPE * (1 + 0.044715 * values * values))
-    else:
+    elif LAYER.activation == RELU2:
         factor = tl.maximum(values, 0.0)
+    elif LAYER.activation == STEP:
+        values, factor = tl.minimum(values * sigmoid(values), LAYER.limit), 1.0
+    else:
+        values, factor = capped(values, LAYER.alpha), sigmoid(values)
     return values * factor
 
 
 @triton.jit
 def multiplier(up, LAYER: tl.constexpr):
-    if LAYER.limit < INFINITY:
+    if LAYER.limit < INFINITY and LAYER.activation == SITU:
+        up = capped(up, LAYER.limit)
+    elif LAYER.limit < INFINITY:
         up = tl.maximum(tl.minimum(up, LAYER.limit), -LAYER.limit)
     if LAYER.beta != 0:
         up += LAYER.beta

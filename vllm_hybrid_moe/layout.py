@@ -61,6 +61,9 @@ class Activation(IntEnum):
     GELU = 1
     GELU_TANH = 2
     RELU2 = 3
+    # These two apply the limit in their own way, and have no ungated form.
+    STEP = 4  # min(silu(gate), limit) * u
+    SITU = 5  # cap(gate, alpha) * sigmoid(gate) * cap(up, limit); cap(v, c) = c * tanh(v / c)
 
 
 class ActivationSpec(NamedTuple):

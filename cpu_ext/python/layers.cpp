@@ -10,7 +10,7 @@ void hm::python::bind_layers(nb::module_& module) {
   HM_ENUM(module, Projection, kGateUp, kDown);
   HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows);
   HM_ENUM(module, ScaleType, kByte, kE8M0, kFloat16, kBfloat16, kFloat32);
-  HM_ENUM(module, Activation, kSilu, kGelu, kGeluTanh, kRelu2);
+  HM_ENUM(module, Activation, kSilu, kGelu, kGeluTanh, kRelu2, kStep, kSitu);
   HM_ENUM(module, Work, kSkip, kBase, kFull, kFinish);
   HM_ENUM(module, TokenFlag, kFirst, kDecode, kPadding);
 

@@ -24,7 +24,7 @@ class Selection {
       high[i] = base[i] + step, low[i] = base[i] - step;
     }
     apply_activation(kernels, spec, high), apply_activation(kernels, spec, low);
-    write_multipliers(spec, base + kGroup, factors);
+    write_multipliers(kernels, spec, base + kGroup, factors);
     for (int i = 0; i < kGroup; ++i) {
       const float up_noise = noise * spreads_[kGroup + i], change = high[i] - low[i];
       const float factor = factors[i] * factors[i] + up_noise;

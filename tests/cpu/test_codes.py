@@ -57,7 +57,7 @@ def test_mathematics(monkeypatch, code, name):
         )
 
 
-@pytest.mark.parametrize("name", ["gelu", "gelu-tanh", "gpt-oss"])
+@pytest.mark.parametrize("name", ["gelu", "gelu-tanh", "gpt-oss", "step", "situ"])
 def test_an_activation_is_right_far_below_the_rounding(monkeypatch, name):
     """The two GELUs differ by less than int8's rounding, which x = 0 and a lone neuron escape."""
     activation_spec = ACTIVATION_SPECS[name]._replace(biased=True)

@@ -13,6 +13,7 @@ from support.families import PRECISE, lacking_one_feature
 from support.layers import relative_error
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.expert import activate
 from vllm_hybrid_moe.moe.experts import open_experts
 
 pytestmark = [
@@ -193,8 +194,7 @@ def test_a_layer_that_differs_from_its_pack_is_refused(family, name, overrides, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"activation": "swiglustep"}, "the activation 'swiglustep'"),
-        ({"activation": "situ"}, "the activation 'situ'"),
+        ({"activation": "situ"}, "the activation 'situ' with no beta"),
         (
             {"zero_expert_type": "identity", "e_score_correction_bias": torch.zeros(9)},
             "experts that compute nothing",
@@ -209,3 +209,30 @@ def test_other_kinds_of_expert_are_refused_by_name(family, options, message):
             8, 2, 128, 256, prefix="layers.0.experts", **options
         ).routed_experts
         routed.quant_method.bind(routed, None, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "op", "arguments"),
+    [
+        ("swiglustep", {}, "SwigluStepAndMul", ()),
+        ("swiglustep", {"swiglu_limit": 2.0}, "SwigluStepAndMul", (2.0,)),
+        ("situ", {"activation_situ_beta": 4.0}, "SituAndMul", (4.0,)),
+        (
+            "situ",
+            {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0},
+            "SituAndMul",
+            (4.0, 25.0),
+        ),
+    ],
+)
+def test_an_activation_is_vllms_own(family, name, options, op, arguments):
+    from vllm.model_executor.layers import activation
+    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+
+    with configured(family("mixtral").folder):
+        routed = FusedMoEFactory(
+            8, 2, 128, 256, prefix="layers.0.experts", activation=name, **options
+        ).routed_experts
+        exact = getattr(activation, op)(*arguments).forward_native(X * 10)
+    spec = routed.quant_method.spec(routed).activation_spec
+    torch.testing.assert_close(activate(*(X * 10).chunk(2, -1), spec), exact)

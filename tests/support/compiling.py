@@ -39,6 +39,10 @@ OTHER_CODES = {
     "trellis": (7168, 2048, SWIGLU),
 }
 OTHER_CODES |= {name: OTHER_CODES[name.removesuffix("-rows")] for name in ROW_FORMATS}
+OTHER_CODES |= {
+    "mxfp4-rows": (3584, 3072, ACTIVATION_SPECS["situ"]),
+    "paper": (7168, 2048, ACTIVATION_SPECS["step"]),
+}
 
 
 def pretend(architecture):

@@ -40,6 +40,8 @@ ACTIVATION_SPECS = {
     "clamped": ActivationSpec(limit=0.75),
     "gelu": ActivationSpec(Activation.GELU),
     "gelu-tanh": ActivationSpec(Activation.GELU_TANH),
+    "step": ActivationSpec(Activation.STEP, limit=0.75),
+    "situ": ActivationSpec(Activation.SITU, limit=1.5, alpha=0.75),
     "ungated": ActivationSpec(Activation.RELU2, gated=False),
     "ungated-biased": ActivationSpec(Activation.RELU2, gated=False, biased=True),
     "gate-on-input": ActivationSpec(gate_on_input=True),

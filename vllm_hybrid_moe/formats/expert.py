@@ -12,8 +12,13 @@ from torch.nn.functional import gelu, linear, relu, silu
 from vllm_hybrid_moe.layout import GROUP, Activation, ActivationSpec
 
 
+def _capped(values: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(values / cap)
+
+
 def activation(values: Tensor, activation_spec: ActivationSpec) -> Tensor:
-    values = values.clamp(max=activation_spec.limit) if activation_spec.limit < inf else values
+    if activation_spec.limit < inf and activation_spec.activation < Activation.STEP:
+        values = values.clamp(max=activation_spec.limit)
     match activation_spec.activation:
         case Activation.SILU if activation_spec.alpha == 1:
             return silu(values)
@@ -25,12 +30,18 @@ def activation(values: Tensor, activation_spec: ActivationSpec) -> Tensor:
             return gelu(values, approximate="tanh")
         case Activation.RELU2:
             return relu(values).square()
+        case Activation.STEP:
+            return silu(values).clamp(max=activation_spec.limit)
+        case Activation.SITU:
+            return _capped(values, activation_spec.alpha) * torch.sigmoid(values)
 
 
 def multiplier(up: Tensor, activation_spec: ActivationSpec) -> Tensor:
     """What a gated neuron's activation is multiplied by."""
-    limit = activation_spec.limit
-    return (up.clamp(-limit, limit) if limit < inf else up) + activation_spec.beta
+    if (limit := activation_spec.limit) < inf:
+        is_soft = activation_spec.activation == Activation.SITU
+        up = _capped(up, limit) if is_soft else up.clamp(-limit, limit)
+    return up + activation_spec.beta
 
 
 def activate(gate: Tensor, up: Tensor, activation_spec: ActivationSpec) -> Tensor:

@@ -21,7 +21,11 @@ _ACTIVATIONS = {
     "gelu": Activation.GELU,
     "gelu_tanh": Activation.GELU_TANH,
     "relu2": Activation.RELU2,
+    "swiglustep": Activation.STEP,
+    "situ": Activation.SITU,
 }
+# The limit, alpha and beta that vLLM's kernels have built in.
+_BUILT_IN = {"swigluoai": (7.0, 1.702, 1.0), "swiglustep": (7.0, 1.0, 0.0)}
 # The routers that a layer's own attributes describe in full.
 _PLAIN_ROUTERS = ("CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
 
@@ -46,14 +50,17 @@ def _activation_spec_of(layer: Any) -> ActivationSpec:
     activation = _ACTIVATIONS.get(name.removesuffix("_no_mul"))
     features = {
         f"the activation {name!r}": activation is None,
+        "the activation 'situ' with no beta": name == "situ" and not config.activation_situ_beta,
         "shared experts fused with routed ones": layer.expert_map_manager.num_fused_shared_experts,
         "substituted experts": config.num_experts != config.num_logical_experts,
         f"experts of their own kind ({type(config).__name__})": type(config) is not FusedMoEConfig,
     }
     _refuse(layer, features)
     assert activation is not None
-    # vLLM's kernel for gpt-oss has these built in.
-    limit, alpha, beta = (7.0, 1.702, 1.0) if name == "swigluoai" else (inf, 1.0, 0.0)
+    limit, alpha, beta = _BUILT_IN.get(name, (inf, 1.0, 0.0))
+    if activation == Activation.SITU:
+        up_cap = config.activation_situ_linear_beta or 0
+        limit, alpha = up_cap if up_cap > 0 else inf, config.activation_situ_beta
     return ActivationSpec(
         activation,
         gated=layer.activation.is_gated,
