@@ -42,6 +42,7 @@ inline constexpr std::array kDescriptors{
     Descriptor{},
     Descriptor{},
     Descriptor{},
+    Descriptor{},
 };
 
 constexpr const Descriptor& descriptor_of(const Format& format) {

@@ -70,13 +70,25 @@ constexpr RowLevels kInt4RowLevels{
     {4, 12, 18, 26}, {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30}, 16};
 constexpr RowLevels kMxfp4RowLevels{
     {5, 11, 14, 20}, {0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 24}, 12};
+// NVFP4 has those levels too. Its scales follow every half of a chunk, and a block ends them with
+// so many bytes for each matrix: a float that multiplies them all, and one that divides them.
+constexpr int kMaxSpans = 2 * kChunks, kGlobalScaleBytes = 64;
 
 // The paper's recipe names ggml's types by their bits: 1 is IQ1_M, 2 is Q2_K and 4 is Q4_K.
 constexpr int kSuperblock = 256;
 constexpr int superblock_bytes(int bits) { return bits == 1 ? 56 : bits == 2 ? 84 : 144; }
 
 // Each has a row in descriptors.h.
-enum class FormatKind : int32_t { kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows };
+enum class FormatKind : int32_t {
+  kNested,
+  kInt4,
+  kMxfp4,
+  kGgml,
+  kTrellis,
+  kInt4Rows,
+  kMxfp4Rows,
+  kNvfp4Rows
+};
 enum class ScaleType : int32_t { kByte, kE8M0, kFloat16, kBfloat16, kFloat32 };
 
 // A tile of the scales plane is scales [kGroup / span][row], then any zero points likewise.
@@ -89,7 +101,7 @@ struct Format {
   constexpr int scale_size() const {
     return scale_type == ScaleType::kFloat32 ? 4 : scale_type >= ScaleType::kFloat16 ? 2 : 1;
   }
-  constexpr int spans() const { return span == kGroup ? 1 : span == kChunk ? kChunks : 2; }
+  constexpr int spans() const { return kGroup >> std::countr_zero(unsigned(span)); }
   constexpr ptrdiff_t scale_bytes() const {
     return kTileRows * spans() * (scale_size() + zero_points);
   }

@@ -7,7 +7,13 @@ from vllm_hybrid_moe import layout
 from vllm_hybrid_moe.triton_kernels.activation import activation, multiplier, neuron_inputs
 from vllm_hybrid_moe.triton_kernels.codes import scale_values
 from vllm_hybrid_moe.triton_kernels.planes import DOWN, FULL, GATE_UP, GROUP, slot_start
-from vllm_hybrid_moe.triton_kernels.row_planes import has_plane, load_cover, row_scales, span_tables
+from vllm_hybrid_moe.triton_kernels.row_planes import (
+    has_plane,
+    load_cover,
+    row_scales,
+    span_tables,
+    with_global_scale,
+)
 from vllm_hybrid_moe.triton_kernels.vector_product import as_scales
 
 TRELLIS_SPREAD = tl.constexpr(layout.TRELLIS_SPREAD)
@@ -38,15 +44,18 @@ def spreads(slot, block, MATRIX: tl.constexpr, LAYER: tl.constexpr):
         # A span of down's neurons has as many scales as so many rows of gate.
         COUNT: tl.constexpr = LAYER.groups * LAYER.spans
         IS_DOWN: tl.constexpr = LAYER.matrices == MATRIX
-        start = span_tables(block, LAYER, DOWN if IS_DOWN else GATE_UP)[0]
+        PROJECTION: tl.constexpr = DOWN if IS_DOWN else GATE_UP
+        OWN: tl.constexpr = 0 if IS_DOWN else MATRIX
+        start = span_tables(block, LAYER, PROJECTION)[0]
         scales = as_scales(slot + start, LAYER.scale_size)
-        scales += (numbers[:, None] + (0 if IS_DOWN else MATRIX * GROUP)) * COUNT
+        scales += (numbers[:, None] + OWN * GROUP) * COUNT
         squares = tl.full((GROUP, STRIP), 0, tl.float32)
         for first in range(0, COUNT, STRIP):
             at = tl.arange(0, STRIP)[None, :] + first
             values = scale_values(tl.load(scales + at, at < COUNT, 0), LAYER).to(tl.float32)
             squares += values * values
-        means = tl.sum(squares, 1) * (FOUR_BIT_SPREAD * FOUR_BIT_SPREAD / COUNT)
+        whole = with_global_scale(tl.full((1,), 1, tl.float32), slot, OWN, LAYER, PROJECTION)
+        means = tl.sum(squares, 1) * (FOUR_BIT_SPREAD * FOUR_BIT_SPREAD / COUNT) * (whole * whole)
         if IS_DOWN:
             by_span = means.reshape(LAYER.spans, GROUP // LAYER.spans)
             shared = tl.sum(by_span, 1, keep_dims=True) * (LAYER.spans / GROUP)

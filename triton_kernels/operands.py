@@ -131,6 +131,7 @@ class LayerConstants(NamedTuple):
     scale_type: int
     scale_size: int  # bytes of one scale
     scale_bytes: int  # of one group of one row, zero points included
+    global_scale_bytes: int  # of one matrix of a block
     zero_points: bool
     zeros_in_tile: int  # the byte at which they start
     scales_in_slot: int  # bytes
@@ -236,6 +237,7 @@ class DeviceLayer:
             scale_type=int(format.scale_type),
             scale_size=format.scale_type.nbytes,
             scale_bytes=format.scale_bytes,
+            global_scale_bytes=format.global_scale_bytes,
             zero_points=format.zero_points,
             zeros_in_tile=TILE_ROWS * spans * format.scale_type.nbytes,
             scales_in_slot=self.blocks * int(self.shape.block_bytes[Plane.SCALES, 0]),

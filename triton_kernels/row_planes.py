@@ -11,6 +11,7 @@ import triton.language as tl
 from vllm_hybrid_moe.triton_kernels.byte_instructions import permute_bytes
 from vllm_hybrid_moe.triton_kernels.planes import CHUNKS, DOWN, GROUP, slot_start
 
+BYTES = tl.constexpr(0x01010101)
 LOW_DIGITS = tl.constexpr(0x3333333333333333)
 
 
@@ -69,13 +70,23 @@ def for_down(neurons, slot, block, numbers, LAYER: tl.constexpr):
 
 @triton.jit
 def span_tables(block, LAYER: tl.constexpr, PROJECTION: tl.constexpr):
-    """The bytes of a 4-bit slot at which a block's scales start, and its zero points."""
+    """The bytes of a 4-bit slot at which a block's scales start, and what follows them."""
     MATRIX: tl.constexpr = GROUP * LAYER.groups
     scales = (block * (LAYER.matrices + 1) + PROJECTION * LAYER.matrices) * (
-        MATRIX * LAYER.scale_bytes
+        MATRIX * LAYER.scale_bytes + LAYER.global_scale_bytes
     )
     MATRICES: tl.constexpr = 1 if PROJECTION == DOWN else LAYER.matrices
     return scales, scales + MATRICES * MATRIX * LAYER.spans * LAYER.scale_size
+
+
+@triton.jit
+def with_global_scale(values, slot, matrices, LAYER: tl.constexpr, PROJECTION: tl.constexpr):
+    """Times NVFP4's, of these of the projection's matrices. Every block has the same."""
+    if LAYER.global_scale_bytes:
+        start = slot + span_tables(0, LAYER, PROJECTION)[1] + matrices * LAYER.global_scale_bytes
+        ratio = start.to(tl.pointer_type(tl.float32))
+        values *= tl.load(ratio) / tl.load(ratio + 1)
+    return values
 
 
 @triton.jit

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from vllm_hybrid_moe.triton_kernels.codes import scale_values
-from vllm_hybrid_moe.triton_kernels.planes import CHUNKS, DOWN, GATE_UP, GROUP, base_slot
+from vllm_hybrid_moe.triton_kernels.planes import CHUNK, CHUNKS, DOWN, GATE_UP, GROUP, base_slot
 from vllm_hybrid_moe.triton_kernels.row_planes import (
+    BYTES,
     as_rings,
     first_rings,
     has_plane,
@@ -21,12 +22,12 @@ from vllm_hybrid_moe.triton_kernels.row_planes import (
     residual_rings,
     row_scales,
     span_tables,
+    with_global_scale,
 )
 from vllm_hybrid_moe.triton_kernels.tile_product import biased_halves, dequantise
 
 # Rows of down in one dot.
 DOWN_ROWS = tl.constexpr(64)
-BYTES = tl.constexpr(0x01010101)
 
 
 @triton.jit
@@ -94,14 +95,17 @@ def biased(levels):
 
 @triton.jit
 def load_row_spans(table, byte_shifts, rows, group, SIZE: tl.constexpr, LAYER: tl.constexpr):
-    """[rows, chunk]: integers that end in values of SIZE bytes. See `scale_words` for why."""
+    """[rows, chunk]: integers that end in values of SIZE bytes. See `scale_words` for why.
+
+    Where a chunk has two bytes, they end in both.
+    """
     STRIDE: tl.constexpr = LAYER.spans * SIZE
-    spans = tl.arange(0, CHUNKS) // (CHUNKS // LAYER.spans)
+    spans = tl.arange(0, CHUNKS) * LAYER.spans // CHUNKS
     first = rows[:, None] * (LAYER.groups * STRIDE) + spans[None, :] * SIZE
     raw = tl.load(table.to(tl.pointer_type(tl.int32)) + (first + group * STRIDE >> 2))
     if SIZE < 4:
         raw >>= tl.load(byte_shifts + (first + group * (STRIDE % 4) & 3))
-    return raw & 0xFF if SIZE == 1 else raw
+    return raw & 0xFF if SIZE == 1 and LAYER.spans <= CHUNKS else raw
 
 
 @triton.jit
@@ -125,10 +129,15 @@ def gate_up_sums(
     total = tl.full((rows.shape[0], x_starts.shape[0]), 0, tl.float32)
     for group in range(LAYER.groups):
         planes = load_planes(base, residual, cover, block, rows, group, DEPTH, LAYER, GATE_UP)
-        zero, scale = biased_middle(DEPTH, LAYER), tl.full((1, 1), 1, tl.float16)
+        zero, scale = biased_middle(DEPTH, LAYER), tl.full((1, 1, 1), 1, tl.float16)
         if not LAYER.trellis:
             raw = load_row_spans(slot + scales, shifts, rows, group, LAYER.scale_size, LAYER)
-            scale = scale_values(raw, LAYER).to(tl.float16)
+            if LAYER.spans > CHUNKS:
+                halves = scale_values(tl.join(raw, raw >> 8) & 0xFF, LAYER)[:, :, :, None]
+                scale = halves.broadcast_to(rows.shape[0], CHUNKS, 2, CHUNK // 4)
+                scale = scale.reshape(rows.shape[0], CHUNKS, CHUNK // 2)
+            else:
+                scale = scale_values(raw, LAYER).to(tl.float16)[:, :, None]
         if LAYER.zero_points:
             zero = biased(load_row_spans(slot + zeros, shifts, rows, group, 1, LAYER))
         activations = columns + group * GROUP
@@ -146,7 +155,7 @@ def gate_up_sums(
     factors = tl.where(is_refined, 1.0, tl.load(tables.base_gain))
     if LAYER.trellis:
         factors *= row_scales(slot, block, rows, LAYER)
-    return total * factors[:, None]
+    return total * with_global_scale(factors, slot, rows // GROUP, LAYER, GATE_UP)[:, None]
 
 
 @triton.jit
@@ -181,7 +190,7 @@ def down_sums(
             weights *= scale_values(raw, LAYER).to(tl.float16)[:, None, :]
         neurons = tl.load(x_starts[:, None] + lanes[None, :] + part * DOWN_ROWS)
         total = tl.dot(neurons, weights.reshape(DOWN_ROWS, GROUP), total)
-    return total.trans()
+    return with_global_scale(total, slot, 0, LAYER, DOWN).trans()
 
 
 @triton.jit

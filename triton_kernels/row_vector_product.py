@@ -7,6 +7,7 @@ from vllm_hybrid_moe.triton_kernels.byte_instructions import add_dot2, add_dot4
 from vllm_hybrid_moe.triton_kernels.codes import scale_values
 from vllm_hybrid_moe.triton_kernels.planes import CHUNK, CHUNKS, DOWN, GATE_UP, GROUP, base_slot
 from vllm_hybrid_moe.triton_kernels.row_planes import (
+    BYTES,
     as_rings,
     first_rings,
     levels_of,
@@ -15,6 +16,7 @@ from vllm_hybrid_moe.triton_kernels.row_planes import (
     quarters,
     row_scales,
     span_tables,
+    with_global_scale,
 )
 from vllm_hybrid_moe.triton_kernels.vector_product import STEPS, as_scales
 
@@ -67,13 +69,26 @@ def gate_up_plane(
         if PLANE > 0 and not LAYER.trellis:
             base_rings = load_rings(base, chunks[None, :], wanted)
         dots = tl.full(total.shape, 0, tl.int32)
+        # Where the first half of a chunk has a scale of its own: its dots, and its sum of x.
+        early, early_sums = dots, tl.full((SLICES,), 0, tl.int32)
         for step in tl.static_range(STEPS):
             names = nibbles(rings, base_rings, step // 4, PLANE, LAYER) >> step % 4 // 2 * 32
             levels = levels_of(names.to(tl.int32) >> step % 2 * 16, PLANE, LAYER)
-            dots = add_dot4(dots, levels, tl.load(quads + step * RINGS + chunks)[None, :])
+            values = tl.load(quads + step * RINGS + chunks)
+            if LAYER.spans > CHUNKS and step % 4 < 2:
+                early = add_dot4(early, levels, values[None, :])
+                early_sums = add_dot4(early_sums, tl.full((SLICES,), BYTES, tl.int32), values)
+            else:
+                dots = add_dot4(dots, levels, values[None, :])
         weight = tl.where(slices < RINGS, tl.load(factors + chunks * 2), 0.0)[None, :]
-        middle = LAYER.middles[PLANE]
-        if not LAYER.trellis:
+        middle, sums = LAYER.middles[PLANE], tl.load(factors + chunks * 2 + 1)[None, :]
+        if LAYER.spans > CHUNKS:
+            pairs = tl.load(as_scales(slot + scales, 2) + (rows[:, None] * RINGS + chunks[None, :]))
+            centred = (early - early_sums[None, :] * middle).to(tl.float32)
+            total += centred * weight * scale_values(pairs & 0xFF, LAYER).to(tl.float32)
+            sums -= early_sums[None, :]
+            weight = weight * scale_values(pairs >> 8, LAYER).to(tl.float32)
+        elif not LAYER.trellis:
             spans = (
                 rows[:, None] * (LAYER.groups * LAYER.spans)
                 + (chunks // (CHUNKS // LAYER.spans))[None, :]
@@ -82,12 +97,11 @@ def gate_up_plane(
             weight = weight * scale_values(raw_scale, LAYER).to(tl.float32)
             if LAYER.zero_points:
                 middle = tl.load(slot + zeros + spans).to(tl.float32)
-        sums = tl.load(factors + chunks * 2 + 1)[None, :]
         total += (dots.to(tl.float32) - sums * middle) * weight
     products = tl.sum(total, 1) * LAYER.unit
     if LAYER.trellis:
         products *= row_scales(slot, block, rows, LAYER)
-    return products
+    return with_global_scale(products, slot, rows // GROUP, LAYER, GATE_UP)
 
 
 @triton.jit
@@ -107,8 +121,10 @@ def is_read(depths, PLANE: tl.constexpr, LAYER: tl.constexpr):
 
 
 @triton.jit
-def chunk_sums(own, base, couples, depths, PLANE: tl.constexpr, LAYER: tl.constexpr):
-    """int32 [slices, GROUP]: each chunk's levels times its neurons; and those neurons' sums.
+def slice_sums(
+    own, base, couples, depths, ROWS: tl.constexpr, PLANE: tl.constexpr, LAYER: tl.constexpr
+):
+    """int32 [slices, GROUP]: each one's levels times its neurons; and those neurons' sums.
 
     The nibbles of two rows are dealt in turn, so that a look-up gives two columns of both.
     """
@@ -116,7 +132,7 @@ def chunk_sums(own, base, couples, depths, PLANE: tl.constexpr, LAYER: tl.conste
     ROWS_AHEAD: tl.constexpr = LOADS_AHEAD // (1 if LAYER.trellis else 1 + PLANE)
     early = tl.full((SLICES, CHUNKS, 2, 2, 2, 2), 0, tl.int32)
     late, sums = early, tl.full((SLICES,), 0, tl.int32)
-    for first in range(0, CHUNK, ROWS_AHEAD):
+    for first in range(0, ROWS, ROWS_AHEAD):
         for row in tl.static_range(0, ROWS_AHEAD, 2):
             values = tl.load(couples + (first + row) // 2)
             if depths is None:
@@ -155,36 +171,40 @@ def down_plane(
 ):
     """float32 [GROUP]: one group of columns, from the rows that read this plane at their `depths`.
 
-    A thread sums a chunk of rows for one or two rings of columns. SLICES chunks go side by side.
+    A thread sums a slice of rows for one or two rings of columns: a chunk, or a shorter span.
     """
+    PARTS: tl.constexpr = LAYER.spans if LAYER.spans > CHUNKS else CHUNKS  # of a block
+    ROWS: tl.constexpr = GROUP // PARTS
     columns = (group * CHUNKS + tl.arange(0, CHUNKS))[None, :]
     total = tl.full((GROUP,), 0, tl.float32)
-    for first in range(0, blocks * CHUNKS, SLICES):
-        # Slices past the end read the last chunk again, and count for nothing.
+    for first in range(0, blocks * PARTS, SLICES):
+        # Slices past the end read the last again, and count for nothing.
         slices = first + tl.arange(0, SLICES)
-        chunks = tl.minimum(slices, blocks * CHUNKS - 1)
-        block, rows = chunks // CHUNKS, chunks % CHUNKS * CHUNK + LAYER.matrices * GROUP
+        parts = tl.minimum(slices, blocks * PARTS - 1)
+        block, rows = parts // PARTS, parts % PARTS * ROWS + LAYER.matrices * GROUP
         base = residual + columns + first_rings(cover, block, rows, 0, LAYER, DOWN)[:, None]
         own = base
         if PLANE > 0:
             own = residual + columns + first_rings(cover, block, rows, PLANE, LAYER, DOWN)[:, None]
-        couples = x.numbers.to(tl.pointer_type(tl.int32)) + (x_start + chunks) * (CHUNK // 2)
+        couples = x.numbers.to(tl.pointer_type(tl.int32)) + (x_start * (CHUNK // ROWS) + parts) * (
+            ROWS // 2
+        )
         if depths is None:
-            dots, sums = chunk_sums(own, base, couples, None, PLANE, LAYER)
+            dots, sums = slice_sums(own, base, couples, None, ROWS, PLANE, LAYER)
         else:
-            dots, sums = chunk_sums(own, base, couples, depths + chunks * CHUNK, PLANE, LAYER)
-        factors = x.factors + (x_start + chunks) * 2
+            dots, sums = slice_sums(own, base, couples, depths + parts * ROWS, ROWS, PLANE, LAYER)
+        factors = x.factors + (x_start + parts // (CHUNK // ROWS)) * 2
         step = tl.load(factors) + 0 * tl.load(factors + 1)  # Only their sum shows a NaN.
-        weight, middle = tl.where(slices == chunks, step, 0.0)[:, None], LAYER.middles[PLANE]
+        weight, middle = tl.where(slices == parts, step, 0.0)[:, None], LAYER.middles[PLANE]
         if not LAYER.trellis:
             scales, zeros = span_tables(block, LAYER, DOWN)
-            spans = chunks % CHUNKS // (CHUNKS // LAYER.spans)
+            spans = parts % PARTS // (PARTS // LAYER.spans)
             raw_scale = load_down_spans(slot + scales, spans, group, LAYER.scale_size, LAYER)
             weight = weight * scale_values(raw_scale, LAYER).to(tl.float32)
             if LAYER.zero_points:
                 middle = load_down_spans(slot + zeros, spans, group, 1, LAYER)
         total += tl.sum((dots - sums[:, None] * middle).to(tl.float32) * weight, 0)
-    return total * LAYER.unit
+    return with_global_scale(total * LAYER.unit, slot, 0, LAYER, DOWN)
 
 
 @triton.jit

@@ -93,9 +93,9 @@ def dequantise(levels, zero, scale, IS_MIDWAY: tl.constexpr, RUN: tl.constexpr):
     With IS_MIDWAY, a weight lies half a step above its level.
     """
     ROWS: tl.constexpr = levels.shape[0]
-    weights = (biased_halves(levels).reshape(ROWS, CHUNKS, CHUNK // 2) - zero) * scale[:, :, None]
+    weights = (biased_halves(levels).reshape(ROWS, CHUNKS, CHUNK // 2) - zero) * scale
     if IS_MIDWAY:
-        weights += (scale * 0.5)[:, :, None]
+        weights += scale * 0.5
     ordered = weights.reshape(ROWS, CHUNKS, CHUNK // 2 // RUN, RUN).permute(0, 2, 1, 3)
     return ordered.reshape(ROWS, GROUP // 2)
 
@@ -206,7 +206,7 @@ def tiles_times_tile(
                 words + group * stride + word_at, low_words + group * low_stride + low_at,
                 half, BITS, LOW_BITS, LAYER,
             )  # fmt: skip
-            weights = dequantise(levels, zero, scale, IS_MIDWAY, RUN)
+            weights = dequantise(levels, zero, scale[:, :, None], IS_MIDWAY, RUN)
             if DOTS == 2:
                 total = tl.dot(weights, tl.load(activations + half * GROUP // 2), total)
             elif half == 0:

@@ -54,6 +54,9 @@ INT4_ROW_LEVELS = RowLevels((4, 12, 18, 26), tuple(range(0, 32, 2)), 16)
 MXFP4_ROW_LEVELS = RowLevels(
     (5, 11, 14, 20), (0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 24), 12
 )
+# NVFP4 has those levels too. A block ends its scales with so many bytes for each matrix: a float32
+# that multiplies them all, one that divides them, and zeros that keep the next block aligned.
+GLOBAL_SCALE_BYTES = 64
 
 
 class Activation(IntEnum):
@@ -95,10 +98,11 @@ class FormatKind(IntEnum):
     TRELLIS = 4
     INT4_ROWS = 5
     MXFP4_ROWS = 6
+    NVFP4_ROWS = 7
 
 
 class ScaleType(IntEnum):
-    BYTE = 0  # of the nested format
+    BYTE = 0  # of the nested format; and with no SCALE_UNIT, of NVFP4
     E8M0 = 1
     FLOAT16 = 2
     BFLOAT16 = 3

@@ -72,6 +72,7 @@ float scale_at(const uint8_t* scales, int index, const Format& format) {
   uint32_t bits = 0;
   std::memcpy(&bits, scales + index * format.scale_size(), format.scale_size());
   if (format.scale_type == ScaleType::kFloat16) return half_value(bits);
+  if (format.scale_type == ScaleType::kByte) return half_value(bits << 7);
   const int shift = format.scale_type == ScaleType::kE8M0 ? 23 : 32 - 8 * format.scale_size();
   return std::bit_cast<float>(bits << shift);
 }
@@ -152,18 +153,20 @@ float scale_at(const RowScales& stored, int index) {
 
 void multiply_rows(const RowProduct& p) {
   const bool is_scaled = p.scales.scales;
+  const int step = std::min(kChunk, kGroup / p.scales.spans);
   for (int i = 0; i < p.count; ++i) {
     double totals[kMaxRowTokens] = {};
     for (int g = 0; g < p.groups; ++g) {
       const int group = p.rows[i] * p.groups + g;
       const auto levels = row_levels(p.reading, is_scaled, group);
       for (int t = 0; t < p.tokens; ++t)
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
+        for (int first = 0; first < kGroup; first += step) {
           const InputGroups& x = p.x[t][g / 4];
-          const int at = (group * kChunks + chunk) * p.scales.spans / kChunks;
+          const int at = group * p.scales.spans + first * p.scales.spans / kGroup,
+                    chunk = first / kChunk;
           const int middle = p.scales.zeros ? 2 * p.scales.zeros[at] : is_scaled * p.reading.middle;
           int sum = 0;
-          for (int c = chunk * kChunk; c < (chunk + 1) * kChunk; ++c)
+          for (int c = first; c < first + step; ++c)
             sum += (levels[c] - middle) * x.codes[input_place(g * kGroup + c, is_scaled)];
           totals[t] +=
               is_scaled ? sum * x.scales[g % 4 * kChunks + chunk] * scale_at(p.scales, at) : sum;

@@ -136,8 +136,8 @@ HM_INLINE void add_lone(const RowSum& p) {
 // Several tokens: a vector of every row is unpacked, and then multiplied for all of them.
 struct OpenColumns {
   Words levels[kStreams][kMaxDownRows / 4 + 1];  // one more, or the streams would share cache sets
-  ChunkScales scales[kChunks][kStreams];
-  int span_ends[kChunks], spans;
+  ChunkScales scales[kMaxSpans][kStreams];
+  int span_ends[kMaxSpans], spans;
   int column;
 };
 

@@ -7,8 +7,10 @@
 
 // A byte's four weights are its steps. Each plane gives two vectors of windows, and each of those
 // the levels of two steps.
-template <bool kIsScaled, int kPlanes>
+template <bool kIsScaled, int kPlanes, bool kIsHalved = false>
 struct RowCode {
+  // Each half of a chunk of gate or up has its own scale.
+  static constexpr bool kHalved = kIsHalved;
   static constexpr bool kScaled = kIsScaled, kIsJoined = kScaled && kPlanes == 2;
   static constexpr int kDepth = kPlanes, kTables = kScaled ? 1 : kDepth;
   // Where a look-up sees the windows of two neighbours, a second table takes the place of a shift.
@@ -126,6 +128,15 @@ HM_INLINE Floats add_chunks(Floats total, Ints sums, const ChunkScales& w, Float
   return total + centred * w.scales;
 }
 
+// The same for halves, whose sums are centred already. Their products are exact, fused or not.
+HM_INLINE Floats add_halves(Floats total, Ints early, Ints late, const ChunkScales& w,
+                            Floats x_scales) {
+  Floats both = __builtin_convertvector(early, Floats) * w.scales +
+                __builtin_convertvector(late, Floats) * w.late_scales;
+  asm("" : HM_VECTOR_REGISTER(both));
+  return total + both * x_scales;
+}
+
 template <class Number>
 HM_INLINE Words add_pairs(Words a, Words b) {
   return Words(Number(shuffle<uint32_t, Unzip<0>>(a, b)) +
@@ -152,8 +163,10 @@ HM_INLINE void store_four(const Ints (&totals)[4], float* out) {
 }
 
 // The dots that a narrow sum holds: a run of kLargestRun, or two with one plane's smaller levels.
+// No sum runs on past a scale.
 template <class Code>
-constexpr int kDotsOf = !kHasNarrowSums                        ? kWide
+constexpr int kDotsOf = Code::kHalved                          ? 4
+                        : !kHasNarrowSums                      ? kWide
                         : Code::kTables == 1 && !Code::kScaled ? 8
                                                                : 4;
 
@@ -211,7 +224,7 @@ HM_INLINE void multiply_chunks(const Code& code, const RowProduct& p, const uint
   Words halves[2][Code::kDepth];
   HM_UNROLL for (int d = 0; d < Code::kDepth; ++d)
       deal_chunks(row[d] + at, left, halves[0][d], halves[1][d]);
-  Ints wide[kTokens] = {};
+  Ints wide[2][kTokens];
   HM_UNROLL for (int half = 0; half < 2; ++half) {
     Words steps[4];
     code.open(halves[half], steps);
@@ -220,13 +233,18 @@ HM_INLINE void multiply_chunks(const Code& code, const RowProduct& p, const uint
       Ints dots{};
       HM_UNROLL for (int step = 0; step < 4; ++step) dots =
           dot(dots, steps[step], load<Words>(x + piece_place(0, half, step, true)));
-      wide[t] += widen(dots);
+      wide[half][t] = widen(dots);
     }
   }
   HM_UNROLL for (int t = 0; t < kTokens; ++t) {
     const InputGroups& x = p.x[t][group / 4];
-    sums[t] = Ints(add_chunks(Floats(sums[t]), wide[t], scales, load<Floats>(x.scales + chunk),
-                              load<Floats>(x.sums + chunk)));
+    const Floats total = Floats(sums[t]), x_scales = load<Floats>(x.scales + chunk);
+    if constexpr (Code::kHalved)
+      sums[t] = Ints(add_halves(total, wide[0][t] + load<Ints>(x.starts[0] + chunk),
+                                wide[1][t] + load<Ints>(x.starts[1] + chunk), scales, x_scales));
+    else
+      sums[t] = Ints(add_chunks(total, wide[0][t] + wide[1][t], scales, x_scales,
+                                load<Floats>(x.sums + chunk)));
   }
 }
 
@@ -322,7 +340,7 @@ struct OpenRows {
       if constexpr (kScaled) {
         const ptrdiff_t at = group / kPieces * sizeof scales[0] + group % kPieces * 16;
         open.scales = {Floats(load_pieces(scale_rows, at)),
-                       Floats(load_pieces(scale_rows, at + kVectorBytes))};
+                       {Floats(load_pieces(scale_rows, at + kVectorBytes))}};
       }
       soon.step();
     }
@@ -338,7 +356,7 @@ struct OpenRows {
   }
 };
 
-template <int kTokens, bool kScaled, int kDots>
+template <int kTokens, bool kScaled, bool kHalved, int kDots>
 HM_INLINE void multiply_tokens(OpenRows<kScaled>& open, const RowProduct& p, int first, int vector,
                                Paced<Prefetcher>& soon) {
   constexpr bool kRuns = kDots == kWide && !kScaled;  // a sum can run on from group to group
@@ -361,7 +379,7 @@ HM_INLINE void multiply_tokens(OpenRows<kScaled>& open, const RowProduct& p, int
         HM_UNROLL for (int v = 0; v < kSumVectors; ++v) {
           Ints& sum = kRuns ? totals[t][v] : narrow[t][v];
           sum = dot(sum, rows[v].steps[step], codes);
-          if (!kRuns && (step + 1) % std::min(kDots, 8) == 0)
+          if (!kRuns && (step + 1) % std::min(kDots, 8) == 0 && !(kHalved && step == 7))
             (kScaled ? wide : totals)[t][v] += widen(sum), sum = Ints{};
         }
       }
@@ -372,8 +390,12 @@ HM_INLINE void multiply_tokens(OpenRows<kScaled>& open, const RowProduct& p, int
       const Floats scales = Floats(repeat_piece(own.scales + group % 4 * kChunks));
       const Floats sums = Floats(repeat_piece(own.sums + group % 4 * kChunks));
       Ints* kept = open.totals[first + t][group % open.kParts] + vector;
+      const Ints early = Ints(repeat_piece(own.starts[0] + group % 4 * kChunks));
+      const Ints late = Ints(repeat_piece(own.starts[1] + group % 4 * kChunks));
       HM_UNROLL for (int v = 0; v < kSumVectors; ++v) kept[v] =
-          Ints(add_chunks(Floats(kept[v]), wide[t][v], rows[v].scales, scales, sums));
+          Ints(kHalved ? add_halves(Floats(kept[v]), wide[t][v] + early, widen(narrow[t][v]) + late,
+                                    rows[v].scales, scales)
+                       : add_chunks(Floats(kept[v]), wide[t][v], rows[v].scales, scales, sums));
     }
   }
   if (kScaled) return;
@@ -384,16 +406,17 @@ HM_INLINE void multiply_tokens(OpenRows<kScaled>& open, const RowProduct& p, int
 }
 
 // Whole blocks of kTokens tokens, then one smaller block.
-template <int kTokens, bool kScaled, int kDots>
+template <int kTokens, bool kScaled, bool kHalved, int kDots>
 __attribute__((noinline)) void multiply_open_rows(OpenRows<kScaled>& open, const RowProduct& p,
                                                   int first, Paced<Prefetcher>& paced) {
   Paced<Prefetcher> soon = paced;
   for (; first + kTokens <= p.tokens; first += kTokens)
     _Pragma("GCC unroll 1") for (int vector = 0; vector < 4; vector += kSumVectors)
-        multiply_tokens<kTokens, kScaled, kDots>(open, p, first, vector, soon);
+        multiply_tokens<kTokens, kScaled, kHalved, kDots>(open, p, first, vector, soon);
   paced = soon;
   if constexpr (kTokens > 1)
-    if (first < p.tokens) multiply_open_rows<kTokens - 1, kScaled, kDots>(open, p, first, paced);
+    if (first < p.tokens)
+      multiply_open_rows<kTokens - 1, kScaled, kHalved, kDots>(open, p, first, paced);
 }
 
 template <class Code>
@@ -412,7 +435,8 @@ struct MultiplyRows {
         soon.allow(open.count * 2 * kPieces * Code::kDepth, open.count * (4 + 2 * blocks));
         _Pragma("GCC unroll 1") for (int v = 0; v < 4; ++v)
             open.unpack(code, p, p.rows + first, v, soon);
-        multiply_open_rows<kSumTokens, Code::kScaled, kDotsOf<Code>>(open, p, 0, soon);
+        multiply_open_rows<kSumTokens, Code::kScaled, Code::kHalved, kDotsOf<Code>>(open, p, 0,
+                                                                                    soon);
       }
       for (int t = 0; t < p.tokens; ++t) open.store_totals(t, p.out[t] + first);
     }
@@ -421,5 +445,8 @@ struct MultiplyRows {
 };
 
 void multiply_rows(const RowProduct& p) {
+  if (p.scales.spans == kMaxSpans)
+    return p.reading.depth == 1 ? MultiplyRows<RowCode<true, 1, true>>::run(p)
+                                : MultiplyRows<RowCode<true, 2, true>>::run(p);
   with_code<MultiplyRows>(p.scales.scales, p.reading.depth, p);
 }

@@ -56,14 +56,19 @@ struct ByWordThenPiece {
 template <template <ScaleType> class Kernel, class... Arguments>
 HM_INLINE void with_type(ScaleType type, Arguments&&... arguments) {
   using enum ScaleType;
+  if (type == kByte) return Kernel<kByte>::run(arguments...);
   if (type == kE8M0) return Kernel<kE8M0>::run(arguments...);
   if (type == kFloat16) return Kernel<kFloat16>::run(arguments...);
   return type == kBfloat16 ? Kernel<kBfloat16>::run(arguments...)
                            : Kernel<kFloat32>::run(arguments...);
 }
 
+// NVFP4's bytes are the upper bits of an fp16, less its sign.
+HM_INLINE Floats byte_scales(Words bytes) { return Floats(bytes << 20) * 0x1p112f; }
+
 template <ScaleType kType>
 HM_INLINE Floats load_scales(const uint8_t* scales, int index) {
+  if (kType == ScaleType::kByte) return byte_scales(widen_bytes(scales + index));
   if (kType == ScaleType::kE8M0) return Floats(widen_bytes(scales + index) << 23);
   return exact_scales(scales, index, kType);
 }
@@ -74,7 +79,11 @@ HM_INLINE Floats load_middles(const uint8_t* zeros, int index) {
 
 // Of kLanes chunks or columns.
 struct ChunkScales {
-  Floats scales, middles;
+  Floats scales;
+  union {
+    Floats middles;
+    Floats late_scales;  // where each half of a chunk has its own
+  };
 };
 
 // For `count` groups of four gate or up rows. Past a row's end come others' scales or zero points,
@@ -83,9 +92,24 @@ template <ScaleType kType>
 struct ReadFourRows {
   static void run(const RowProduct& p, const uint8_t* rows, int first_group, int count,
                   ChunkScales (*out)[4]) {
+    if (kType == ScaleType::kByte) return read_halves(p, rows, first_group, count, out);
     if (p.scales.spans == 1) return read<1>(p, rows, first_group, count, out);
     return p.scales.spans == 2 ? read<2>(p, rows, first_group, count, out)
                                : read<kChunks>(p, rows, first_group, count, out);
+  }
+
+  HM_INLINE static void read_halves(const RowProduct& p, const uint8_t* rows, int first_group,
+                                    int count, ChunkScales (*out)[4]) {
+    const uint8_t* starts[4];
+    HM_UNROLL for (int i = 0; i < 4; ++i) starts[i] =
+        p.scales.scales + (rows[i] * p.groups + first_group) * kMaxSpans;
+    for (int at = 0; at < count * kMaxSpans; at += kPieces * kMaxSpans, ++out) {
+      HM_UNROLL for (int i = 0; i < 4; ++i) {
+        const Words pairs = widen_shorts(starts[i] + at);
+        (*out)[i].scales = byte_scales(pairs & 0xff),
+        (*out)[i].late_scales = byte_scales(pairs >> 8);
+      }
+    }
   }
 
   template <int kSpans>
@@ -130,7 +154,7 @@ struct ReadColumns {
       HM_UNROLL for (int i = 0; i < kStreams; ++i) out[i].middles = Floats{} + 1;
     for (int i = 0; is_half && i < kStreams; ++i)
       out[i] = {partners<kLanes / 2>(out[i].scales, kEveryLane),
-                partners<kLanes / 2>(out[i].middles, kEveryLane)};
+                {partners<kLanes / 2>(out[i].middles, kEveryLane)}};
   }
 };
 

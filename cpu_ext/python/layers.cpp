@@ -6,9 +6,10 @@
 void hm::python::bind_layers(nb::module_& module) {
   HM_CONSTANTS(module, kGroup, kTileRows, kChunk, kLargestScaleByte, kSuperblock, kMxfp4Levels,
                kMxfp4Unit, kMxfp4BaseLevels, kMxfp4BaseUnit, kPlaneBits, kMaxDepth, kTrellisLevels,
-               kTrellisSpread, kTrellisErrors, kFourBitSpread, kFourBitErrors);
+               kTrellisSpread, kTrellisErrors, kFourBitSpread, kFourBitErrors, kGlobalScaleBytes);
   HM_ENUM(module, Projection, kGateUp, kDown);
-  HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows);
+  HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows,
+          kNvfp4Rows);
   HM_ENUM(module, ScaleType, kByte, kE8M0, kFloat16, kBfloat16, kFloat32);
   HM_ENUM(module, Activation, kSilu, kGelu, kGeluTanh, kRelu2);
   HM_ENUM(module, Work, kSkip, kBase, kFull, kFinish);

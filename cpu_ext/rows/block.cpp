@@ -64,16 +64,18 @@ BlockRunner::Matrix BlockRunner::locate(const BlockJob& job, int matrix) const {
   };
   const uint8_t* second = residual + (inputs * later(kGateUp) + downs * later(kDown)) * row_bytes_;
   const auto [seconds, thirds] = whole.bits[is_down];
-  // Of one matrix. Gate and up have their scales together, and then their zero points.
+  // Of one matrix. Gate and up have their scales together, and then zero points or global scales.
   const int count = is_scaled_ ? kGroup * groups_ * layer.format.spans() : kGroup;
   const int size = layer.format.scale_size(), own = is_down ? 0 : matrix;
+  const int global = layer.format.kind == FormatKind::kNvfp4Rows ? kGlobalScaleBytes : 0;
   const uint8_t* first =
-      scales + (inputs + downs - own) * count * (size + layer.format.zero_points);
-  const uint8_t* zeros = first + (is_down ? 1 : input_matrices_) * count * size + own * count;
+      scales + (inputs + downs - own) * (count * (size + layer.format.zero_points) + global);
+  const uint8_t* after = first + (is_down ? 1 : input_matrices_) * count * size;
   Matrix found{
       {base + (inputs + downs) * kGroup * row_bytes_, second, second + seconds * row_bytes_},
       first + own * count * size,
-      layer.format.zero_points ? zeros : nullptr,
+      layer.format.zero_points ? after + own * count : nullptr,
+      global ? after + own * global : nullptr,
       {kGroup}};
   if (job.work != Work::kBase) found.covered[1] = seconds, found.covered[2] = thirds;
   return found;
@@ -124,12 +126,21 @@ HM_CLONED void BlockRunner::read_block_scales() {
       }
     }
   } else if (job_.is_priced) {
-    float spans[kChunks];
+    float spans[kMaxSpans];
     kernels_.square_scales(scales_of(0), inputs, groups_ * kGroup / span_, spreads_);
     kernels_.square_scales(scales_of(kDownMatrix), kGroup / span_, groups_ * kGroup, spans);
     for (int first = 0; first < kGroup; first += span_)
       std::fill_n(spreads_ + 2 * kGroup + first, span_, spans[first / span_]);
-    for (float& spread : spreads_) spread *= kFourBitSpread * kFourBitSpread;
+  }
+  // Read last, since they lie behind the other scales.
+  for (int m : {0, input_matrices_ - 1, kDownMatrix}) {
+    float ratio[2] = {1, 1};
+    if (matrices_[m].global_scale) std::memcpy(ratio, matrices_[m].global_scale, sizeof ratio);
+    global_scales_[m] = ratio[0] / ratio[1];
+  }
+  for (int m = 0; is_scaled_ && job_.is_priced && m < 3; ++m) {
+    const float unit = kFourBitSpread * global_scales_[m];
+    for (int i = 0; i < kGroup; ++i) spreads_[m * kGroup + i] *= unit * unit;
   }
   std::fill(spreads_ + inputs, spreads_ + 2 * kGroup, 0.f);
 }
@@ -198,9 +209,10 @@ HM_CLONED void BlockRunner::start_inputs() {
   for (const Pick& pick : std::span(picks, count)) {
     multiply(pick);
     const int first = pick.matrix * kGroup + pick.rows[0];
+    const float global = global_scales_[pick.matrix];
     for (size_t t = 0; t < pairs_.size(); ++t)
       if (float* __restrict inputs = inputs_[t] + first; is_scaled_)
-        std::copy_n(products_[t], pick.count, inputs);
+        for (int i = 0; i < pick.count; ++i) inputs[i] = products_[t][i] * global;
       else
         for (int i = 0; i < pick.count; ++i) inputs[i] += products_[t][i] * row_scales_[first + i];
   }
@@ -248,6 +260,7 @@ HM_CLONED void BlockRunner::refine_inputs() {
     multiply(pick);
     const float* scales = row_scales_ + pick.matrix * kGroup;
     const float kept = pick.plane == 1 ? 1 / layer_->base_gain : 1;
+    const float global = global_scales_[pick.matrix];
     for (size_t t = 0; t < pairs_.size(); ++t) {
       float* __restrict inputs = inputs_[t] + pick.matrix * kGroup;
       const RowSet own = chosen_[t][pick.matrix][pick.plane];
@@ -255,8 +268,9 @@ HM_CLONED void BlockRunner::refine_inputs() {
       for (int i = 0; i < pick.count; ++i) {
         const int row = pick.rows[i];
         // Chosen by index, since a branch would be a coin toss.
-        const float values[] = {
-            inputs[row], is_scaled_ ? products[i] : inputs[row] * kept + products[i] * scales[row]};
+        const float values[] = {inputs[row], is_scaled_
+                                                 ? products[i] * global
+                                                 : inputs[row] * kept + products[i] * scales[row]};
         inputs[row] = values[own.has(row)];
       }
     }
@@ -279,7 +293,8 @@ HM_CLONED void BlockRunner::make_neurons() {
     for (int first = 0; first < kGroup; first += span_)
       down_tokens_[t].scales[first / span_] =
           round_to_bytes(values + first, span_, least, codes_[t] + first) *
-          (spec.gate_on_input ? 1 : pairs_[t].gate) * (is_scaled_ ? 0.5f : 1);
+          (spec.gate_on_input ? 1 : pairs_[t].gate) *
+          (is_scaled_ ? 0.5f * global_scales_[kDownMatrix] : 1);
   }
 }
 

@@ -47,7 +47,7 @@ class BlockRunner {
   // Where the block's rows of one matrix lie.
   struct Matrix {
     const uint8_t* planes[kMaxDepth];
-    const uint8_t *scales, *zeros;
+    const uint8_t *scales, *zeros, *global_scale;
     uint8_t covered[kMaxDepth + 1];  // the rows that the job may read of each plane, and then 0
 
     Choice stored() const {
@@ -97,6 +97,7 @@ class BlockRunner {
   int span_;            // neurons that are rounded together
   const float *errors_, *biases_;
   Matrix matrices_[3];
+  float global_scales_[3] = {1, 1, 1};  // 1 but for NVFP4
 
   // A trellis's scales, and the mean square of each row's weights: gate, up and down.
   alignas(64) float row_scales_[3 * kGroup], spreads_[3 * kGroup];

@@ -15,7 +15,7 @@ constexpr int kRowTile = 16;
 constexpr int kMaxDownRows = kMaxDepth * kGroup;
 constexpr int kMaxRowTokens = 64;
 constexpr int kScaleBytesAhead = 2048;
-constexpr int kMaxRuns = 2 * kChunks;
+constexpr int kMaxRuns = 2 * kMaxSpans;
 // For fewer tokens than this, the rows of down are read for each token apart.
 constexpr int kSharedDownTokens = 4;
 // AVX2's 16-bit sums of a trellis's products take runs of eight codes: neighbours in x, and two of
@@ -62,6 +62,8 @@ struct alignas(kLine) InputGroups {
   int8_t codes[4 * kGroup];
   // For a 4-bit code, of each chunk: half of those in ActivationChunks.
   float scales[4 * kChunks], sums[4 * kChunks];
+  // For NVFP4, of each half of each chunk: what takes the middle out of its levels times the codes.
+  int32_t starts[2][4 * kChunks];
 };
 
 // A piece is the 16 columns of one half of a group that have the same step: the place of their
@@ -106,7 +108,7 @@ struct RowSum {
   // offset is a factor on their middles.
   struct Token {
     int8_t codes[kMaxDownRows];  // by place in `rows`
-    float scales[kChunks], offsets[kChunks];
+    float scales[kMaxSpans], offsets[kMaxSpans];
     double* sums;
   };
   std::span<const Run> runs;

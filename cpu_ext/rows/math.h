@@ -22,8 +22,7 @@ class RowRotation {
 // The same for many rows, as the encoder takes them.
 void rotate_rows(const float* values, const float* factors, int64_t rows, int groups, float* out);
 
-// To -127..127, which stands for at least `least`. `count` is a multiple of kChunk. Returns the
-// step, which a NaN reaches.
+// To -127..127, which stands for at least `least`. Returns the step, which a NaN reaches.
 float round_to_bytes(const float* values, int count, float least, int8_t* codes);
 
 // Into the order of `input_place`, for one group.

@@ -103,6 +103,11 @@ void RowPass::round_input(int token, Worker& worker) {
     order_codes(chunks.codes, true, g, groups);
     std::ranges::copy(chunks.scales, groups[g / 4].scales + g % 4 * kChunks);
     std::ranges::copy(chunks.sums, groups[g / 4].sums + g % 4 * kChunks);
+    for (int i = 0; layer_->format.spans() == kMaxSpans && i < kMaxSpans; ++i) {
+      const int8_t* half = chunks.codes + i * kChunk / 2;
+      groups[g / 4].starts[i % 2][g % 4 * kChunks + i / 2] =
+          -kMxfp4RowLevels.middle * std::accumulate(half, half + kChunk / 2, 0);
+    }
   }
 }
 

@@ -107,7 +107,8 @@ void check_codes(int tokens, bool along_groups) {
 
 // A trellis of so many planes, or a 4-bit code with or without zero points. The codes are not held
 // to kLargestRun, which no emulated instruction set needs.
-void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tokens) {
+void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tokens,
+                bool is_nvfp4 = false) {
   constexpr int kCount = 20;
   const int row_bytes = groups * kGroupBytes, floats = kStreams * stream_length(groups);
   const auto planes = random_bytes(kMaxDepth * kGroup * row_bytes, 0, 255);
@@ -120,8 +121,9 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
   const auto scales = random_bytes(4 * kGroup * floats, 60, 63),
              zeros = random_bytes(kGroup * floats, 0, 15);
   const RowScales stored{is_scaled ? &scales[kLine] : nullptr,
-                         has_middles ? &zeros[kLine] : nullptr, ScaleType(1 + random_bits() % 4),
-                         1 << random_bits() % 3};
+                         has_middles ? &zeros[kLine] : nullptr,
+                         ScaleType(is_nvfp4 ? 0 : 1 + random_bits() % 4),
+                         is_nvfp4 ? kMaxSpans : 1 << random_bits() % 3};
   Prefetcher nothing{nullptr, nullptr, row_bytes};
   const auto random_code = [] { return std::uniform_int_distribution(-127, 127)(random_bits); };
 
@@ -134,6 +136,7 @@ void check_rows(bool is_scaled, bool has_middles, int depth, int groups, int tok
       const int chunk = c / kChunk % (4 * kChunks);
       own.scales[chunk] = 1 + chunk;
       own.sums[chunk] += (own.codes[input_place(c, is_scaled)] = random_code()) * own.scales[chunk];
+      own.starts[c / 16 % 2][chunk] -= reading.middle * own.codes[input_place(c, is_scaled)];
     }
   }
   const auto multiply = [&](const Kernels& kernels) {
@@ -207,6 +210,7 @@ int main() {
       for (int depth : {1, 2, 3}) check_rows(false, false, depth, groups, tokens);
       for (int depth : {1, 2})
         for (bool has_middles : {false, true}) check_rows(true, has_middles, depth, groups, tokens);
+      for (int depth : {1, 2}) check_rows(true, false, depth, groups, tokens, true);
     }
   for (int i = 0; i < 50; ++i) check_activations();
   std::printf("%s %d\n", tested.name, cases);

@@ -40,6 +40,7 @@ CASES = [
     ("trellis", "gpt-oss"),
     ("mxfp4-rows", "gate-on-input-biased"),
     ("int4-64-fp32-zeros-rows", "ungated-biased"),
+    ("nvfp4-rows", "ungated"),
 ]
 
 
@@ -62,7 +63,9 @@ def test_place_and_shards_change_only_rounding(device, shards, stream_from, code
     assert relative_error(total, expected(layer, *step)) < rounding_of(packed)
 
 
-@pytest.mark.parametrize("code", ["trellis", "mxfp4-rows", "int4-128-fp16-zeros-rows"])
+@pytest.mark.parametrize(
+    "code", ["trellis", "mxfp4-rows", "nvfp4-rows", "int4-128-fp16-zeros-rows"]
+)
 @pytest.mark.parametrize("stream_from", ["never", 1])
 @pytest.mark.parametrize("device", FAST_DEVICES)
 def test_a_priced_pair_selects_its_rows_wherever_its_base_is(device, stream_from, code):

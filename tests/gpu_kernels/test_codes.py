@@ -67,7 +67,7 @@ def test_each_code_at_an_odd_number_of_groups(device, grouped, name):
 
 @on_devices
 @both_forms
-@pytest.mark.parametrize("name", ["int4-64-fp32-zeros", "paper"])
+@pytest.mark.parametrize("name", ["int4-64-fp32-zeros", "nvfp4-rows", "paper"])
 def test_ungated_experts_in_other_codes(device, grouped, name):
     layer = coded_layer(name, 2, 128, 256, activation_spec=ACTIVATION_SPECS["ungated"])
     check(layer, random_input(1, 128), one_pair(1, grouped, 2), grouped, device)

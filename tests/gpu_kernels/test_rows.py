@@ -47,6 +47,7 @@ CASES = [
     ("trellis", "ungated-biased"),
     ("trellis", "gate-on-input-biased"),
     ("mxfp4-rows", "gpt-oss"),
+    ("nvfp4-rows", "gate-on-input-biased"),
     ("int4-32-bf16-rows", "gelu"),
     ("int4-64-fp32-zeros-rows", "ungated"),
     ("int4-128-fp16-zeros-rows", "gelu-tanh"),

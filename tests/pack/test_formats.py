@@ -28,7 +28,7 @@ from support.models import tiny_model
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import FORMATS, MXFP4, TRELLIS, Int4, in_rows
+from vllm_hybrid_moe.formats import FORMATS, MXFP4, NVFP4, TRELLIS, Int4, in_rows
 from vllm_hybrid_moe.formats.expert import CodedMatrix, Expert
 from vllm_hybrid_moe.formats.tiles import pack_codes, unpack_codes
 from vllm_hybrid_moe.layout import BASE_BITS, RESIDUAL_BITS, SWIGLU, ScaleType
@@ -43,7 +43,7 @@ from vllm_hybrid_moe.pool.local import LocalPool
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=25)
 seeds, sizes = st.integers(0, 2**16), st.integers(1, 300)
 specs = st.sampled_from([SWIGLU, *ACTIVATION_SPECS.values()])
-four_bit_sources = st.just((MXFP4, 32)) | st.builds(
+four_bit_sources = st.sampled_from([(MXFP4, 32), (NVFP4, 16)]) | st.builds(
     lambda group, dtype, zeros: (Int4.of(group, dtype, zeros), group),
     st.sampled_from([32, 64, 128, 256, -1]),
     st.sampled_from([torch.float16, torch.bfloat16, torch.float32]),

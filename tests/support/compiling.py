@@ -37,6 +37,7 @@ OTHER_CODES = {
     "int4-128-fp16-zeros": (4096, 1536, ACTIVATION_SPECS["gelu"]),
     "paper": (7168, 2048, SWIGLU),
     "trellis": (7168, 2048, SWIGLU),
+    "nvfp4": (7168, 2048, SWIGLU),
 }
 OTHER_CODES |= {name: OTHER_CODES[name.removesuffix("-rows")] for name in ROW_FORMATS}
 

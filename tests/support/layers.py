@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from vllm_hybrid_moe.formats import MXFP4, NESTED, PAPER, TRELLIS, Int4, in_rows
+from vllm_hybrid_moe.formats import MXFP4, NESTED, NVFP4, PAPER, TRELLIS, Int4, in_rows
 from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.blocks import encode_biases, join_parts
 from vllm_hybrid_moe.formats.expert import Biases, CodedMatrix, Expert
@@ -53,7 +53,7 @@ WEIGHT_FORMATS = {
     "int4-128-fp16-zeros": Int4.of(128, torch.float16, zero_points=True),
     "paper": PAPER,
 }
-ROW_FORMATS = {"trellis": TRELLIS} | {
+ROW_FORMATS = {"trellis": TRELLIS, "nvfp4-rows": NVFP4} | {
     f"{name}-rows": in_rows(code) for name, code in WEIGHT_FORMATS.items() if code.keeps_codes
 }
 WEIGHT_FORMATS |= ROW_FORMATS
@@ -149,7 +149,16 @@ def random_coded_expert(code, hidden, intermediate, seed=0, activation_spec=SWIG
         size = columns if group < 0 else group
         spans = pad(matrix, (0, -columns % size)).view(rows, -(-columns // size), size)
         largest, zeros = spans.abs().amax(-1, keepdim=True), None
-        if code.scale_type == ScaleType.E8M0:
+        whole = None
+        if code == NVFP4:
+            # Each matrix has its own, and some have subnormal scales.
+            top = 448 * 2 ** (-15 * torch.rand((), generator=random))
+            unit = largest.max() / 6 / top if rows else top
+            scales = (largest / 6 / unit).to(torch.float8_e4m3fn)
+            codes = (spans[..., None] / (scales.float() * unit)[..., None] - E2M1).abs().argmin(-1)
+            values = E2M1[codes] * (scales.float() * unit)
+            whole = torch.tensor([4 * unit, 4]).expand(rows, 2)
+        elif code.scale_type == ScaleType.E8M0:
             exponents = largest.log2().floor() - 2
             nibbles = (spans[..., None] / exponents.exp2()[..., None] - E2M1).abs().argmin(-1)
             codes, scales, values = (
@@ -163,7 +172,9 @@ def random_coded_expert(code, hidden, intermediate, seed=0, activation_spec=SWIG
             codes = ((spans / scales).round() + points).clamp(0, 15)
             values = (codes - points) * scales.float()
             zeros = points[..., 0].byte() if code.zero_points else None
-        coded = CodedMatrix(codes.flatten(1)[:, :columns].byte(), scales[..., 0], zeros, size)
+        coded = CodedMatrix(
+            codes.flatten(1)[:, :columns].byte(), scales[..., 0], zeros, size, whole
+        )
         return coded, values.flatten(1)[:, :columns]
 
     (gate, up, down), values = zip(*map(rounded, expert), strict=True)

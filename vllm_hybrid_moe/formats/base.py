@@ -46,7 +46,7 @@ class RowTables(NamedTuple):
 class QuantFormat(ABC):
     """How a layer's bytes stand for weights. A pack stores the number and the three fields."""
 
-    # Weights that share a scale: 32, 64 or 128.
+    # Weights that share a scale: 16, 32, 64 or 128.
     span: int = GROUP
     scale_type: ScaleType = ScaleType.BYTE
     zero_points: bool = False
@@ -65,6 +65,8 @@ class QuantFormat(ABC):
     splits: ClassVar[bool] = True
     # For each projection, whether the residual is a precise copy that needs no base.
     residual_is_copy: ClassVar[tuple[bool, bool]] = (False, False)
+    # In the scales plane, for each matrix of a block: see layout.py.
+    global_scale_bytes: ClassVar[int] = 0
     # Of an int8 table that each layer stores: see `codebook`.
     codebook_shape: ClassVar[tuple[int, int] | None] = None
     # The back ends that can read it.

@@ -54,16 +54,18 @@ class Importance(NamedTuple):
 
 
 class CodedMatrix(NamedTuple):
-    """A matrix that has been rounded, one code a byte. MXFP4's are its own E2M1 nibbles."""
+    """A matrix that has been rounded, one code a byte. FP4's are its own E2M1 nibbles."""
 
     codes: Tensor  # uint8 [rows, columns]
     scales: Tensor  # [rows, groups]: floats, or bytes
     zeros: Tensor | None = None  # uint8 [rows, groups]
     group: int = GROUP
+    # NVFP4's, float32 [rows, 2]: what multiplies a row's scales, and what divides them.
+    global_scales: Tensor | None = None
 
     def rows(self, rows: slice) -> "CodedMatrix":
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return CodedMatrix(self.codes[rows], self.scales[rows], zeros, self.group)
+        zeros, whole = (None if t is None else t[rows] for t in (self.zeros, self.global_scales))
+        return CodedMatrix(self.codes[rows], self.scales[rows], zeros, self.group, whole)
 
 
 Matrix = TypeVar("Matrix", bound=Tensor | CodedMatrix)

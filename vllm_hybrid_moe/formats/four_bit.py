@@ -16,6 +16,7 @@ from vllm_hybrid_moe.formats.tiles import pack_codes, pack_scales, unpack_codes,
 from vllm_hybrid_moe.layout import GROUP, TILE_ROWS, ScaleType, groups_in
 
 SCALE_DTYPES = {
+    ScaleType.BYTE: torch.uint8,
     ScaleType.E8M0: torch.uint8,
     ScaleType.FLOAT16: torch.float16,
     ScaleType.BFLOAT16: torch.bfloat16,
@@ -55,7 +56,7 @@ class FourBit(QuantFormat):
 
     def padded(self, matrix: CodedMatrix) -> tuple[Tensor, Tensor, Tensor]:
         """Codes, and a scale and a zero point for each span, in whole groups."""
-        codes, scales, zeros, group = matrix
+        codes, scales, zeros, group, _ = matrix
         rows, columns = codes.shape
         has_stray_zeros = zeros is not None and not self.zero_points
         if scales.dtype != SCALE_DTYPES[self.scale_type] or has_stray_zeros:

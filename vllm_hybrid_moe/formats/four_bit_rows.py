@@ -112,6 +112,8 @@ class Mxfp4Rows(FourBitRows, Mxfp4):
 
 
 def in_rows(tiled: FourBit) -> FourBitRows:
+    if isinstance(tiled, FourBitRows):
+        return tiled
     kind = Int4Rows if isinstance(tiled, Int4) else Mxfp4Rows
     return kind(tiled.span, tiled.scale_type, tiled.zero_points)
 

@@ -83,7 +83,9 @@ class LayerShape:
         groups = groups_in(self.hidden)
         rows = np.full((len(Plane), self.experts, 2), self.format.row_scale_bytes(groups), np.int64)
         rows[: Plane.SCALES] = groups * self.format.code_bytes(self.bits).transpose(2, 0, 1)
-        return rows * np.array([self.activation_spec.input_matrices, 1]) * GROUP
+        matrices = rows * GROUP
+        matrices[Plane.SCALES] += self.format.global_scale_bytes
+        return matrices * np.array([self.activation_spec.input_matrices, 1])
 
     @cached_property
     def block_bytes(self) -> np.ndarray:
