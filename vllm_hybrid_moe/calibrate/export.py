@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from vllm_hybrid_moe.calibrate.work import writing_in
-from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE
-from vllm_hybrid_moe.checkpoint.files import LICENCE_FILES, SMALL_FILES, read_json
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, MODELOPT_FILE, read_config
+from vllm_hybrid_moe.checkpoint.files import LICENCE_FILES, SMALL_FILES
+from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.checkpoint.safetensors_header import INDEX
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -26,7 +27,8 @@ _NOT_COPIED = (".index.json", PROFILE_FILE, "report.json")
 
 def copied_files(source: Checkpoint) -> list[Path]:
     found = (path for kind in SMALL_FILES + LICENCE_FILES for path in source.folder.glob(kind))
-    return [path for path in found if path.is_file() and not path.name.endswith(_NOT_COPIED)]
+    left = (*_NOT_COPIED, MODELOPT_FILE) if is_gguf(source.name) else _NOT_COPIED
+    return [path for path in found if path.is_file() and not path.name.endswith(left)]
 
 
 class DenseExport:
@@ -77,5 +79,5 @@ class DenseExport:
             (folder / INDEX).write_text(json.dumps(index, indent=1))
             for path in copied_files(source):
                 shutil.copyfile(path, folder / path.name)
-            if read_json(folder / CONFIG_FILE) != source.config:
+            if read_config(folder) != source.config:
                 (folder / CONFIG_FILE).write_text(json.dumps(source.config, indent=2))

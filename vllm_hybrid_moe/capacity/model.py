@@ -12,13 +12,13 @@ from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import EXACT
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.formats import MXFP4, FourBit, Int4
+from vllm_hybrid_moe.formats import MXFP4, NVFP4, FourBit, Int4
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.store import AUTO_RECIPES
 
 HALF = 2
-MXFP4_BYTES = 1 / 2 + 1 / MXFP4.span
+_FP4: dict[str | None, FourBit] = {"mxfp4": MXFP4, "nvfp4": NVFP4}
 
 # An MXFP4 checkpoint quantises its experts alone.
 _DENSE_AT_16_BITS = (None, "mxfp4")
@@ -162,7 +162,7 @@ class Model:
         if quantisation.four_bit == "int4":
             has_zeros = quantisation.method != "compressed-tensors" and not quantisation.symmetric
             return Int4.of(quantisation.blocks[0][1] or -1, torch.float16, has_zeros)
-        return MXFP4 if quantisation.four_bit else None
+        return _FP4.get(quantisation.four_bit)
 
     @cached_property
     def best_shape(self) -> LayerShape:
@@ -200,8 +200,10 @@ class Model:
     def source_bytes(self) -> int:
         if self.file:
             return sum(self.file.files.size(shard) or 0 for shard in self.file.source.shards)
-        is_mxfp4 = self.quantisation.four_bit == "mxfp4"
-        size = MXFP4_BYTES if is_mxfp4 else _stored_bytes(self.quantisation)
+        fp4 = _FP4.get(self.quantisation.four_bit)
+        size = 1 / 2 + 1 / fp4.span if fp4 else _stored_bytes(self.quantisation)
+        if self.quantisation.method == "modelopt":  # It leaves prediction layers as they were.
+            size += (HALF - size) * (1 - self.served_layers / self.stored_layers)
         return round(self.expert_weights * size) + self.dense.stored_bytes
 
 

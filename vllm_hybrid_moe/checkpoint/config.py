@@ -1,24 +1,35 @@
 """What config.json says of how the weights are stored."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import mode
 from typing import Any, Literal, Self
 
 import torch
 
 from vllm_hybrid_moe.checkpoint.files import model_folder, read_json
+from vllm_hybrid_moe.checkpoint.stored import USE_ANOTHER
 from vllm_hybrid_moe.errors import HybridMoEError
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, MODELOPT_FILE = "config.json", "hf_quant_config.json"
 _SECTION = "quantization_config"
-_METHODS = ("fp8", "mxfp8", "mxfp4", "gptq", "awq", "compressed-tensors")
+_METHODS = ("fp8", "mxfp8", "mxfp4", "gptq", "awq", "compressed-tensors", "modelopt")
+# ModelOpt's. Its others scale or rotate the inputs, or have layouts of their own.
+_NVFP4 = ("NVFP4", "W4A16_NVFP4")
+_ALGORITHMS = (*_NVFP4, "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16_FP8", "MXFP8")
+_EXPERTS = re.compile(r"\.(experts|moe)\b")
 _HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def read_config(model: str | Path, revision: str | None = None) -> dict[str, Any]:
-    """Fetches no other file."""
-    return read_json(model_folder(model, [CONFIG_FILE], revision) / CONFIG_FILE)
+    """Fetches no other file. Some of ModelOpt's checkpoints state their quantisation apart."""
+    folder = model_folder(model, [CONFIG_FILE, MODELOPT_FILE], revision)
+    config = read_json(folder / CONFIG_FILE)
+    if config.get(_SECTION) or not (folder / MODELOPT_FILE).exists():
+        return config
+    return config | {_SECTION: read_json(folder / MODELOPT_FILE)}
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -56,17 +67,17 @@ class Quantisation:
     # GPTQ's first format stores each zero point less one.
     zeros_less_one: bool = False
     # What the experts are likely to be. Their tensors have the last word.
-    four_bit: Literal["int4", "mxfp4"] | None = None
+    four_bit: Literal["int4", "mxfp4", "nvfp4"] | None = None
 
     @classmethod
     def of(cls, config: Mapping[str, Any], model: str = "The model") -> Self:
         if not (section := config.get(_SECTION) or text_config(config).get(_SECTION)):
             return cls()
         try:
+            section = _flattened(section)
             if refused := _unsupported(section):
                 raise HybridMoEError(
-                    f"{model} is quantised with {refused}, which is not supported. Use a "
-                    "checkpoint in bf16, fp16, FP8, MXFP4, GPTQ, AWQ, compressed-tensors or GGUF."
+                    f"{model} is quantised with {refused}, which is not supported. {USE_ANOTHER}"
                 )
             if section["quant_method"] == "compressed-tensors":
                 return cls._of_compressed_tensors(section)
@@ -82,6 +93,8 @@ class Quantisation:
         method = section["quant_method"]
         if method not in ("gptq", "awq"):
             rows, columns = map(int, section.get("weight_block_size") or (128, 128))
+            if _experts_algorithm(section) in _NVFP4:
+                return cls(method, blocks=((rows, columns),), four_bit="nvfp4")
             is_fp4 = method == "mxfp4" or expert_dtype == "fp4"
             return cls(method, blocks=((rows, columns),), four_bit="mxfp4" if is_fp4 else None)
         bits = int(section.get("bits") or section["w_bit"])
@@ -105,12 +118,33 @@ class Quantisation:
         schemes = [group["weights"] for group in groups if group.get("weights")]
         blocks = (s.get("block_structure") or (1, s.get("group_size") or 0) for s in schemes)
         kinds = {(scheme["type"], scheme["num_bits"]) for scheme in schemes}
+        is_nvfp4 = any(scheme.get("group_size") == 16 for scheme in schemes)
+        fp4: Literal["mxfp4", "nvfp4"] = "nvfp4" if is_nvfp4 else "mxfp4"
         return cls(
             "compressed-tensors",
             frozenset(int(bits) for kind, bits in kinds if kind == "int"),
             tuple((int(rows), int(columns)) for rows, columns in blocks),
-            four_bit="int4" if ("int", 4) in kinds else "mxfp4" if ("float", 4) in kinds else None,
+            four_bit="int4" if ("int", 4) in kinds else fp4 if ("float", 4) in kinds else None,
         )
+
+
+def _flattened(section: Mapping[str, Any]) -> Mapping[str, Any]:
+    """ModelOpt's own file nests its settings, and names no method."""
+    section = {**section, **section.get("quantization", {})}
+    if "quant_algo" in section and section.get("quant_method", "modelopt").startswith("modelopt"):
+        return {**section, "quant_method": "modelopt"}
+    return section
+
+
+def _algorithms(section: Mapping[str, Any]) -> dict[str, str]:
+    """ModelOpt's, by module. "" stands for all."""
+    layers = section.get("quantized_layers") or {"": section}
+    return {name: str(layer.get("quant_algo")).upper() for name, layer in layers.items()}
+
+
+def _experts_algorithm(section: Mapping[str, Any]) -> str:
+    own = [kind for name, kind in _algorithms(section).items() if not name or _EXPERTS.search(name)]
+    return section.get("moe_quant_algo") or mode(own or [""])
 
 
 def _gptq_format(section: Mapping[str, Any]) -> str:
@@ -123,6 +157,8 @@ def _unsupported(section: Mapping[str, Any]) -> str | None:
     method = section.get("quant_method")
     if method not in _METHODS:
         return repr(method)
+    if method == "modelopt" and (others := {*_algorithms(section).values()} - {*_ALGORITHMS}):
+        return f"ModelOpt's {min(others)}"
     if method == "gptq" and _gptq_format(section) not in ("gptq", "gptq_v2"):
         return f"GPTQ in the layout {_gptq_format(section)!r}"
     if method == "awq" and (version := str(section.get("version", "gemm")).lower()) != "gemm":

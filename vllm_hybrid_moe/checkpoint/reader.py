@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation
+from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation, read_config
 from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.files import (
     SMALL_FILES,
@@ -67,7 +67,7 @@ class Checkpoint:
             patterns = [*SMALL_FILES, "*.safetensors", PACK_FILE]
             self.files = self._open(model, patterns, revision, download_dir)
             self.folder = self.files.folder
-            self.config = read_json(self.folder / CONFIG_FILE)
+            self.config = read_config(self.folder)
             self.source = SafetensorsModel(self.files, self.config, self.name)
 
     @cached_property

@@ -1,5 +1,6 @@
 """A model in Transformers' layout, and which of its tensors make up each weight."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import groupby
@@ -15,16 +16,27 @@ from vllm_hybrid_moe.checkpoint.integers import Awq, CompressedTensors, Gptq
 from vllm_hybrid_moe.checkpoint.places import is_expert_tensor
 from vllm_hybrid_moe.checkpoint.safetensors_header import read_tensors
 from vllm_hybrid_moe.checkpoint.stored import DTYPES, FLOATS, Entry, Stored, unreadable
-from vllm_hybrid_moe.checkpoint.weights import EXPONENTS, FP8, Mxfp4, Scaled, Weight, as_floats
+from vllm_hybrid_moe.checkpoint.weights import (
+    EXPONENTS,
+    FP8,
+    Mxfp4,
+    Nvfp4,
+    Scaled,
+    Weight,
+    as_floats,
+)
 from vllm_hybrid_moe.errors import HybridMoEError
 
 # These are for quantised activations and caches, and mean nothing beside decoded weights.
 _ACTIVATION_SCALES = (
     *(".input_scale", "_proj_input_scale", ".input_zero_point", "activation_scale"),
+    ".input_global_scale",
     *(".q_zero_point", ".k_zero_point", ".v_zero_point"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
 _NARROW = (*FP8, "I8", "U8", "F4")
+# The parts of a large table may share its scale.
+_SHARD = re.compile(r"\.shard_\d+$")
 
 
 class SafetensorsModel:
@@ -104,9 +116,10 @@ class SafetensorsModel:
     ) -> tuple[str, Weight] | None:
         """The weight whose codes `stored` holds, if it holds any."""
         module, _, field = stored.name.rpartition(".")
+        table = _SHARD.sub("", module)
 
         def optional(field: str) -> Stored | None:
-            return tensors.get(f"{module}.{field}")
+            return tensors.get(f"{module}.{field}") or tensors.get(f"{table}.{field}")
 
         def required(field: str) -> Stored:
             if not (found := optional(field)):
@@ -124,7 +137,9 @@ class SafetensorsModel:
             idle_bias = optional("bias") if is_unbiased else None
             return name, Gptq(*parts, optional("g_idx"), idle_bias, stated)
         if field == "weight_packed" and stored.type == "U8":
-            return name, Mxfp4(stored, required("weight_scale"))
+            if (scale := required("weight_scale")).type == "F8_E4M3":
+                return name, Nvfp4(stored, scale, required("weight_global_scale"), divides=True)
+            return name, Mxfp4(stored, scale)
         if field == "weight_packed":
             scale, zeros = required("weight_scale"), optional("weight_zero_point")
             bits = self._bits(stored, required("weight_shape"), stated)
@@ -136,11 +151,15 @@ class SafetensorsModel:
 
         if stored.type not in _NARROW:
             return None
-        spellings = [f"{field}_scale_inv", f"{field}_scale", *["scale"] * (field == "weight")]
+        spellings = [f"{field}_scale_inv", f"{field}_scale", f"{field}_weight_scale"]
+        spellings += ["scale"] * (field == "weight")
         if not (found := next(filter(None, map(optional, spellings)), None)):
             return None
         if stored.type in FP8 or (stored.type == "I8" and found.type not in EXPONENTS):
             return stored.name, Scaled(stored, found, stated.blocks)
+        if stored.type == "U8" and found.type == "F8_E4M3":
+            whole = required(f"{found.name.rpartition('.')[2]}_2")
+            return stored.name, Nvfp4(stored, found, whole, divides=False)
         return stored.name, Mxfp4(stored, found)
 
     def _bits(self, packed: Stored, shape: Stored, stated: Quantisation) -> float:

@@ -31,6 +31,9 @@ DTYPES = {
     "F4": torch.uint8,
 }
 FLOATS = ("BF16", "F16", "F32")
+USE_ANOTHER = (
+    "Use a checkpoint in bf16, fp16, FP8, MXFP4, NVFP4, GPTQ, AWQ, compressed-tensors or GGUF."
+)
 
 
 def unreadable(file: Path, cause: object) -> HybridMoEError:
@@ -84,8 +87,7 @@ class Stored(NamedTuple):
     def unsupported(self, why: str = "") -> HybridMoEError:
         return HybridMoEError(
             f"{self.file} has the tensor {self.name} of type {self.type} and shape "
-            f"{list(self.shape)}{why and ', ' + why}, which is not supported. Use a checkpoint in "
-            "bf16, fp16, FP8, MXFP4, GPTQ, AWQ, compressed-tensors or GGUF."
+            f"{list(self.shape)}{why and ', ' + why}, which is not supported. {USE_ANOTHER}"
         )
 
     def require_finite(self, values: Tensor) -> Tensor:

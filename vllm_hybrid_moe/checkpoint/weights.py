@@ -1,5 +1,6 @@
 """Weights as the model means them, each decoded from the one or more tensors that store it."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.stored import FLOATS, Stored
-from vllm_hybrid_moe.formats import MXFP4, FourBit
+from vllm_hybrid_moe.formats import MXFP4, NVFP4, FourBit
 from vllm_hybrid_moe.formats.expert import CodedMatrix
 
 Block = tuple[int, int]
@@ -56,7 +57,12 @@ class Scaled(Weight):
 
     def __init__(self, stored: Stored, scale: Stored, blocks: Sequence[Block]) -> None:
         super().__init__(stored, scale)
-        self._scale, stacked = scale, stored.shape[:-2]
+        stacked = stored.shape[:-2]
+        if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1) and not stacked:  # ModelOpt's
+            scale = scale._replace(shape=scale.shape[::2])
+        # One number may serve a whole stack.
+        self._scale, self._is_shared = scale, math.prod(scale.shape) == 1
+        stacked = () if self._is_shared else stacked
         is_scale = scale.type in (*FLOATS, *EXPONENTS) and scale.shape[: len(stacked)] == stacked
         if len(stored.shape) < 2 or not is_scale:
             raise scale.unsupported(f"as the scale of {stored.name}")
@@ -64,13 +70,13 @@ class Scaled(Weight):
         self._block = block_of(self.shape, self._grid, blocks, scale)
 
     def decode(self, index: int | None = None) -> Tensor:
-        scales = as_floats(self._scale, self._scale.at(index).read())
+        scales = as_floats(self._scale, self._scale.at(None if self._is_shared else index).read())
         values = self.stored.at(index).read()
         if values.dtype == torch.float8_e4m3fn and not _has_nan(values):
             # Thrice as fast as torch's own conversion.
             values = (values.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.half)
             scales = scales * _E4M3_AS_HALF
-        scales = scales.reshape(*values.shape[:-2], *self._grid)
+        scales = scales.reshape(*(() if self._is_shared else values.shape[:-2]), *self._grid)
         return self.stored.require_finite(scale_blocks(values.float(), scales, self._block))
 
 
@@ -101,12 +107,65 @@ class Mxfp4(Weight):
         return CodedMatrix(unpack_fields(packed, 4), exponents, None, MXFP4.span)
 
     def decode(self, index: int | None = None) -> Tensor:
-        codes, exponents, _, group = self.coded(index)
-        table = torch.tensor(_FP4_VALUES, dtype=torch.float32, device="cpu")
-        values = table.index_select(0, codes.flatten().int()).view(codes.shape)
-        scale_blocks(values, as_floats(self._scale, exponents), (1, group))
-        self._scale.require_finite(values)
+        codes, exponents, *_ = self.coded(index)
+        values = _fp4_values(codes, as_floats(self._scale, exponents), self._scale)
         return values.mT if self.transposed else values
+
+
+class Nvfp4(Weight):
+    """Such numbers, an E4M3 scale for every 16, and a global scale for each matrix.
+
+    ModelOpt multiplies by that, and compressed-tensors divides. Neither is the other to the bit.
+    """
+
+    def __init__(self, stored: Stored, scale: Stored, whole: Stored, divides: bool) -> None:
+        super().__init__(stored, scale, whole)
+        self._scale, self._whole, self._divides = scale, whole, divides
+        # Llama 4 stacks its experts as [in, out].
+        self.transposed = len(scale.shape) == 3 and stored.shape[-1:] == scale.shape[-1:]
+
+        def widened(times: int) -> tuple[int, ...]:
+            axis = len(scale.shape) - 1 - self.transposed
+            return tuple(size * times if n == axis else size for n, size in enumerate(scale.shape))
+
+        if len(scale.shape) < 2 or not scale.size or stored.shape != widened(NVFP4.span // 2):
+            raise scale.unsupported(f"as the NVFP4 scale of {stored.name}")
+        self.shape, stacked = widened(NVFP4.span), scale.shape[:-2]
+        # In a stack, gate and up may have one each.
+        shapes = (), (1,), stacked, (*stacked, 1), (*stacked, 2 if stacked else 1)
+        if whole.type not in FLOATS or whole.shape not in shapes:
+            raise whole.unsupported(f"as the global scale of {stored.name}")
+
+    def format(self) -> FourBit:
+        return NVFP4
+
+    def coded(self, index: int | None = None) -> CodedMatrix:
+        packed, scales = (part.at(index).read() for part in (self.stored, self._scale))
+        packed, scales = (packed.mT, scales.mT) if self.transposed else (packed, scales)
+        floats = as_floats(self._scale, scales)
+        is_shared = math.prod(self._whole.shape) == 1
+        whole = self._whole.at(None if is_shared else index).read().float()
+        whole = whole.view(*(() if is_shared else scales.shape[:-2]), -1)
+        whole = whole.repeat_interleave(scales.shape[-2] // whole.shape[-1], -1)
+        # The libraries give a matrix of zeros a global scale of 0 or infinity.
+        whole = (whole if floats.any() else torch.ones_like(whole)).expand(scales.shape[:-1])
+        self._whole.require_finite(torch.stack([whole, 1 / whole]) if self._divides else whole)
+        ones = torch.ones_like(whole)
+        ratio = torch.stack([ones, whole] if self._divides else [whole, ones], -1)
+        return CodedMatrix(unpack_fields(packed, 4), floats, None, NVFP4.span, ratio)
+
+    def decode(self, index: int | None = None) -> Tensor:
+        codes, scales, _, _, ratio = self.coded(index)
+        assert ratio is not None
+        values = _fp4_values(codes, scales * ratio[..., :1] / ratio[..., 1:], self._scale)
+        return values.mT if self.transposed else values
+
+
+def _fp4_values(codes: Tensor, scales: Tensor, source: Stored) -> Tensor:
+    table = torch.tensor(_FP4_VALUES, dtype=torch.float32, device="cpu")
+    values = table.index_select(0, codes.flatten().int()).view(codes.shape)
+    group = codes.shape[-1] // scales.shape[-1]
+    return source.require_finite(scale_blocks(values, scales, (1, group)))
 
 
 def _has_nan(e4m3: Tensor) -> bool:

@@ -149,6 +149,15 @@ def bits_for_each_weight(shapes: Sequence[LayerShape], *planes: Plane) -> float:
     return 8 * size / sum(shape.experts * shape.expert_weights for shape in shapes)
 
 
+def by_layer(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """[..., layer, expert] from each layer's [..., expert]. Experts that one lacks get zeros."""
+    most = max(array.shape[-1] for array in arrays)
+    stacked = np.zeros((*arrays[0].shape[:-1], len(arrays), most), np.result_type(*arrays))
+    for row, array in enumerate(arrays):
+        stacked[..., row, : array.shape[-1]] = array
+    return stacked
+
+
 def padded(scale: Tensor) -> np.ndarray:
     return np.pad(scale.numpy(), (0, -len(scale) % GROUP))
 
@@ -180,7 +189,8 @@ class PackedLayer:
 
     def spans(self, experts: np.ndarray) -> np.ndarray:
         """int64 [run, start or end]: the addresses of each run of the experts, a mask."""
-        edges = np.flatnonzero(np.diff(experts, prepend=False, append=False)).reshape(-1, 2)
+        steps = np.diff(experts[: self.shape.experts], prepend=False, append=False)
+        edges = np.flatnonzero(steps).reshape(-1, 2)
         return np.concatenate(
             [
                 own[edges] + plane.data_ptr()
