@@ -19,7 +19,7 @@ from vllm_hybrid_moe.pack.reader import Pack
 
 FOUR_BIT = [
     *("ct-int4", "ct-int4-32", "ct-int4-zeros", "mxfp4", "deepseek-fp4", "awq"),
-    *("gptq", "gptq-zeros", "gptq-v2", "gptq-rows"),
+    *("gptq", "gptq-zeros", "gptq-v2", "gptq-rows", "nvfp4", "modelopt-nvfp4"),
 ]
 
 
@@ -85,8 +85,8 @@ def test_each_layer_may_have_its_own_width(plain, tmp_path, monkeypatch, caplog)
     checkpoint = Checkpoint(tmp_path / "both")
     for layer in range(2):
         assert_same(list(checkpoint.expert(layer, 1)), expert_of(meant[layer], layer, 1))
-    assert not checkpoint.four_bit
-    assert "experts of 8 bits, so its 4-bit experts are rounded again" in caplog.text
+    assert list(checkpoint.kept_formats) == [0]
+    assert "experts of 8 bits, so no recipe keeps layers [1] exactly" in caplog.text
 
 
 def test_autogptqs_biases_of_zeros_are_passed_over(plain, tmp_path):
@@ -109,6 +109,52 @@ def test_stacked_experts_with_block_scales(tmp_path):
     save_shards(tmp_path / "fp8", tensors)
     gate, up, _ = Checkpoint(tmp_path / "fp8").expert(1, 5)
     assert_same((gate, up), meant[5].chunk(2))
+
+
+@pytest.mark.parametrize("layout", ["out-in", "in-out"])
+def test_stacked_nvfp4_has_a_global_scale_for_each_matrix(plain, tmp_path, prepare, layout):
+    """Step-3.5 stacks them as [out, in], and Llama 4 the other way."""
+    meant = save_quantised(plain, source := tmp_path / "nvfp4", FORMATS["modelopt-nvfp4"])
+    apart = {name: t.clone() for name, t in load_file(source / "model.safetensors").items()}
+    tensors = {name: t for name, t in apart.items() if ".1.mlp.experts" not in name}
+    prefix = "model.layers.1.mlp.experts"
+    for name, parts in {"gate_up_proj": ("gate", "up"), "down_proj": ("down",)}.items():
+        for field in "weight", "weight_scale", "weight_scale_2":
+            own = ([apart[f"{prefix}.{n}.{p}_proj.{field}"] for p in parts] for n in range(3))
+            stack = torch.stack([torch.cat(torch.atleast_1d(each)) for each in own])
+            stack = stack.mT if layout == "in-out" and stack.ndim == 3 else stack
+            tensors[f"{prefix}.{name}_{field}".removesuffix("_weight")] = stack
+    save_shards(source, tensors)
+    assert_same(list(Checkpoint(source).expert(1, 2)), expert_of(meant, 1, 2))
+    prepare(source, "--no-calibration")
+    layer = Pack(tmp_path / "out" / PACK_FILE).layers[1]
+    assert_same(list(layer.dequantise(2, precise=True)), expert_of(meant, 1, 2))
+
+
+def test_a_stack_of_fp8_may_have_one_scale(tmp_path):
+    tiny_model(folder := tmp_path / "granite", "granitemoe")
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    name = "model.layers.1.block_sparse_moe.output_linear.weight"
+    values = tensors[name].to(torch.float8_e4m3fn)
+    save_shards(folder, tensors | {name: values, f"{name}_scale": torch.tensor(0.37)})
+    assert_same(Checkpoint(folder).expert(1, 5).down, values[5].float() * 0.37)
+
+
+@pytest.mark.parametrize(
+    ("name", "shared"), [("fp8-tensor", "weight_scale"), ("modelopt-nvfp4", "weight_scale_2")]
+)
+def test_the_shards_of_a_table_may_share_a_scale(plain, tmp_path, name, shared):
+    table, (fields, meant) = "model.ngram_embedding", FORMATS[name].encode(torch.randn(200, 160))
+    tensors = {f"{table}.{shared}": fields.pop(shared)}
+    del fields["input_scale"]
+    for field, values in fields.items():
+        tensors |= {f"{table}.shard_{n}.{field}": part for n, part in enumerate(values.chunk(2))}
+    copy_without_weights(plain, tmp_path / "table")
+    save_shards(tmp_path / "table", tensors)
+    checkpoint = Checkpoint(tmp_path / "table")
+    shards = {f"{table}.shard_{n}.weight": part for n, part in enumerate(meant.chunk(2))}
+    assert_same(dict(checkpoint.dense_tensors(decoded=True)), shards)
+    assert dict(checkpoint.dense_tensors()).keys() == tensors.keys()
 
 
 def test_gpt_oss_keeps_its_interleaved_mxfp4_and_biases(tmp_path, prepare):
@@ -148,14 +194,15 @@ def test_the_folder_keeps_dense_layers_as_vllm_loads_them(plain, tmp_path, prepa
     assert "model.layers.0.self_attn.q_proj.weight_scale_inv" in kept
 
 
-def test_transformers_runs_the_exact_pack_as_it_runs_the_decoded_source(plain, tmp_path):
+@pytest.mark.parametrize("name", ["ct-int4-zeros", "nvfp4", "modelopt-nvfp4"])
+def test_transformers_runs_the_exact_pack_as_it_runs_the_decoded_source(plain, tmp_path, name):
     from transformers import AutoModelForCausalLM
 
-    meant = save_quantised(plain, tmp_path / "int4", FORMATS["ct-int4-zeros"])
+    meant = save_quantised(plain, tmp_path / name, FORMATS[name])
     copy_without_weights(plain, tmp_path / "decoded")
     save_shards(tmp_path / "decoded", meant)
     tokens = torch.arange(40)[None]
-    ours = from_pretrained(tmp_path / "int4", critical="all")(tokens).logits
+    ours = from_pretrained(tmp_path / name, critical="all")(tokens).logits
     same, other = (
         AutoModelForCausalLM.from_pretrained(folder)(tokens).logits
         for folder in (tmp_path / "decoded", plain)

@@ -19,14 +19,26 @@ pytestmark = [
 MAX_ERROR = 0.04
 
 
-@pytest.mark.parametrize("name", ["fp8-block", "gptq", "awq", "ct-int4-zeros", "mxfp4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fp8-block",
+        "gptq",
+        "awq",
+        "ct-int4-zeros",
+        "mxfp4",
+        "nvfp4",
+        "modelopt-nvfp4",
+        "modelopt-fp8",
+    ],
+)
 def test_a_stock_checkpoint_serves(plain, tmp_path, name):
     from transformers import AutoModelForCausalLM
 
     meant = save_quantised(plain, tmp_path / name, FORMATS[name], shards=2)
     copy_without_weights(plain, tmp_path / "decoded")
     save_shards(tmp_path / "decoded", meant)
-    settings = PRECISE if name == "fp8-block" else PRECISE | {"recipe": "auto"}
+    settings = PRECISE if "fp8" in name else PRECISE | {"recipe": "auto"}
     with engine(tmp_path / name, settings) as llm:
         results = generate(llm, logprobs=0, prompt_logprobs=0)
     decoded, original = map(AutoModelForCausalLM.from_pretrained, (tmp_path / "decoded", plain))

@@ -8,6 +8,7 @@ from support.devices import (
     FAST_DEVICES,
     FREE_LINK,
     RULE,
+    assert_right,
     expected,
     held,
     make_device,
@@ -80,6 +81,27 @@ def test_a_priced_pair_selects_its_rows_wherever_its_base_is(device, stream_from
         unpriced = reference(x.cpu(), Plan.unpriced(*plan[:4]), packed)
         assert relative_error(y, unpriced) > 4 * rounding_of(packed)
         require_sound(layer)
+
+
+@pytest.mark.parametrize(("share", "stream_from"), [(0.5, "never"), (0.5, 8), (1, 8)])
+@pytest.mark.parametrize("device", FAST_DEVICES)
+def test_layers_may_differ_in_format_experts_and_activation(device, share, stream_from):
+    kinds = ("mxfp4", 3, "gpt-oss"), ("nvfp4-rows", 8, "clamped"), ("trellis", 5, "gelu")
+    packed = [
+        random_coded_layer(
+            WEIGHT_FORMATS[code], n, 256, 256, activation_spec=ACTIVATION_SPECS[name]
+        )
+        for code, n, name in kinds
+    ]
+    with split_model(make_device(device), packed, share, stream_from) as layers:
+        work = layers[0].workspace
+        work.costs = FREE_LINK
+        for turn in range(12):
+            work.before_step()
+            for layer in layers:
+                assert_right(layer, random_step(layer, 20 if turn % 4 == 3 else 2, turn, [2]))
+        assert work.hands_off == (share < 1)
+        assert all(held(layer)[0, 2] for layer in layers)
 
 
 @pytest.mark.parametrize(

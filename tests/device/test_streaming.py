@@ -58,7 +58,7 @@ def test_any_division_gives_the_same_answer_and_counts(device, share, costs):
         assert relative_error(layer(*step), expected(layer, *step)) < ACTIVATION_ROUNDING
         plan = plan_of(layer, logits, flags)
         counts = plan.experts[plan.blocks > 0].bincount(minlength=16)
-        assert layer.workspace.streamer.read_uses.tolist() == counts.tolist()
+        assert layer.workspace.streamer.for_routing(len(counts))[1].tolist() == counts.tolist()
         assert layer.workspace.cache.lookups == counts.sum()
 
 

@@ -73,6 +73,7 @@ def test_zero_weights_have_a_zero_base_whatever_their_scale(name):
         ("mxfp4", 255, "NaN"),
         ("int4-32-bf16", torch.inf, "infinite"),
         ("mxfp4", 140, "absurdly large"),
+        ("nvfp4-rows", -1, "negative"),
         ("int4-32-bf16", -5000, "absurdly large"),
     ],
 )

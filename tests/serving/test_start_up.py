@@ -68,9 +68,15 @@ def test_an_unsupported_checkpoint_type(model):
 def test_an_unsupported_quantisation(model):
     edit_config(
         model,
-        quantization_config={"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+        quantization_config={
+            "quant_method": "modelopt",
+            "quant_algo": "INT8_PB_WO",
+            "group_size": 128,
+        },
     )
-    with pytest.raises(HybridMoEError, match="quantised with 'modelopt', which is not supported"):
+    with pytest.raises(
+        HybridMoEError, match="quantised with ModelOpt's INT8_PB_WO, which is not supported"
+    ):
         start(model)
 
 

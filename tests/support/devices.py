@@ -32,7 +32,7 @@ from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Outlook, Workspace
 from vllm_hybrid_moe.moe.reference import reference
 from vllm_hybrid_moe.native.handoff import FunctionHandoff
 from vllm_hybrid_moe.native.unit import WHOLE
-from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.layer import LayerShape, by_layer
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.routing.placement import Costs
 from vllm_hybrid_moe.routing.plan import Rule, make_plan
@@ -76,14 +76,15 @@ def split_model(
 
     Unless `shares` say otherwise, it starts with whole experts, then bases, in their order.
     """
-    size = len(packed), packed[0].shape.experts
-    shares = np.broadcast_to(np.geomspace(1, 0.1, size[1]) if shares is None else shares, size)
+    counts = [layer.shape.experts for layer in packed]
+    shares = np.geomspace(1, 0.1, max(counts)) if shares is None else shares
+    shares = shares * by_layer([np.ones(count) for count in counts])
     device_spec = DeviceSpec(device, 256, torch.float32)
     layers = dict(enumerate(packed))
     with LocalPool(
         layers, ROUTER.top_k, 1, shard=shard, waiting=device_spec.waiting, **pool_options
     ) as pool:
-        rules, outlook = dict.fromkeys(layers, rule), Outlook(shares, np.zeros(size, bool))
+        rules, outlook = dict.fromkeys(layers, rule), Outlook(shares, np.zeros(shares.shape, bool))
         work = Workspace(device_spec, pool, rules, stream_from, shard, outlook=outlook)
         work.reserve(round(share * work.cache.pack_bytes))
         try:

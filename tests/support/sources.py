@@ -64,6 +64,49 @@ def compressed_tensors(layout, preset, **changes):
     return Format(config, partial(_compress, layout, preset, changes))
 
 
+def _nvfp4(weight):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    scheme, weight = _scheme("NVFP4A16", {}), weight.bfloat16()
+    args, groups = scheme.weights, weight.unflatten(1, (-1, 16))
+    whole = generate_gparam(weight.min(), weight.max())
+    scale, _ = calculate_qparams(groups.amin(2), groups.amax(2), args, whole)
+    state = {"weight": weight, "weight_scale": scale, "weight_global_scale": whole}
+    fields = BaseCompressor.get_value_from_registry("nvfp4-pack-quantized").compress(state, scheme)
+    # As its `decompress` does, but for the last rounding to bfloat16.
+    values = unpack_fp4_from_uint8(fields["weight_packed"], *weight.shape, torch.float32)
+    meaning = dequantize(values, fields["weight_scale"].float(), args=args, global_scale=whole)
+    return fields | {"input_global_scale": torch.ones(1)}, meaning
+
+
+def _modelopt_nvfp4(weight):
+    """ModelOpt's names for the same bytes, decoded by vLLM, which multiplies as ModelOpt does."""
+    from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as emulation
+
+    packed, scale, whole = map(
+        _nvfp4(weight)[0].get, ("weight_packed", "weight_scale", "weight_global_scale")
+    )
+    fields = {"weight": packed, "weight_scale": scale, "weight_scale_2": 1 / whole[0]}
+    meaning = emulation.dequantize_to_dtype(*fields.values(), torch.float32, swizzle=False)
+    return fields | {"input_scale": torch.ones(())}, meaning
+
+
+def _modelopt_fp8_blocks(weight):
+    fields, meaning = FORMATS["fp8-block"].encode(weight)
+    scale = fields["weight_scale_inv"][:, None, :, None]
+    return {"weight": fields["weight"], "weight_scale": scale}, meaning
+
+
+def modelopt(algorithm, encode):
+    """With its settings as hf_quant_config.json has them."""
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "group_size": 16}
+    settings["exclude_modules"] = ["lm_head", "*.gate"]
+    return Format(lambda: {"producer": {"name": "modelopt"}, "quantization": settings}, encode)
+
+
 def transformers_fp8(block, scale_fmt="float"):
     config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
 
@@ -150,6 +193,10 @@ FORMATS = {
     "ct-int4-32": compressed_tensors("pack-quantized", "W4A16", group_size=32),
     "ct-int4-zeros": compressed_tensors("pack-quantized", "W4A16_ASYM"),
     "mxfp4": compressed_tensors("mxfp4-pack-quantized", "MXFP4A16"),
+    "nvfp4": compressed_tensors("nvfp4-pack-quantized", "NVFP4A16")._replace(encode=_nvfp4),
+    "modelopt-nvfp4": modelopt("NVFP4", _modelopt_nvfp4),
+    "modelopt-fp8": modelopt("FP8", transformers_fp8(None).encode),
+    "modelopt-fp8-block": modelopt("FP8_PB_WO", _modelopt_fp8_blocks),
     "deepseek-fp4": Format(lambda: {"quant_method": "fp8"}, _deepseek_fp4),
     "gptq": gptq(),
     "gptq-zeros": gptq(group=64, sym=False),
@@ -183,7 +230,11 @@ def copy_without_weights(source, folder, **config):
 
 def save_quantised(source, folder, kind: Format, shards=1):
     """Quantises every linear layer of `source`. Returns what the new checkpoint stands for."""
-    copy_without_weights(source, folder, quantization_config=kind.config())
+    if "quantization" in (config := kind.config()):
+        copy_without_weights(source, folder)
+        (folder / "hf_quant_config.json").write_text(json.dumps(config))
+    else:
+        copy_without_weights(source, folder, quantization_config=config)
     meant, tensors = load_file(source / "model.safetensors"), {}
     for name, weight in meant.items():
         if _LINEAR.search(name):

@@ -32,7 +32,7 @@ from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Recipe, RowRecipe
 from vllm_hybrid_moe.formats.base import RowTables
 from vllm_hybrid_moe.formats.expert import Expert, Importance
-from vllm_hybrid_moe.pack.convert import convert, uniform_shape
+from vllm_hybrid_moe.pack.convert import convert, layer_shapes
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.origin import origin_of
 from vllm_hybrid_moe.pack.writer import PackWriter
@@ -63,7 +63,7 @@ class Packer:
 
     def survey(self, layer: int, recipe: MeanRecipe | RowRecipe) -> dict[str, Tensor]:
         if not self.work.has(step := f"survey-{layer}"):
-            (record, job), experts = self._open(layer, recipe), self.source.family.experts
+            (record, job), experts = self._open(layer, recipe), self.source.spec_of(layer).experts
             tasks = ((n, record.routed_to(n).traced()) for n in range(experts))
             divergences, worth = zip(*self._map(job.survey, tasks), strict=True)
             values = expert_sensitivities(divergences) * job.error_left()
@@ -75,10 +75,10 @@ class Packer:
     def shapes(self, recipe: MeanRecipe | RowRecipe) -> dict[int, LayerShape]:
         source = self.source
         if isinstance(recipe, RowRecipe):
-            uniform = uniform_shape(source, recipe)
+            shapes = layer_shapes(source, recipe)
         else:
-            uniform = uniform_shape(source, Recipe(math.ceil(recipe.base), int(recipe.residual)))
-        shapes, recorded = dict.fromkeys(source.layers, uniform), recorded_layers(source)
+            shapes = layer_shapes(source, Recipe(math.ceil(recipe.base), int(recipe.residual)))
+        recorded = recorded_layers(source)
         if self.quick:
             return shapes
         surveys = [self.survey(n, recipe) for n in tqdm(recorded, "Surveying", unit="layer")]
@@ -88,20 +88,22 @@ class Packer:
         sensitivity = values * depth_factors(len(values))
         if isinstance(recipe, RowRecipe):
             stakes = sensitivity[..., None] * shares[:, :, None]
-            bits = allocate_rows(stakes, recipe.bits, uniform.activation_spec.input_matrices)
+            bits = allocate_rows(stakes, recipe.bits, source.family.activation_spec.input_matrices)
         else:
             bits = allocate(sensitivity, recipe)
         for layer, layer_bits in zip(recorded, bits, strict=True):
-            shapes[layer] = replace(uniform, bits=layer_bits)
+            shapes[layer] = replace(shapes[layer], bits=layer_bits)
         return shapes
 
     def write(self, path: Path, recipe: MeanRecipe | RowRecipe) -> None:
-        shapes, experts = self.shapes(recipe), self.source.family.experts
+        shapes = self.shapes(recipe)
         with PackWriter(path, origin_of(self.source, recipe), shapes) as writer:
             missing = writer.missing_layers()
-            total, done = len(shapes) * experts, (len(shapes) - len(missing)) * experts
+            total = sum(shape.experts for shape in shapes.values())
+            done = total - sum(shapes[layer].experts for layer in missing)
             with tqdm(desc="Quantising", total=total, initial=done, unit="expert") as bar:
                 for layer in missing:
+                    experts = shapes[layer].experts
                     if layer not in recorded_layers(self.source):
                         self._round_plainly(writer, layer, shapes[layer])
                         bar.update(experts)
@@ -135,7 +137,7 @@ class Packer:
     def write_named(self, path: Path, recipe: str) -> None:
         """A format that rounds for itself, given the importance matrix as llama.cpp defines it."""
         record_of = lru_cache(1)(partial(LayerRecord, self.work, tokens=self.tokens))
-        loading, activation_spec = Lock(), self.source.family.activation_spec
+        loading = Lock()
 
         def importance(layer: int, index: int, expert: Expert) -> Importance | None:
             # A prediction layer is not run in calibration.
@@ -146,6 +148,7 @@ class Packer:
             x, gates, _ = record.routed_to(index)
             if not len(x):
                 x, gates = record.x[:STAND_IN_TOKENS], torch.ones(1)
+            activation_spec = self.source.family.spec_of(layer).activation_spec
             x = x.float() * gates[:, None] if activation_spec.gate_on_input else x.float()
             activations = neurons(expert, x, activation_spec)
             return Importance(x.square().mean(0), activations.square().mean(0))

@@ -111,7 +111,7 @@ class LayerJob:
                 "NaN or infinite. Fetch the model again."
             )
         routed = Routed(*(part.to(device).float() for part in routed))
-        activation_spec = self.source.family.activation_spec
+        activation_spec = self.source.spec_of(self.layer).activation_spec
         if activation_spec.gate_on_input:
             x, gates, gradients = routed
             routed = Routed(x * gates[:, None], torch.ones_like(gates), gradients)
@@ -121,7 +121,7 @@ class LayerJob:
         arranged, (x, gates, gradients) = self._arrange(*task)
         expert, scale = arranged.expert, self.input_scale.to(x.device)
         gate, up = (values.requires_grad_() for values in expert.project(x))
-        activations = activate(gate, up, self.source.family.activation_spec)
+        activations = activate(gate, up, self.source.spec_of(self.layer).activation_spec)
         gradients = gradients * gates[:, None]
         slopes = torch.autograd.grad(
             activations, (gate, up), gradients @ expert.down, materialize_grads=True

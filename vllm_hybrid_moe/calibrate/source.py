@@ -25,7 +25,7 @@ def unquantised(source: Checkpoint) -> Callable[..., Tensor]:
 
     def weighted_output(layer: int, index: int, x: Tensor, gates: Tensor) -> Tensor:
         expert = source.expert(layer, index).to(x.device)
-        return expert.run(x, gates, source.family.activation_spec)
+        return expert.run(x, gates, source.family.spec_of(layer).activation_spec)
 
     def run(layer: int, x: Tensor, experts: Tensor, gates: Tensor, _flags: Tensor) -> Tensor:
         output = weighted_output

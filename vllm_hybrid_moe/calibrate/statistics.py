@@ -112,7 +112,7 @@ def column_scale(activation_energy: Tensor, weight_energy: Tensor) -> Tensor:
 
 
 def _sampled_experts(source: Checkpoint, layer: int) -> Iterator[Expert]:
-    count = source.family.experts
+    count = source.spec_of(layer).experts
     return (source.expert(layer, n) for n in range(0, count, max(1, count // SAMPLED_EXPERTS)))
 
 
@@ -140,7 +140,7 @@ def typical_energy(source: Checkpoint, layer: int, record: LayerRecord, scale: T
     """RowTables.energy, for that `output_scale`: a neuron's mean, weighted as prices are."""
     rows = slice(1, None, max(1, len(record.x) // ENERGY_TOKENS) | 1)
     x, experts, gates = record.x[rows].float(), record.experts[rows], record.gates[rows].float()
-    spec, energy = source.family.activation_spec, torch.zeros_like(gates)
+    spec, energy = source.family.spec_of(layer).activation_spec, torch.zeros_like(gates)
     for index in experts.unique().tolist():
         expert, pairs = source.expert(layer, index), (experts == index).nonzero(as_tuple=True)
         inputs = x[pairs[0]] * (gates[pairs][:, None] if spec.gate_on_input else 1)

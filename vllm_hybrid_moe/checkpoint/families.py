@@ -50,6 +50,8 @@ class Family:
     def __post_init__(self) -> None:
         if self.top_k > (fewest := min(spec.experts for spec in self.specs.values())):
             raise self.unsupported(f"{self.top_k} experts a token out of {fewest}")
+        if len({(spec.hidden, spec.intermediate) for spec in self.specs.values()}) > 1:
+            raise self.unsupported("experts whose size differs by layer")
 
     def spec_of(self, layer: int) -> MoeSpec:
         return self.specs.get(layer) or self.specs[max(self.specs)]

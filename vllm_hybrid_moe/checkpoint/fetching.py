@@ -72,7 +72,7 @@ class FetchedCheckpoint(Checkpoint):
     def reading_order(self, layers: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
         runs: dict[Needs, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for layer in layers:
-            for expert in range(self.family.experts):
+            for expert in range(self.spec_of(layer).experts):
                 runs[self.expert_files(layer, expert)][layer].append(expert)
         for needs in self._visit({*runs, *(needs for needs, _ in self.errands)}):
             for errand in (errand for wanted, errand in self.errands if wanted == needs):

@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import cached_property
 from typing import NamedTuple
 
-from vllm_hybrid_moe.checkpoint.families import LAYER, Family
+from vllm_hybrid_moe.checkpoint.families import LAYER, Family, MoeSpec
 from vllm_hybrid_moe.errors import HybridMoEError
 
 _EXPERT_TENSOR = re.compile(
@@ -43,6 +42,16 @@ def is_expert_tensor(name: str) -> bool:
     return bool(_EXPERT_TENSOR.search(name))
 
 
+def _sizes(spec: MoeSpec) -> dict[str, tuple[int, ...]]:
+    """Of each part of an expert."""
+    inward = spec.intermediate, spec.hidden
+    sizes: dict[str, tuple[int, ...]] = {"gate": inward} if spec.activation_spec.gated else {}
+    sizes |= {"up": inward, "down": inward[::-1]}
+    if spec.activation_spec.biased:
+        sizes |= {f"{part}_bias": size[:1] for part, size in sizes.items()}
+    return sizes
+
+
 class Finder:
     def __init__(self, family: Family) -> None:
         self._family = family
@@ -58,40 +67,34 @@ class Finder:
             part = _PART_OF.get(projection["alias"], "")
             expert = int(match["expert"]) if match["expert"] else None
             key = part + "_bias" * bool(projection["bias"]), expert
-            names = layers[self._family.layer_index(name)]
+            layer = self._family.layer_index(name)
+            names, spec = layers[layer], self._family.spec_of(layer)
             # A tensor that was passed over would change the answer unseen.
-            is_expected = key[0].replace("gate_up", "gate") in self._sizes
-            if not is_expected or key in names or (expert or 0) >= self._family.experts:
+            is_expected = key[0].replace("gate_up", "gate") in _sizes(spec)
+            is_beyond = layer < self._family.depth and (expert or 0) >= spec.experts
+            if not is_expected or key in names or is_beyond:
                 raise self._family.unsupported(f"the expert tensor {name}")
             names[key] = name
-        return {
-            layer: [
-                self._expert(layer, expert, names, shapes) for expert in range(self._family.experts)
-            ]
-            for layer, names in sorted(layers.items())
-        }
+        return {layer: self._layer(layer, names, shapes) for layer, names in sorted(layers.items())}
 
-    @cached_property
-    def _sizes(self) -> dict[str, tuple[int, ...]]:
-        """Of each part of an expert."""
-        inward = self._family.intermediate, self._family.hidden
-        sizes: dict[str, tuple[int, ...]] = (
-            {"gate": inward} if self._family.activation_spec.gated else {}
-        )
-        sizes |= {"up": inward, "down": inward[::-1]}
-        if self._family.activation_spec.biased:
-            sizes |= {f"{part}_bias": size[:1] for part, size in sizes.items()}
-        return sizes
+    def _layer(self, layer: int, names: _Names, shapes: Shapes) -> list[dict[str, Place]]:
+        spec = self._family.spec_of(layer)
+        if layer >= self._family.depth:  # Only its tensors say how many a prediction layer has.
+            counts = (sum(shapes[n][:1]) if e is None else e + 1 for (_, e), n in names.items())
+            spec = spec._replace(experts=max(1, *counts))
+        return [self._expert(layer, spec, n, names, shapes) for n in range(spec.experts)]
 
-    def _expert(self, layer: int, expert: int, names: _Names, shapes: Shapes) -> dict[str, Place]:
-        places = {part: self._find(layer, expert, part, names) for part in self._sizes}
+    def _expert(
+        self, layer: int, spec: MoeSpec, expert: int, names: _Names, shapes: Shapes
+    ) -> dict[str, Place]:
+        places = {part: self._find(layer, expert, part, names) for part in _sizes(spec)}
         # Publishers stack either way round. Gate/up or down may be square, but not both.
         flipped = {
             part: place._replace(transposed=place.expert is not None and "bias" not in part)
             for part, place in places.items()
         }
-        misfit = self._misfit(places, shapes)
-        if misfit and self._misfit(flipped, shapes):
+        misfit = self._misfit(spec, places, shapes)
+        if misfit and self._misfit(spec, flipped, shapes):
             raise self._family.unsupported(misfit)
         return flipped if misfit else places
 
@@ -114,12 +117,13 @@ class Finder:
             "Fetch the model again."
         )
 
-    def _misfit(self, places: dict[str, Place], shapes: Shapes) -> str | None:
+    def _misfit(self, spec: MoeSpec, places: dict[str, Place], shapes: Shapes) -> str | None:
+        sizes = _sizes(spec)
         for part, place in places.items():
-            rows, *columns = self._sizes[part]
+            rows, *columns = sizes[part]
             size = (rows if place.rows == slice(None) else 2 * rows, *columns)
             size = size[::-1] if place.transposed else size
-            size = size if place.expert is None else (self._family.experts, *size)
+            size = size if place.expert is None else (spec.experts, *size)
             if (stored := tuple(shapes[place.name])) != size:
                 return f"{place.name} of shape {stored}, where config.json implies {size}"
         return None

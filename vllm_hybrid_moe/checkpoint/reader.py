@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from statistics import mode
 
 from torch import Tensor
 
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation, read_config
-from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.families import Family, MoeSpec
 from vllm_hybrid_moe.checkpoint.files import (
     SMALL_FILES,
     Files,
@@ -95,6 +96,9 @@ class Checkpoint:
     def layers(self) -> list[int]:
         return sorted(self._places)
 
+    def spec_of(self, layer: int) -> MoeSpec:
+        return self.family.spec_of(layer)._replace(experts=len(self._places[layer]))
+
     def check_convertible(self) -> None:
         """Reads headers alone."""
         if not self.layers:
@@ -106,7 +110,7 @@ class Checkpoint:
         """Runs of one layer's experts, for a conversion. A bad dense tensor stops it at once."""
         for _ in self.checked_dense_tensors(list(self.source.dense_entries)):
             pass
-        yield from ((layer, range(self.family.experts)) for layer in layers)
+        yield from ((layer, range(self.spec_of(layer).experts)) for layer in layers)
 
     def expert_files(self, layer: int, expert: int) -> frozenset[Path]:
         weights, places = self.source.expert_weights, self._places[layer][expert].values()
@@ -139,31 +143,50 @@ class Checkpoint:
         gate = read(places["gate"]) if "gate" in places else up[:0]
         return Expert(gate, up, down, self._biases(places))
 
-    @cached_property
-    def _exactness(self) -> tuple[FourBit | None, str]:
+    def _format_of(self, layer: int) -> FourBit:
         formats = set()
-        experts = (places for layer in self._places.values() for places in layer)
-        matrices = (place for places in experts for p, place in places.items() if "bias" not in p)
-        try:
-            for place in matrices:
+        for places in self._places[layer]:
+            for place in (place for part, place in places.items() if "bias" not in part):
                 weight = self.source.expert_weights[place.name]
                 formats.add(weight.format())
                 if weight.transposed != place.transposed:
                     raise Inexact("scales that are shared along the outputs")
-            if len(formats) > 1:
-                raise Inexact("experts of several types")
-        except Inexact as reason:
-            if formats or 4 in Quantisation.of(self.config).bits:
+        if len(formats) > 1:
+            raise Inexact("experts of several types")
+        return formats.pop()
+
+    @cached_property
+    def _exactness(self) -> tuple[dict[int, FourBit], str]:
+        kept, reasons = {}, {}
+        for layer in self.layers:
+            try:
+                kept[layer] = self._format_of(layer)
+            except Inexact as error:
+                reasons[layer] = str(error)
+        reason = next(iter(reasons.values()), "")
+        # Prediction layers only make drafts, and are often left unquantised.
+        main, rounded = ([n for n in some if n < self.family.depth] for some in (kept, reasons))
+        if not main or len(rounded) > len(main):
+            if rounded and (kept or 4 in Quantisation.of(self.config).bits):
                 logger.warning(
                     "%s has %s, so its 4-bit experts are rounded again", self.name, reason
                 )
-            return None, str(reason)
-        return next(iter(formats), None), ""
+            return {}, reason
+        if rounded:
+            logger.warning(
+                "%s has %s, so no recipe keeps layers %s exactly", self.name, reason, rounded
+            )
+        return kept, ""
+
+    @property
+    def kept_formats(self) -> dict[int, FourBit]:
+        """By layer, where a pack can hold these very weights. Empty if most cannot be kept."""
+        return self._exactness[0]
 
     @property
     def four_bit(self) -> FourBit | None:
-        """The format in which a pack can hold these very weights, from the headers alone."""
-        return self._exactness[0]
+        """The commonest of those, from the headers alone."""
+        return mode(self.kept_formats.values()) if self.kept_formats else None
 
     @property
     def inexact(self) -> str:
@@ -171,7 +194,7 @@ class Checkpoint:
         return self._exactness[1]
 
     def expert_codes(self, layer: int, expert: int) -> Expert[CodedMatrix]:
-        """Only where there is a `four_bit` format."""
+        """Only for a layer in `kept_formats`."""
         places = self._places[layer][expert]
 
         @cache
@@ -216,7 +239,10 @@ class Checkpoint:
     def stamp(self) -> str:
         """Changes whenever a weight may have. Finding it reads no expert."""
         marks: list[object] = [self.identity]
-        if self.family.activation_spec != SWIGLU:
+        specs = {layer: spec.activation_spec for layer, spec in sorted(self.family.specs.items())}
+        if len(set(specs.values())) > 1:
+            marks.append(specs)
+        elif self.family.activation_spec != SWIGLU:
             marks.append(self.family.activation_spec)
         for shard in self.source.shards:
             file, status = shard.resolve(), shard.stat()

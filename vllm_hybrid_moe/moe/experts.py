@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -16,6 +14,7 @@ from vllm_hybrid_moe.moe.housing import house
 from vllm_hybrid_moe.moe.rules import choose_rules
 from vllm_hybrid_moe.native.disk import Disk, DiskCounts
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
+from vllm_hybrid_moe.pack.layer import by_layer
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.store import Devices, open_pack
 from vllm_hybrid_moe.pool.base import Pool
@@ -45,7 +44,7 @@ class Experts:
     def host_bytes(self) -> int:
         if self.disk:
             return self.disk.budget
-        sizes = np.stack([layer.shape.expert_sizes for layer in self.pool.layers.values()])
+        sizes = by_layer([layer.shape.expert_sizes for layer in self.pool.layers.values()])
         return int(sizes.sum(where=~self.workspace.for_good if self.workspace else True))
 
     def disk_counts(self) -> DiskCounts | None:

@@ -11,6 +11,7 @@ from vllm_hybrid_moe.moe.gpu.workspace import Outlook
 from vllm_hybrid_moe.moe.rules import follows_profile, profile_for
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import Shard
+from vllm_hybrid_moe.pack.layer import by_layer
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.scan import scan
 from vllm_hybrid_moe.pack.store import Devices, fit_pack
@@ -22,8 +23,8 @@ logger = logging.getLogger(__name__)
 def _shares(pack: Pack, settings: Settings, layers: list[int]) -> np.ndarray:
     """[layer, expert]: of each layer's pairs, by the profile if there is one."""
     profile = profile_for(pack) if follows_profile(settings) else None
-    known, even = profile.frequencies if profile else {}, [1] * pack.layers[layers[0]].shape.experts
-    shares = np.array([known.get(index, even) for index in layers])
+    known = profile.frequencies if profile else {}
+    shares = by_layer([np.array(known.get(n, [1] * pack.layers[n].shape.experts)) for n in layers])
     return shares / shares.sum(1, keepdims=True)
 
 
@@ -39,7 +40,7 @@ def house(
     """Checks the weights. Gives what streams them, if they do not fit."""
     fit = fit_pack(checkpoint, pack, settings, devices)
     shapes = [pack.layers[index].shape for index in layers]
-    sizes = np.stack([shape.expert_sizes for shape in shapes])
+    sizes = by_layer([shape.expert_sizes for shape in shapes])
     own_bytes = int(sizes.sum())
     # The budget is the machine's. With all workers on it, each takes its share of the weights.
     budget = fit.ram_bytes * own_bytes // (pack.nbytes * shard.shards)

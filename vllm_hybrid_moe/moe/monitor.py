@@ -12,6 +12,7 @@ import numpy as np
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import MoELayer
 from vllm_hybrid_moe.moe.rules import profile_for
+from vllm_hybrid_moe.pack.layer import by_layer
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.routing.count_file import add_counts
 from vllm_hybrid_moe.routing.counts import Counts
@@ -54,7 +55,7 @@ class RoutingMonitor:
         self._has_warned = self._save_has_failed = False
         self._drift, self._limit = None, 1.0
         if follows_profile and (profile := profile_for(pack)) and profile.frequencies:
-            self._drift = Drift(np.array([profile.frequencies[layer.index] for layer in layers]))
+            self._drift = Drift(by_layer([np.array(profile.frequencies[n.index]) for n in layers]))
             self._limit = profile.drift_limit
         if routing_file:
             add_counts(routing_file, pack, {})
@@ -89,7 +90,7 @@ class RoutingMonitor:
 
     def _uses(self) -> tuple[np.ndarray, np.ndarray]:
         counts = self._counts()
-        return np.stack([c.uses for c in counts]), np.array([c.tokens.sum() for c in counts])
+        return by_layer([c.uses for c in counts]), np.array([c.tokens.sum() for c in counts])
 
     def _couples(self) -> dict[int, np.ndarray]:
         both = zip(self._layers, self._counts(), strict=True)

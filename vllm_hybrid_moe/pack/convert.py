@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from tqdm import tqdm
 
-from vllm_hybrid_moe.checkpoint.families import Family
+from vllm_hybrid_moe.checkpoint.families import Family, MoeSpec
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -26,6 +26,8 @@ from vllm_hybrid_moe.pack.origin import origin_of
 from vllm_hybrid_moe.pack.writer import PackWriter
 
 _WORKING_BYTES_FOR_EACH_WEIGHT = 20
+# For the layers of a 4-bit source that are not 4-bit themselves.
+_BESIDE_ROWS, _BESIDE_TILES = RowRecipe(6), Recipe(3, 2)
 
 # The nested format's bits, the trellis's, EXACT, SOURCE, or another format's name.
 AnyRecipe = Recipe | RowRecipe | str
@@ -44,33 +46,48 @@ class Source(Protocol):
     def inexact(self) -> str: ...
 
 
-def uniform_shape(source: Source, recipe: AnyRecipe) -> LayerShape:
-    family = source.family
+def _shape(spec: MoeSpec, recipe: AnyRecipe, kept: FourBit | None) -> LayerShape:
     stored: Recipe | QuantFormat
     if isinstance(recipe, Recipe | RowRecipe):
         stored = recipe if isinstance(recipe, Recipe) else TRELLIS
-    elif recipe not in (EXACT, SOURCE):
-        stored = named_recipes()[recipe]
-    elif source.four_bit:
-        stored = in_rows(source.four_bit) if recipe == EXACT else source.four_bit
+    elif kept and recipe in (EXACT, SOURCE):
+        stored = in_rows(kept) if recipe == EXACT else kept
     else:
-        raise HybridMoEError(
-            f'Recipe "{recipe}" keeps MXFP4 or int4 experts as they are, but {family.name} has '
-            f"{source.inexact or 'neither'}. Leave `recipe` out."
-        )
+        stored = named_recipes()[recipe]
     shape = LayerShape.uniform(
-        family.experts, family.hidden, family.intermediate, stored, family.activation_spec
+        spec.experts, spec.hidden, spec.intermediate, stored, spec.activation_spec
     )
     if isinstance(recipe, RowRecipe):
-        shape.bits[:] = even_cover(family.experts, recipe.bits)
+        shape.bits[:] = even_cover(spec.experts, recipe.bits)
     return shape
 
 
-def recipe_of_size(source: Source, stored_bits: float) -> RowRecipe | str:
+def uniform_shape(source: Source, recipe: AnyRecipe) -> LayerShape:
+    """Of a typical layer."""
+    kept = source.four_bit if recipe in (EXACT, SOURCE) else None
+    if recipe in (EXACT, SOURCE) and not kept:
+        raise HybridMoEError(
+            f'Recipe "{recipe}" keeps MXFP4, NVFP4 or int4 experts as they are, but '
+            f"{source.family.name} has {source.inexact or 'none'}. Leave `recipe` out."
+        )
+    return _shape(source.family.first, recipe, kept)
+
+
+def layer_shapes(checkpoint: Checkpoint, recipe: AnyRecipe) -> dict[int, LayerShape]:
+    usual, shape_of = uniform_shape(checkpoint, recipe).format, cache(_shape)
+    formats = checkpoint.kept_formats if recipe in (EXACT, SOURCE) else {}
+    other = recipe if not formats else _BESIDE_ROWS if usual.by_neuron else _BESIDE_TILES
+    return {
+        n: shape_of(checkpoint.spec_of(n), recipe if n in formats else other, formats.get(n))
+        for n in checkpoint.layers
+    }
+
+
+def recipe_of_size(source: Checkpoint, stored_bits: float) -> RowRecipe | str:
     """The best whose pack takes at most so many bits a weight, scales and padding included."""
 
     def size(recipe: AnyRecipe) -> float:
-        return bits_for_each_weight([uniform_shape(source, recipe)], *Plane)
+        return bits_for_each_weight(list(layer_shapes(source, recipe).values()), *Plane)
 
     if source.four_bit and size(EXACT) <= stored_bits:
         return EXACT
@@ -106,15 +123,14 @@ def convert(
     calibrated: Callable[[int, RowTables], RowTables] = lambda _, plain: plain,
 ) -> None:
     """Both functions take a layer's number, and `importance` then an expert's and its weights."""
-    shape = uniform_shape(checkpoint, recipe)
-    format = shape.format
-    format.require_encoder()  # before the disk is claimed
-    input_scale, codebook = format.input_scale(shape.hidden), format.codebook()
-    plain_tables = format.row_tables(shape.hidden)
-    origin = origin_of(checkpoint, recipe)
+    shapes, usual = layer_shapes(checkpoint, recipe), uniform_shape(checkpoint, recipe)
+    usual.format.require_encoder()  # before the disk is claimed
+    origin, formats = origin_of(checkpoint, recipe), {shape.format for shape in shapes.values()}
+    input_scales = {format: format.input_scale(usual.hidden) for format in formats}
 
     def convert_expert(layer: int, expert: int) -> None:
         weights: Expert
+        shape, format = shapes[layer], shapes[layer].format
         if format.keeps_codes:
             weights, guide = checkpoint.expert_codes(layer, expert), None
         else:
@@ -123,7 +139,7 @@ def convert(
         try:
             if weights.biases and not all(bias.isfinite().all() for bias in weights.biases):
                 raise HybridMoEError("a bias is NaN or infinite")
-            planes = format.encode(weights, shape.bits[expert], input_scale, guide)
+            planes = format.encode(weights, shape.bits[expert], input_scales[format], guide)
         except HybridMoEError as error:
             raise HybridMoEError(
                 f"Cannot convert expert {expert} of layer {layer} in {checkpoint.folder}: {error}. "
@@ -131,10 +147,15 @@ def convert(
             ) from None
         writer.write_expert(layer, expert, planes, weights.biases)
 
-    shapes = dict.fromkeys(checkpoint.layers, shape)
-    with PackWriter(path, origin, shapes) as writer, _workers(shape) as workers:
-        left = dict.fromkeys(writer.missing_layers(), shape.experts)
-        total = len(shapes) * shape.experts
+    def finish_layer(layer: int) -> None:
+        format = shapes[layer].format
+        plain = format.row_tables(usual.hidden)
+        tables = plain and calibrated(layer, plain)
+        writer.finish_layer(layer, input_scales[format], format.codebook(), tables)
+
+    with PackWriter(path, origin, shapes) as writer, _workers(usual) as workers:
+        left = {layer: shapes[layer].experts for layer in writer.missing_layers()}
+        total = sum(shape.experts for shape in shapes.values())
         done = total - sum(left.values())
         with tqdm(
             desc="Converting", total=total, initial=done, unit="expert", mininterval=1
@@ -144,5 +165,4 @@ def convert(
                     left[layer] -= 1
                     bar.update()
                 if not left[layer]:
-                    tables = plain_tables and calibrated(layer, plain_tables)
-                    writer.finish_layer(layer, input_scale, codebook, tables)
+                    finish_layer(layer)

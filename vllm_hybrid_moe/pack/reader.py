@@ -101,8 +101,8 @@ class Pack:
                 self._add_layer(index, shape, parts)
             except KeyError as error:
                 raise ValueError(f"it lacks {container.tensor_name(index, *error.args)}") from None
-        if len({layer.shape.experts for layer in self.layers.values()}) != 1:
-            raise ValueError("its layers are missing, or differ in size")
+        if not self.layers:
+            raise ValueError("its layers are missing")
         checksum = container.header_checksum(self.origin, self.layers)
         if fields.get("header_checksum", checksum) != checksum:
             raise ValueError("its header does not match its checksum")
@@ -207,10 +207,11 @@ class Pack:
                     f"blk.{index}.checksums"
                 )
 
-        chosen = self.layers if layers is None else layers
+        chosen = list(self.layers if layers is None else layers)
         tasks = [(n, expert) for n in chosen for expert in range(self.layers[n].shape.experts)]
         if leaving is not None and leaving.any():
-            tasks = [tasks[n] for n in np.argsort(~leaving.ravel(), kind="stable")]
+            rows = dict(zip(chosen, leaving, strict=True))
+            tasks.sort(key=lambda task: not rows[task[0]][task[1]])
             self.has_holes = True
             leave_holes(self.data)
             self.forget(np.array([[0, len(self.data)]]) + self.data.ctypes.data)  # to read it anew

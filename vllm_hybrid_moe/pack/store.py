@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
 from vllm_hybrid_moe.config import EXACT, SOURCE, Budget, Recipe, RowRecipe, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats import NVFP4
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
-from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, uniform_shape
+from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, layer_shapes
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder
@@ -111,12 +112,16 @@ def fit_host(
 
 
 def _converted_bytes(checkpoint: Checkpoint, recipe: AnyRecipe) -> int:
-    return uniform_shape(checkpoint, recipe).nbytes * len(checkpoint.layers)
+    return sum(shape.nbytes for shape in layer_shapes(checkpoint, recipe).values())
 
 
 def _find(checkpoint: Checkpoint, recipe: AnyRecipe) -> Path | None:
     """By its stamp, so that a model has one pack whether named by the hub or by folder."""
-    return next(cache_folder().glob(f"*-{checkpoint.stamp}-{recipe}.gguf"), None)
+    # NVFP4 has no tiles, so both names give the same pack.
+    is_either = recipe in (EXACT, SOURCE) and checkpoint.four_bit == NVFP4
+    names = (EXACT, SOURCE) if is_either else (recipe,)
+    found = (cache_folder().glob(f"*-{checkpoint.stamp}-{name}.gguf") for name in names)
+    return next(chain(*found), None)
 
 
 def _is_prepared(checkpoint: Checkpoint) -> bool:
@@ -140,7 +145,7 @@ def _fit_afresh(
     checkpoint: Checkpoint, settings: Settings, devices: Devices, among: Sequence[AnyRecipe] = ()
 ) -> HostFit:
     def held(recipe: AnyRecipe) -> int:
-        return devices.keep([uniform_shape(checkpoint, recipe)] * len(checkpoint.layers))
+        return devices.keep(list(layer_shapes(checkpoint, recipe).values()))
 
     sizes, four_bit = partial(_converted_bytes, checkpoint), _is_four_bit(checkpoint, settings)
     return fit_host(sizes, settings, *_memory(checkpoint, devices), four_bit, among, held)
@@ -198,7 +203,8 @@ def fit_pack(
     return _fit_conversion(checkpoint, settings, devices)
 
 
-def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
+def _require_an_expert(fit: HostFit, shapes: Iterable[LayerShape]) -> None:
+    expert_bytes = max(int(shape.expert_sizes.max()) for shape in shapes)
     if fit.streams and fit.ram_bytes < expert_bytes:
         raise HybridMoEError(
             f"`host_budget` is {fit.ram_bytes / 1e6:.2f} MB, and even streaming needs room for "
@@ -209,7 +215,7 @@ def _require_an_expert(fit: HostFit, expert_bytes: int) -> None:
 def _cached_pack(checkpoint: Checkpoint, settings: Settings, devices: Devices) -> Path:
     checkpoint.check_convertible()
     recipe, *_ = fit = _fit_conversion(checkpoint, settings, devices)
-    _require_an_expert(fit, uniform_shape(checkpoint, recipe).nbytes // checkpoint.family.experts)
+    _require_an_expert(fit, layer_shapes(checkpoint, recipe).values())
     path = _find(checkpoint, recipe)
     if settings.recipe == "auto":
         _explain_auto(checkpoint, settings, devices, fit)
@@ -256,6 +262,5 @@ def open_pack(checkpoint: Checkpoint, settings: Settings, devices: Devices = NO_
         )
     if is_prepared:
         shapes = [layer.shape for layer in pack.layers.values()]
-        largest = max(int(shape.block_bytes.sum(0).max()) * shape.blocks for shape in shapes)
-        _require_an_expert(fit_pack(checkpoint, pack, settings, devices), largest)
+        _require_an_expert(fit_pack(checkpoint, pack, settings, devices), shapes)
     return pack

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from vllm_hybrid_moe.layout import GATE_UP, Work
-from vllm_hybrid_moe.pack.layer import LayerShape, Plane
+from vllm_hybrid_moe.pack.layer import LayerShape, Plane, by_layer
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import chosen_share
 
@@ -38,7 +38,7 @@ class Tiers(NamedTuple):
     @classmethod
     def stacked(cls, layers: Iterable[Self]) -> Self:
         """With a layer before each array's expert."""
-        return cls(*(np.stack(field, -2) for field in zip(*layers, strict=True)))
+        return cls(*(by_layer(field) for field in zip(*layers, strict=True)))
 
 
 def slot_savings(shape: LayerShape, rule: Rule, top_k: int) -> np.ndarray:
@@ -59,8 +59,11 @@ def slot_savings(shape: LayerShape, rule: Rule, top_k: int) -> np.ndarray:
 class RecentUse:
     """`chances` [layer, expert] estimates that of the next token's being routed to each."""
 
-    def __init__(self, shares: np.ndarray, top_k: int) -> None:
+    def __init__(self, shares: np.ndarray, top_k: int, exists: np.ndarray | bool = True) -> None:
         """`shares` is a guess at how each layer's pairs are spread, in any unit."""
+        exists = np.broadcast_to(exists, shares.shape)
+        self._even = (exists * top_k / exists.sum(1, keepdims=True)).astype(np.float32)
+        self._variance = (self._even * (1 - self._even)).mean(1, keepdims=True)
         self._top_k, self._evidence = top_k, np.full((len(shares), 1), GUESS)
         self.chances = (shares * top_k / shares.sum(1, keepdims=True)).astype(np.float32)
         # The averages as counted, and the variance that they would have if routing were even.
@@ -68,13 +71,14 @@ class RecentUse:
 
     def note(self, uses: np.ndarray, layers: slice = slice(None)) -> None:
         """`uses` counts the pairs since the last call, prefill's included."""
-        tokens, even = uses.sum(1, keepdims=True) / self._top_k, self._top_k / uses.shape[1]
+        tokens, even = uses.sum(1, keepdims=True) / self._top_k, self._even[layers]
         # Many tokens at once say more than one, but less than as many steps would.
         evidence = self._evidence[layers] + (news := np.sqrt(tokens))
         self._evidence[layers] = np.minimum(evidence, MEMORY)
         weight, tokens, rates = news / evidence, np.maximum(tokens, 1), self._rates[layers]
         rates += (uses / tokens - rates) * weight
-        noise = (1 - weight) ** 2 * self._noise[layers] + weight**2 * even * (1 - even) / tokens
+        variance = self._variance[layers]
+        noise = (1 - weight) ** 2 * self._noise[layers] + weight**2 * variance / tokens
         self._noise[layers] = noise
         # With many experts, much of the spread is luck. Believing it would buy the wrong slots.
         trust = max(0, 1 - noise.mean() / max(np.square(rates - even).mean(), 1e-12))

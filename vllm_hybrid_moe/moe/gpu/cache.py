@@ -11,12 +11,14 @@ from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.gpu.interface import Device
 from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES, Link
 from vllm_hybrid_moe.moe.gpu.slots import ABSENT, Copy, SlotLayout
+from vllm_hybrid_moe.pack.layer import by_layer
 from vllm_hybrid_moe.routing.admission import RecentUse, Tiers
 from vllm_hybrid_moe.routing.cache_policy import CachePolicy, likeliest
 
 
 class ExpertCache:
     """Arrays are [tier or slot, row, expert], with a row for each layer. An entry is a flat index.
+    A layer with fewer experts than another ends its row with entries of no size.
 
     Kernels find a slot through a table of addresses on the device. It changes only in the main
     stream's order, so a layer sees one state throughout. It is all that a graph holds of the cache.
@@ -34,14 +36,16 @@ class ExpertCache:
         self._layouts = list(layouts.values())
         self._rows = {index: row for row, index in enumerate(layouts)}
         self._sizes, self._savings, self._is_joined = tiers
-        self._slot_sizes = np.stack([layout.sizes for layout in self._layouts], 1)
+        self._slot_sizes = by_layer([layout.sizes for layout in self._layouts])
+        self._counts = [layout.layer.shape.experts for layout in self._layouts]
         # As last queued.
         self._addresses = np.full(self._sizes.shape, ABSENT)
         self.nbytes = self.copies = self.hits = self.lookups = 0
         self._arena = torch.empty(0, dtype=torch.uint8, device=device.place)
         self._policy: CachePolicy | None = None
         _, rows, experts = self._sizes.shape
-        shape = rows, 2, experts
+        # A layer's table starts its row, with nothing between the two slots' addresses.
+        shape = rows, 2 * experts
         self._table = torch.full(shape, ABSENT, dtype=torch.int64, device=device.place)
         self._uploads = device.host_buffer((3, *shape), torch.int64)
         # Never zeroed: the difference of two readings is right even after an overflow.
@@ -65,23 +69,32 @@ class ExpertCache:
     def held(self) -> np.ndarray:
         return self._addresses != ABSENT
 
+    @property
+    def shares_held(self) -> np.ndarray:
+        """[base or residual slot], of all experts."""
+        return self.held.sum((1, 2)) / sum(self._counts)
+
+    def _own(self, layer: int) -> tuple[int, slice]:
+        return self._rows[layer], slice(self._counts[self._rows[layer]])
+
     def table(self, layer: int) -> Tensor:
         """int64 [base or residual slot, experts], on the device."""
-        return self._table[self._rows[layer]]
+        row = self._rows[layer]
+        return self._table[row, : 2 * self._counts[row]].view(2, -1)
 
     def addresses(self, layer: int) -> np.ndarray:
         """The same, as it will be for the next work that is queued."""
-        return self._addresses[:, self._rows[layer]].copy()
+        return self._addresses[:, *self._own(layer)].copy()
 
     def uses(self, layer: int) -> Tensor:
-        return self._uses[self._rows[layer]]
+        return self._uses[self._own(layer)]
 
     def chances(self, layer: int) -> np.ndarray:
-        return self.recent.chances[self._rows[layer]]
+        return self.recent.chances[self._own(layer)]
 
     def has_lone_bases(self, layer: int) -> bool:
         """Whether it may ever hold one of this layer's without the rest of its expert."""
-        return not self._is_joined[self._rows[layer]].all()
+        return not self._is_joined[self._own(layer)].all()
 
     def reserve(self, budget: int, for_good: np.ndarray) -> np.ndarray:
         """Take at most `budget` bytes, and fill them. Only once, with the device idle.
@@ -141,6 +154,7 @@ class ExpertCache:
         """For a step whose pairs the device has not counted."""
         row = self._rows[layer]
         if self._is_learning:
+            uses = np.pad(uses, (0, self._sizes.shape[2] - len(uses)))
             self._note(uses[None], slice(row, row + 1), self.held[0])
 
     def adopt(self, layer: int, arriving: np.ndarray) -> list[tuple[int, int, Tensor]]:
@@ -152,8 +166,8 @@ class ExpertCache:
         if not self._policy or not self._is_learning:
             return []
         row, may_enter = self._rows[layer], np.zeros(self._sizes.shape, bool)
-        may_enter[:, row] = arriving
-        may_enter[0, row] &= arriving[1] | ~self._is_joined[row]
+        may_enter[:, *self._own(layer)] = arriving
+        may_enter[0, row] &= may_enter[1, row] | ~self._is_joined[row]
         earlier = np.arange(len(self._layouts))[:, None] < row
         incoming, starts, outgoing = self._policy.offer(may_enter, self.held & earlier)
         if not len(incoming):
@@ -246,5 +260,7 @@ class ExpertCache:
 
     def _publish(self, buffer: int) -> None:
         """Each caller has a buffer, and has waited for the device since it last used that."""
-        self._uploads[buffer].numpy()[:] = self._addresses.swapaxes(0, 1)
+        rows = self._uploads[buffer].numpy()
+        for row, count in enumerate(self._counts):
+            rows[row, : 2 * count] = self._addresses[:, row, :count].ravel()
         self._device.copy(self._table, self._uploads[buffer])

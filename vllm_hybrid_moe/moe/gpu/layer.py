@@ -113,12 +113,12 @@ class HybridMoELayer:
         """False if no expert is worth moving. The CPU waits here, once, to see the plan."""
         work, device, tokens = self.workspace, self.workspace.device, len(x)
         routes, sent = work.routes.first(tokens), streamer.sent.first(tokens)
-        uses = streamer.uses.zero_()
-        route(*inputs, streamer.no_slots, routes, uses, sent)
-        device.copy(streamer.read_uses, uses)
+        no_slots, read_uses, uses = streamer.for_routing(self.layout.layer.shape.experts)
+        route(*inputs, no_slots, routes, uses, sent)
+        device.copy(read_uses, uses)
         device.record_event().synchronize()
         work.check()
-        work.cache.note(self.index, streamer.read_uses.numpy())
+        work.cache.note(self.index, read_uses.numpy())
         division = divide(
             sent, self.layout, streamer.held(self.index), work.costs, work.round_tokens
         )

@@ -16,6 +16,7 @@ from vllm_hybrid_moe.moe.gpu.division import Division
 from vllm_hybrid_moe.moe.gpu.interface import Device, Event
 from vllm_hybrid_moe.moe.gpu.link import STAGING_BYTES, Link
 from vllm_hybrid_moe.moe.gpu.slots import ABSENT, SlotLayout
+from vllm_hybrid_moe.pack.layer import by_layer
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.triton_kernels.operands import ROUTES_DTYPES, Routes
 
@@ -57,7 +58,7 @@ class GpuStreamer:
         self._device, self._link, self._pool, self._cache = device, link, pool, cache
         self._layouts, self._next_layer = layouts, dict(pairwise(layouts))
         shape, top_k = next(iter(layouts.values())).layer.shape, pool.channel.shape.top_k
-        sizes = np.stack([layout.sizes.sum(0) for layout in layouts.values()])
+        sizes = by_layer([layout.sizes.sum(0) for layout in layouts.values()])
         ahead = max_num_tokens if link.is_direct else 0
         ring = ring_bytes(int(sizes.sum(1).max()), shape.hidden, ahead)
         share = ring // max(MIN_BUFFERS, ring // STAGING_BYTES) // GROUP * GROUP
@@ -76,15 +77,21 @@ class GpuStreamer:
             return device.host_buffer(shape, dtype), on_device
 
         self.sent = Routes(*(device.host_buffer((max_num_tokens, top_k), t) for t in ROUTES_DTYPES))
-        self.no_slots = torch.full((2, shape.experts), ABSENT, device=device.place)
-        self.read_uses, self.uses = both((shape.experts,), torch.int32)
+        most = sizes.shape[1]
+        self._no_slots = torch.full((2 * most,), ABSENT, device=device.place)
+        self._uses = both((most,), torch.int32)
         # For the cache's experts, and for each wave.
-        self._tables = both((shape.experts + 1, 2, shape.experts), torch.int64)
+        self._tables = both(((most + 1) * 2 * most,), torch.int64)
         self._pool_tokens = device.host_buffer((max_num_tokens,), torch.int32)
         # Each token's row in `y`, or -1.
         self._rows, self.pool_rows = both((max_num_tokens,), torch.int32)
         self._x = device.host_buffer((max_num_tokens, shape.hidden), dtype)
         self.y = device.host_buffer((1, max_num_tokens, shape.padded_hidden), torch.float32)
+
+    def for_routing(self, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A table that holds no expert, and room for their uses on the host and on the device."""
+        on_host, on_device = (uses[:experts] for uses in self._uses)
+        return self._no_slots[: 2 * experts].view(2, -1), on_host, on_device.zero_()
 
     def held(self, index: int) -> np.ndarray:
         """bool [slot, experts]: in the cache, or sent ahead."""
@@ -191,7 +198,8 @@ class GpuStreamer:
 
     def _send_tables(self, cached: np.ndarray, waves: list[Wave]) -> Tensor:
         """An expert is in one of them, so that each pair is run once."""
-        on_host, on_device = (tables[: 1 + len(waves)] for tables in self._tables)
+        size = (1 + len(waves)) * cached.size
+        on_host, on_device = (tables[:size].view(-1, *cached.shape) for tables in self._tables)
         first, *others = on_host.fill_(ABSENT).numpy()
         first[:] = cached
         for table, (buffer, experts, starts) in zip(others, waves, strict=True):

@@ -17,6 +17,7 @@ from vllm_hybrid_moe.moe.gpu.streaming import GpuStreamer
 from vllm_hybrid_moe.native.channel import raise_unless_open
 from vllm_hybrid_moe.native.disk import Disk
 from vllm_hybrid_moe.native.unit import WHOLE, Shard, Waiting
+from vllm_hybrid_moe.pack.layer import by_layer
 from vllm_hybrid_moe.pool.base import FOR_CPU, FOR_GPU, Pool
 from vllm_hybrid_moe.routing.admission import RecentUse, Tiers
 from vllm_hybrid_moe.routing.placement import Costs, break_even
@@ -80,58 +81,54 @@ class Workspace:
 
         layouts = list(self.layouts.values())
         shape, blocks = layouts[0].layer.shape, layouts[0].blocks
-        size = len(layouts), shape.experts
-        shares, self.for_good, self._leave_ram = outlook or Outlook(
-            np.ones(size), np.zeros(size, bool)
-        )
+        shapes = [layout.layer.shape for layout in layouts]
+        exists = by_layer([np.ones(own.experts, bool) for own in shapes])
+        shares, self.for_good, self._leave_ram = outlook or Outlook(exists, np.zeros_like(exists))
+        in_ram = exists & ~self.for_good
         self.link = Link(device, pool.threads, channel)
         if not disk and pool.is_all_in_ram:
-            self.link.register(layouts, ~self.for_good)
+            self.link.register(layouts, in_ram)
         tiers = (
             Tiers.of(own.layer.shape, rules[n], top_k, blocks) for n, own in self.layouts.items()
         )
-        recent = RecentUse(shares, top_k)
+        recent = RecentUse(shares, top_k, exists)
         self.cache = ExpertCache(device, self.link, self.layouts, Tiers.stacked(tiers), recent)
         self.streamer: GpuStreamer | None = None
         self.stream_from, self.costs = math.inf, Costs(math.inf, 0, 0)
         # Moving weights from RAM to RAM never pays.
         pays = stream_from != "auto" or not device_spec.is_emulated
-        if stream_from != "never" and pays and not self.for_good.all():
-            self._prepare_streaming(stream_from)
+        if stream_from != "never" and pays and in_ram.any():
+            self._prepare_streaming(stream_from, in_ram)
 
         self.round_tokens = min(device_spec.max_num_tokens, channel.shape.max_num_tokens)
         tokens = device_spec.max_num_tokens if self.streamer else self.round_tokens
         self.routes = Routes.empty(tokens, top_k, device.place)
-        sizes = tokens, top_k, shape.experts, shape.hidden, blocks
+        sizes = tokens, top_k, exists.shape[1], shape.hidden, blocks
+        selects = any(own.format.by_neuron for own in shapes)
         self.scratch = device.kernels.expert_pass(
-            *sizes, device_spec.dtype, device.place, selects=shape.format.by_neuron
+            *sizes, device_spec.dtype, device.place, selects=selects
         )
         self._nowhere = torch.empty(0, dtype=torch.uint8, device=device.place)
 
-    def _prepare_streaming(self, stream_from: Literal["auto"] | int) -> None:
+    def _prepare_streaming(self, stream_from: Literal["auto"] | int, in_ram: np.ndarray) -> None:
         (device, max_num_tokens, dtype), pool = self.device_spec, self.pool
         streamer = GpuStreamer(
             device, self.link, pool, self.cache, self.layouts, max_num_tokens, dtype
         )
-        row = self.for_good.sum(1).argmin()
-        (index, layout), in_ram = (
-            list(self.layouts.items())[row],
-            np.flatnonzero(~self.for_good[row]),
-        )
-        self.costs = measure_pool(
-            pool, index, layout, in_ram, measure_link(streamer, layout, in_ram)
-        )
+        row = in_ram.sum(1).argmax()
+        (index, layout), own = list(self.layouts.items())[row], np.flatnonzero(in_ram[row])
+        self.costs = measure_pool(pool, index, layout, own, measure_link(streamer, layout, own))
         if stream_from == "auto":
-            sizes = np.stack([layout.sizes.sum(0) for layout in self.layouts.values()])
+            sizes = np.concatenate([layout.sizes.sum(0) for layout in self.layouts.values()])
             top_k = pool.channel.shape.top_k
-            stream_from = break_even(self.costs, sizes.shape[1], top_k, float(sizes.mean()))
+            stream_from = break_even(self.costs, in_ram.shape[1], top_k, float(sizes.mean()))
         if stream_from <= max_num_tokens:
             self.streamer, self.stream_from = streamer, stream_from
 
     def reserve(self, budget: int) -> None:
         """Give the cache at most so many bytes. Only once, and with the device idle."""
         self._leave_ram(self.cache.reserve(budget, self.for_good))
-        if self.cache.held.all() and not self.is_in_a_graph:
+        if (self.cache.shares_held == 1).all() and not self.is_in_a_graph:
             self.hands_off, self.streamer, self.stream_from = False, None, math.inf
             self.round_tokens = len(self.routes.experts)
             self.link.unregister()
@@ -158,7 +155,7 @@ class Workspace:
         raise_unless_open(self.pool.channel.status())
 
     def summary(self) -> str:
-        bases, whole = self.cache.held.mean((1, 2))
+        bases, whole = self.cache.shares_held
         on_device = f"{self.device.name} with {self.device.kernels.name} kernels"
         if not self.hands_off:
             return f"every expert on {on_device}"

@@ -1,0 +1,32 @@
+"""What ModelOpt's configurations say of the experts."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from vllm_hybrid_moe.checkpoint.config import Quantisation, read_config
+from vllm_hybrid_moe.errors import HybridMoEError
+
+PUBLISHED = sorted(Path(os.environ.get("HYBRID_MOE_CONFIGS", "/nowhere")).glob("nvidia--*"))
+
+
+def mixed(experts, shared):
+    layers = {"layers.0.mlp.experts": experts, "layers.0.mlp.shared_experts.up_proj": shared}
+    algorithms = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
+    section = {"quant_algo": "MIXED_PRECISION", "quantized_layers": algorithms}
+    return Quantisation.of({"quantization_config": section})
+
+
+def test_in_mixed_precision_the_experts_own_entry_counts():
+    assert mixed("W4A16_NVFP4", "FP8").four_bit == "nvfp4"
+    assert mixed("FP8", "NVFP4").four_bit is None
+    with pytest.raises(HybridMoEError, match="ModelOpt's NVFP4_AWQ"):
+        mixed("FP8", "NVFP4_AWQ")
+
+
+@pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)
+def test_nvidias_published_models(folder):
+    stated = Quantisation.of(read_config(folder))
+    assert (stated.four_bit == "nvfp4") == folder.name.endswith("NVFP4")
+    assert bool(stated.method) != folder.name.endswith("BF16")
