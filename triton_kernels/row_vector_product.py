@@ -186,9 +186,8 @@ def down_plane(
         own = base
         if PLANE > 0:
             own = residual + columns + first_rings(cover, block, rows, PLANE, LAYER, DOWN)[:, None]
-        couples = x.numbers.to(tl.pointer_type(tl.int32)) + (x_start * (CHUNK // ROWS) + parts) * (
-            ROWS // 2
-        )
+        couples = x.numbers.to(tl.pointer_type(tl.int32))
+        couples += (x_start * (CHUNK // ROWS) + parts) * (ROWS // 2)
         if depths is None:
             dots, sums = slice_sums(own, base, couples, None, ROWS, PLANE, LAYER)
         else:

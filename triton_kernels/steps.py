@@ -225,6 +225,8 @@ class DecodeStep(Step):
             *(scratch.rotated_neurons, *operands, out),
             LAYER=layer.constants,
             SLICES=tiling.slices,
+            # Left to itself, Blackwell's assembler spills NVFP4 to fit one more program.
+            maxnreg=255 if layer.constants.global_scale_bytes else None,
             **tiling.options,
         )
 
