@@ -81,12 +81,11 @@ def gate_up_plane(
             else:
                 dots = add_dot4(dots, levels, values[None, :])
         weight = tl.where(slices < RINGS, tl.load(factors + chunks * 2), 0.0)[None, :]
-        middle, sums = LAYER.middles[PLANE], tl.load(factors + chunks * 2 + 1)[None, :]
+        middle = LAYER.middles[PLANE]
         if LAYER.spans > CHUNKS:
             pairs = tl.load(as_scales(slot + scales, 2) + (rows[:, None] * RINGS + chunks[None, :]))
             centred = (early - early_sums[None, :] * middle).to(tl.float32)
             total += centred * weight * scale_values(pairs & 0xFF, LAYER).to(tl.float32)
-            sums -= early_sums[None, :]
             weight = weight * scale_values(pairs >> 8, LAYER).to(tl.float32)
         elif not LAYER.trellis:
             spans = (
@@ -97,6 +96,9 @@ def gate_up_plane(
             weight = weight * scale_values(raw_scale, LAYER).to(tl.float32)
             if LAYER.zero_points:
                 middle = tl.load(slot + zeros + spans).to(tl.float32)
+        sums = tl.load(factors + chunks * 2 + 1)[None, :]
+        if LAYER.spans > CHUNKS:
+            sums -= early_sums[None, :]
         total += (dots.to(tl.float32) - sums * middle) * weight
     products = tl.sum(total, 1) * LAYER.unit
     if LAYER.trellis:

@@ -151,22 +151,23 @@ float scale_at(const RowScales& stored, int index) {
   return stored.scales ? scale_at(stored.scales, index, {.scale_type = stored.type}) : 1;
 }
 
-void multiply_rows(const RowProduct& p) {
+// No sum runs on past a scale.
+template <int kStep>
+void multiply_in_steps(const RowProduct& p) {
   const bool is_scaled = p.scales.scales;
-  const int step = std::min(kChunk, kGroup / p.scales.spans);
   for (int i = 0; i < p.count; ++i) {
     double totals[kMaxRowTokens] = {};
     for (int g = 0; g < p.groups; ++g) {
       const int group = p.rows[i] * p.groups + g;
       const auto levels = row_levels(p.reading, is_scaled, group);
       for (int t = 0; t < p.tokens; ++t)
-        for (int first = 0; first < kGroup; first += step) {
+        for (int first = 0; first < kGroup; first += kStep) {
           const InputGroups& x = p.x[t][g / 4];
           const int at = group * p.scales.spans + first * p.scales.spans / kGroup,
                     chunk = first / kChunk;
           const int middle = p.scales.zeros ? 2 * p.scales.zeros[at] : is_scaled * p.reading.middle;
           int sum = 0;
-          for (int c = first; c < first + step; ++c)
+          for (int c = first; c < first + kStep; ++c)
             sum += (levels[c] - middle) * x.codes[input_place(g * kGroup + c, is_scaled)];
           totals[t] +=
               is_scaled ? sum * x.scales[g % 4 * kChunks + chunk] * scale_at(p.scales, at) : sum;
@@ -174,6 +175,10 @@ void multiply_rows(const RowProduct& p) {
     }
     for (int t = 0; t < p.tokens; ++t) p.out[t][i] = totals[t];
   }
+}
+
+void multiply_rows(const RowProduct& p) {
+  p.scales.spans == kMaxSpans ? multiply_in_steps<kChunk / 2>(p) : multiply_in_steps<kChunk>(p);
 }
 
 void add_rows(const RowSum& p) {
