@@ -114,33 +114,33 @@ def test_a_state_is_kept_for_a_request_however_long(saved):
 def test_a_window_keeps_no_more_than_itself(saved):
     config = {"model_type": "gpt_oss", "num_hidden_layers": 2, "sliding_window": 128}
     attention, token_bytes = describe(saved(config)).attention, 8 * 128 * 2
-    assert attention.kept_bytes(10_000) / token_bytes == pytest.approx(10_000 + 128, abs=32)
+    # A window may straddle one more block.
+    assert 128 <= attention.kept_bytes(10_000) / token_bytes - 10_000 <= 128 + 64
 
 
-def test_an_n_gram_table_stays_in_ram_or_on_disk(saved, plan):
+def test_an_n_gram_table_stays_in_ram_unless_that_is_short(saved, plan):
     table = {"ple_layer_ids": [1], "ple_embed_dim": 256, "ngram_vocab_size_base": 20_000_000}
     indexer = {"budget": 2048, "compress_ratio": 4, "head_dim": 128, "kv_heads": 1, "n_heads": 4}
     config = QWEN3 | LINEAR | table | {f"indexer_{key}": value for key, value in indexer.items()}
-    config |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 256}
+    config |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 128}
     figures = plan(folder := saved(config), gpu_memory=8)
     assert figures["ram"]["dense"] == pytest.approx(20e6 * 256 * 2, rel=0.01)
     assert figures["gpu"]["dense"] < 1e8
-    with pytest.raises(SystemExit, match=r"does not fit.*--engram-config '(.*)'") as refusal:
-        plan(folder, ram=12)
-    cured = plan(folder, "--engram-config", str(refusal.value).split("'")[-2], ram=12)
-    assert cured["ram"]["dense"] == 0 and "disk_offload" in cured["command"]
+    assert plan(folder, ram=12)["ram"]["dense"] == 0
+    with pytest.raises(SystemExit, match=r"does not fit.*--engram-config.*disk_offload"):
+        plan(folder, "--engram-config", '{"cpu_offload": true}', ram=12)
 
 
 def test_with_no_gpu_the_verdict_is_the_engines(saved, plan):
     folder = saved(QWEN3 | LINEAR | {"model_type": "qwen3_next"})
-    with pytest.raises(SystemExit, match="With no GPU.*linear-attention"):
+    with pytest.raises(SystemExit, match=r"With no GPU.*linear-attention"):
         plan(folder, gpu_memory=0)
 
 
 def test_a_model_that_needs_a_newer_gpu_says_which(saved, plan):
     folder = saved({"model_type": "deepseek_v32", "num_hidden_layers": 4})
     assert "capability 12.0" in " ".join(plan(folder)["advice"])
-    with pytest.raises(SystemExit, match=r"capability 8\.6\. It can on one of 12\.0"):
+    with pytest.raises(SystemExit, match=r"8\.6 .*No valid attention backend.* capability 12\.0"):
         plan(folder, gpu_capability="8.6")
 
 
