@@ -57,6 +57,17 @@ def test_a_value_that_is_not_finite(plain, tmp_path, prepare, name, tensor, valu
     assert not (tmp_path / "out" / PACK_FILE).exists()
 
 
+def test_a_large_fp8_table_is_checked_to_its_end_in_little_memory(plain, tmp_path):
+    table = torch.zeros(2**17, 256, dtype=torch.float8_e4m3fn)
+    table[-1, -1] = NAN
+    source = edited(plain, tmp_path / "bad", "fp8-block", lambda t: t.update(table=table))
+    with torch.profiler.profile(profile_memory=True) as profile:  # noqa: SIM117
+        with pytest.raises(HybridMoEError, match="NaN or infinite"):
+            list(Checkpoint(source).checked_dense_tensors(["table"]))
+    sizes = [event.cpu_memory_usage for event in profile.events() if event.name == "aten::to"]
+    assert 0 < max(sizes) < table.nbytes
+
+
 @pytest.mark.parametrize("tensor", ["blk.1.ffn_up_exps.weight", "blk.0.attn_q.weight"])
 def test_a_gguf_scale_that_is_not_finite(plain, tmp_path, prepare, tensor):
     tensors = llama_cpp_tensors(plain)

@@ -35,6 +35,7 @@ _ACTIVATION_SCALES = (
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".prob_scale"),
 )
 _NARROW = (*FP8, "I8", "U8", "F4")
+_CHECKED_AT_ONCE = 2**22
 # The parts of a large table may share its scale.
 _SHARD = re.compile(r"\.shard_\d+$")
 
@@ -86,7 +87,9 @@ class SafetensorsModel:
     def check_dense(self, name: str, tensor: Tensor) -> None:
         stored, is_scale = self._dense[name], "scale" in name
         if stored.type in FP8 or (is_scale and stored.type in EXPONENTS):
-            as_floats(stored, tensor)
+            # One of DeepSeek-V4.1's tables would take 400 GB as floats.
+            for piece in tensor.flatten().split(_CHECKED_AT_ONCE):
+                as_floats(stored, piece)
         # A lone number may be a bound, and infinite on purpose.
         elif stored.type in FLOATS and (tensor.ndim or is_scale):
             stored.require_finite(tensor)
