@@ -70,14 +70,29 @@ def test_a_drafts_module_may_count_from_zero_without_saying_so():
             3,
             (1, True, slice(4, 8)),
         ),
+        (
+            {
+                "layers.3.mlp.experts.fc1.weight": (2, 6, 8),
+                "layers.3.mlp.experts.fc2.weight": (2, 4, 6),
+            },
+            3,
+            (1, True, slice(4, 8)),
+        ),
     ],
 )
 def test_published_names(shapes, layer, up):
     dense = {"model.layers.3.mlp.shared_experts.up_proj.weight": (4, 6)}
+    dense["model.layers.3.mlp.experts.e_score_correction_bias"] = (2,)
     places = Finder(stated_family(SMALL)).places(shapes | dense)
     assert list(places) == [layer]
     assert places[layer][1]["up"][1:] == up
     assert {place.name for expert in places[layer] for place in expert.values()} == set(shapes)
+
+
+def test_inklings_gate_and_up_take_turns():
+    shapes = {"layers.0.experts.w13_weight": (2, 8, 6), "layers.0.experts.w2_weight": (2, 6, 4)}
+    expert = Finder(stated_family(SMALL | {"model_type": "inkling_text"})).places(shapes)[0][0]
+    assert (expert["gate"].rows, expert["up"].rows) == (slice(0, None, 2), slice(1, None, 2))
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -8,17 +8,22 @@ from typing import NamedTuple
 from vllm_hybrid_moe.checkpoint.families import LAYER, Family, MoeSpec
 from vllm_hybrid_moe.errors import HybridMoEError
 
+# Granite and Step stack their experts in the block itself.
 _EXPERT_TENSOR = re.compile(
     LAYER.pattern + r"\.(?:.+\.)?(?:experts\.(?:(?P<expert>\d+)\.)?|"
-    r"block_sparse_moe\.(?=input_linear|output_linear))(?P<rest>.+)"
+    r"block_sparse_moe\.(?=input_linear|output_linear)|moe\.(?=(?:gate|up|down)_proj\.))"
+    # Some routers keep their bias among the experts.
+    r"(?!e_score_correction_bias$|expert_bias$)(?P<rest>.+)"
 )
-_PROJECTION = re.compile(r"(?P<alias>.+?)(?:\.weight|(?P<bias>[._]bias))?")
+_PROJECTION = re.compile(r"(?P<alias>.+?)(?:[._]weight|(?P<bias>[._]bias))?")
 _ALIASES = {
     "gate": ("gate_proj", "w1"),
     "up": ("up_proj", "w3"),
-    "down": ("down_proj", "w2", "output_linear"),
-    "gate_up": ("gate_up_proj", "input_linear"),
+    "down": ("down_proj", "w2", "fc2", "output_linear"),
+    "gate_up": ("gate_up_proj", "w13", "fc1", "input_linear"),
 }
+# By `model_type`: gate and up take turns, row by row.
+_INTERLEAVED = "gpt_oss", "inkling"
 _PART_OF = {alias: part for part, aliases in _ALIASES.items() for alias in aliases}
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -104,7 +109,7 @@ class Finder:
             half, neurons = int(projection == "up"), self._family.intermediate
             sources[part.replace(projection, "gate_up")] = (
                 slice(half, None, 2)
-                if self._family.model_type == "gpt_oss"
+                if self._family.model_type.startswith(_INTERLEAVED)
                 else slice(half * neurons, (half + 1) * neurons)
             )
         for source, rows in sources.items():

@@ -103,7 +103,9 @@ class Checkpoint:
         """Reads headers alone."""
         if not self.layers:
             raise HybridMoEError(
-                f"{self.name} has neither expert tensors nor {PACK_FILE}. Fetch the model again."
+                f"{self.name} has neither expert tensors nor {PACK_FILE}. Fetch the model again. "
+                "If it is whole, its experts have names that are not known here: serve it without "
+                "`--moe-backend hybrid`."
             )
 
     def reading_order(self, layers: Sequence[int]) -> Iterator[tuple[int, Sequence[int]]]:
