@@ -22,6 +22,7 @@ REFUSED = {
     "--enable-sleep-mode": {"enable_sleep_mode": True},
     "--enable-return-routed-experts": {"enable_return_routed_experts": True},
     "--load-format dummy": {"load_format": "dummy"},
+    "--config-format mistral": {"config_format": "mistral"},
     "--quantization experts_int8": {"quantization": "experts_int8"},
 }
 if not version("vllm").startswith("0.35."):
