@@ -9,7 +9,7 @@ from uuid import uuid4
 import pytest
 import torch
 
-from support.families import PRECISE, lacking_one_feature
+from support.families import PRECISE, lacking_one_feature, sqrt_softplus_top_k
 from support.layers import relative_error
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -55,27 +55,6 @@ X = torch.randn(TOKENS, 128, generator=torch.Generator().manual_seed(0))
 IDS = torch.arange(TOKENS) * 7
 # Of the worst token. Both sides route the same input, so only int8 activations differ.
 ERROR = 0.03
-
-
-def sqrt_softplus_top_k(
-    router_logits,
-    top_k,
-    renormalize,
-    e_score_correction_bias,
-    routed_scaling_factor,
-    input_ids,
-    hash_indices_table,
-):
-    """DeepSeek-V4's routing, which vLLM has only as a compiled op."""
-    scores = torch.nn.functional.softplus(router_logits.float()).sqrt()
-    if hash_indices_table is None:
-        experts = (scores + e_score_correction_bias).topk(top_k).indices
-    else:
-        experts = hash_indices_table[input_ids].long()
-    gates = scores.gather(1, experts)
-    if renormalize:
-        gates = gates / gates.sum(-1, keepdim=True)
-    return gates * routed_scaling_factor, experts.int()
 
 
 @contextmanager
@@ -195,6 +174,7 @@ def test_a_layer_that_differs_from_its_pack_is_refused(family, name, overrides, 
     ("options", "message"),
     [
         ({"activation": "situ"}, "the activation 'situ' with no beta"),
+        ({}, "a further weight, norm_scale"),
         (
             {"zero_expert_type": "identity", "e_score_correction_bias": torch.zeros(9)},
             "experts that compute nothing",
@@ -208,6 +188,8 @@ def test_other_kinds_of_expert_are_refused_by_name(family, options, message):
         routed = FusedMoEFactory(
             8, 2, 128, 256, prefix="layers.0.experts", **options
         ).routed_experts
+        # As Ergo has, for a norm of each expert's output.
+        routed.norm_scale = torch.nn.Parameter(torch.ones(8, 128)) if not options else None
         routed.quant_method.bind(routed, None, 0, None)
 
 

@@ -218,6 +218,27 @@ def weights_of(module, expert):
     return {"gate": gate, "up": up, "down": down}
 
 
+def sqrt_softplus_top_k(
+    router_logits,
+    top_k,
+    renormalize,
+    e_score_correction_bias,
+    routed_scaling_factor,
+    input_ids,
+    hash_indices_table,
+):
+    """DeepSeek-V4's routing, which vLLM has only as a compiled op."""
+    scores = torch.nn.functional.softplus(router_logits.float()).sqrt()
+    if hash_indices_table is None:
+        experts = (scores + e_score_correction_bias).topk(top_k).indices
+    else:
+        experts = hash_indices_table[input_ids].long()
+    gates = scores.gather(1, experts)
+    if renormalize:
+        gates = gates / gates.sum(-1, keepdim=True)
+    return gates * routed_scaling_factor, experts.int()
+
+
 def as_packed(folder, source, settings=PRECISE):
     """The model with the matrices of the folder's pack for its experts. Biases stay its own."""
     pack = open_pack(Checkpoint(folder), Settings.parse(settings))

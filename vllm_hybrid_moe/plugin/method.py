@@ -28,6 +28,7 @@ _ACTIVATIONS = {
 _BUILT_IN = {"swigluoai": (7.0, 1.702, 1.0), "swiglustep": (7.0, 1.0, 0.0)}
 # The routers that a layer's own attributes describe in full.
 _PLAIN_ROUTERS = ("CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter")
+_OF_THE_ROUTER = "e_score_correction_bias", "hash_indices_table"
 
 
 def _refuse(layer: Any, features: dict[str, Any]) -> None:
@@ -138,6 +139,8 @@ class HybridMethod(FusedMoEMethodBase):
         """Refuses what a pack cannot compute."""
         vllm_router = self._runners[layer.layer_name].router
         _refuse(layer, {"experts that compute nothing": hasattr(vllm_router, "zero_expert_type")})
+        own = (name for name, _ in layer.named_parameters(recurse=False))
+        _refuse(layer, {f"a further weight, {name}": name not in _OF_THE_ROUTER for name in own})
         sizes = layer.global_num_experts, layer.hidden_size, layer.moe_config.intermediate_size
         return MoeSpec(*sizes, _activation_spec_of(layer))
 
