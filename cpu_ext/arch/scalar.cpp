@@ -72,6 +72,7 @@ float scale_at(const uint8_t* scales, int index, const Format& format) {
   uint32_t bits = 0;
   std::memcpy(&bits, scales + index * format.scale_size(), format.scale_size());
   if (format.scale_type == ScaleType::kFloat16) return half_value(bits);
+  if (format.scale_type == ScaleType::kByte) return half_value(bits << 7);
   const int shift = format.scale_type == ScaleType::kE8M0 ? 23 : 32 - 8 * format.scale_size();
   return std::bit_cast<float>(bits << shift);
 }
@@ -150,7 +151,9 @@ float scale_at(const RowScales& stored, int index) {
   return stored.scales ? scale_at(stored.scales, index, {.scale_type = stored.type}) : 1;
 }
 
-void multiply_rows(const RowProduct& p) {
+// No sum runs on past a scale.
+template <int kStep>
+void multiply_in_steps(const RowProduct& p) {
   const bool is_scaled = p.scales.scales;
   for (int i = 0; i < p.count; ++i) {
     double totals[kMaxRowTokens] = {};
@@ -158,12 +161,13 @@ void multiply_rows(const RowProduct& p) {
       const int group = p.rows[i] * p.groups + g;
       const auto levels = row_levels(p.reading, is_scaled, group);
       for (int t = 0; t < p.tokens; ++t)
-        for (int chunk = 0; chunk < kChunks; ++chunk) {
+        for (int first = 0; first < kGroup; first += kStep) {
           const InputGroups& x = p.x[t][g / 4];
-          const int at = (group * kChunks + chunk) * p.scales.spans / kChunks;
+          const int at = group * p.scales.spans + first * p.scales.spans / kGroup,
+                    chunk = first / kChunk;
           const int middle = p.scales.zeros ? 2 * p.scales.zeros[at] : is_scaled * p.reading.middle;
           int sum = 0;
-          for (int c = chunk * kChunk; c < (chunk + 1) * kChunk; ++c)
+          for (int c = first; c < first + kStep; ++c)
             sum += (levels[c] - middle) * x.codes[input_place(g * kGroup + c, is_scaled)];
           totals[t] +=
               is_scaled ? sum * x.scales[g % 4 * kChunks + chunk] * scale_at(p.scales, at) : sum;
@@ -171,6 +175,10 @@ void multiply_rows(const RowProduct& p) {
     }
     for (int t = 0; t < p.tokens; ++t) p.out[t][i] = totals[t];
   }
+}
+
+void multiply_rows(const RowProduct& p) {
+  p.scales.spans == kMaxSpans ? multiply_in_steps<kChunk / 2>(p) : multiply_in_steps<kChunk>(p);
 }
 
 void add_rows(const RowSum& p) {

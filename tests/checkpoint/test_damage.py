@@ -42,6 +42,10 @@ def edited(plain, folder, name, edit):
         ("fp8-tensor", f"{DENSE}.weight_scale", NAN),
         ("mxfp4", f"{EXPERT}.weight_scale", 255),
         ("mxfp4", f"{DENSE}.weight_scale", 255),
+        ("nvfp4", f"{EXPERT}.weight_scale", NAN),
+        ("nvfp4", f"{EXPERT}.weight_global_scale", 0),
+        ("modelopt-nvfp4", f"{EXPERT}.weight_scale_2", INF),
+        ("modelopt-nvfp4", f"{DENSE}.weight_scale", NAN),
         ("ct-int4", f"{EXPERT}.weight_scale", NAN),
         ("gptq", f"{EXPERT}.scales", INF),
     ],
@@ -51,6 +55,17 @@ def test_a_value_that_is_not_finite(plain, tmp_path, prepare, name, tensor, valu
     with pytest.raises(SystemExit, match=f"NaN or infinite.* {tensor} in .*bad/model.safetensors"):
         prepare(source, "--no-calibration")
     assert not (tmp_path / "out" / PACK_FILE).exists()
+
+
+def test_a_large_fp8_table_is_checked_to_its_end_in_little_memory(plain, tmp_path):
+    table = torch.zeros(2**17, 256, dtype=torch.float8_e4m3fn)
+    table[-1, -1] = NAN
+    source = edited(plain, tmp_path / "bad", "fp8-block", lambda t: t.update(table=table))
+    with torch.profiler.profile(profile_memory=True) as profile:  # noqa: SIM117
+        with pytest.raises(HybridMoEError, match="NaN or infinite"):
+            list(Checkpoint(source).checked_dense_tensors(["table"]))
+    sizes = [event.cpu_memory_usage for event in profile.events() if event.name == "aten::to"]
+    assert 0 < max(sizes) < table.nbytes
 
 
 @pytest.mark.parametrize("tensor", ["blk.1.ffn_up_exps.weight", "blk.0.attn_q.weight"])
@@ -73,12 +88,9 @@ def test_a_gguf_scale_that_is_not_finite(plain, tmp_path, prepare, tensor):
         ("gptq", "g_idx", torch.full([128], 7, dtype=torch.int32), "g_idx"),
         ("gptq", "bias", torch.ones(256), "bias .*experts have no biases"),
         ("mxfp4", "weight_global_scale", torch.ones(1), "weight_global_scale"),
-        (
-            "mxfp4",
-            "weight_scale",
-            torch.ones(256, 8).to(torch.float8_e4m3fn),
-            "weight_scale .*E4M3",
-        ),
+        ("nvfp4", "weight_scale", torch.ones(256, 4).to(torch.float8_e4m3fn), "NVFP4 scale"),
+        ("nvfp4", "weight_global_scale", None, "but no .*up_proj.weight_global_scale"),
+        ("modelopt-nvfp4", "weight_scale_2", torch.ones(3), "as the global scale"),
         (None, "weight", torch.ones(256, 128, dtype=torch.int16), "weight of type I16"),
     ],
 )
@@ -98,6 +110,7 @@ def test_tensors_that_do_not_add_up(plain, tmp_path, prepare, name, field, repla
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ in the layout 'gemv'"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "GPTQ in the layout 'marlin'"),
         ({"quant_method": "compressed-tensors", "transform_config": {"R1": 1}}, "rotated weights"),
+        ({"quantization": {"quant_algo": "W4A16_AWQ"}}, "ModelOpt's W4A16_AWQ"),
         ({"quant_method": "gptq", "bits": "four"}, "quantization_config .* is damaged"),
     ],
 )

@@ -9,10 +9,11 @@ from uuid import uuid4
 import pytest
 import torch
 
-from support.families import PRECISE, lacking_one_feature
+from support.families import PRECISE, lacking_one_feature, sqrt_softplus_top_k
 from support.layers import relative_error
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.formats.expert import activate
 from vllm_hybrid_moe.moe.experts import open_experts
 
 pytestmark = [
@@ -54,27 +55,6 @@ X = torch.randn(TOKENS, 128, generator=torch.Generator().manual_seed(0))
 IDS = torch.arange(TOKENS) * 7
 # Of the worst token. Both sides route the same input, so only int8 activations differ.
 ERROR = 0.03
-
-
-def sqrt_softplus_top_k(
-    router_logits,
-    top_k,
-    renormalize,
-    e_score_correction_bias,
-    routed_scaling_factor,
-    input_ids,
-    hash_indices_table,
-):
-    """DeepSeek-V4's routing, which vLLM has only as a compiled op."""
-    scores = torch.nn.functional.softplus(router_logits.float()).sqrt()
-    if hash_indices_table is None:
-        experts = (scores + e_score_correction_bias).topk(top_k).indices
-    else:
-        experts = hash_indices_table[input_ids].long()
-    gates = scores.gather(1, experts)
-    if renormalize:
-        gates = gates / gates.sum(-1, keepdim=True)
-    return gates * routed_scaling_factor, experts.int()
 
 
 @contextmanager
@@ -193,8 +173,8 @@ def test_a_layer_that_differs_from_its_pack_is_refused(family, name, overrides, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"activation": "swiglustep"}, "the activation 'swiglustep'"),
-        ({"activation": "situ"}, "the activation 'situ'"),
+        ({"activation": "situ"}, "the activation 'situ' with no beta"),
+        ({}, "a further weight, norm_scale"),
         (
             {"zero_expert_type": "identity", "e_score_correction_bias": torch.zeros(9)},
             "experts that compute nothing",
@@ -208,4 +188,33 @@ def test_other_kinds_of_expert_are_refused_by_name(family, options, message):
         routed = FusedMoEFactory(
             8, 2, 128, 256, prefix="layers.0.experts", **options
         ).routed_experts
+        # As Ergo has, for a norm of each expert's output.
+        routed.norm_scale = torch.nn.Parameter(torch.ones(8, 128)) if not options else None
         routed.quant_method.bind(routed, None, 0, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "op", "arguments"),
+    [
+        ("swiglustep", {}, "SwigluStepAndMul", ()),
+        ("swiglustep", {"swiglu_limit": 2.0}, "SwigluStepAndMul", (2.0,)),
+        ("situ", {"activation_situ_beta": 4.0}, "SituAndMul", (4.0,)),
+        (
+            "situ",
+            {"activation_situ_beta": 4.0, "activation_situ_linear_beta": 25.0},
+            "SituAndMul",
+            (4.0, 25.0),
+        ),
+    ],
+)
+def test_an_activation_is_vllms_own(family, name, options, op, arguments):
+    from vllm.model_executor.layers import activation
+    from vllm.model_executor.layers.fused_moe import FusedMoEFactory
+
+    with configured(family("mixtral").folder):
+        routed = FusedMoEFactory(
+            8, 2, 128, 256, prefix="layers.0.experts", activation=name, **options
+        ).routed_experts
+        exact = getattr(activation, op)(*arguments).forward_native(X * 10)
+    spec = routed.quant_method.spec(routed).activation_spec
+    torch.testing.assert_close(activate(*(X * 10).chunk(2, -1), spec), exact)

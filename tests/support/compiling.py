@@ -37,8 +37,13 @@ OTHER_CODES = {
     "int4-128-fp16-zeros": (4096, 1536, ACTIVATION_SPECS["gelu"]),
     "paper": (7168, 2048, SWIGLU),
     "trellis": (7168, 2048, SWIGLU),
+    "nvfp4": (7168, 2048, SWIGLU),
 }
 OTHER_CODES |= {name: OTHER_CODES[name.removesuffix("-rows")] for name in ROW_FORMATS}
+OTHER_CODES |= {
+    "mxfp4-rows": (3584, 3072, ACTIVATION_SPECS["situ"]),
+    "paper": (7168, 2048, ACTIVATION_SPECS["step"]),
+}
 
 
 def pretend(architecture):

@@ -12,8 +12,13 @@ from torch.nn.functional import gelu, linear, relu, silu
 from vllm_hybrid_moe.layout import GROUP, Activation, ActivationSpec
 
 
+def _capped(values: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(values / cap)
+
+
 def activation(values: Tensor, activation_spec: ActivationSpec) -> Tensor:
-    values = values.clamp(max=activation_spec.limit) if activation_spec.limit < inf else values
+    if activation_spec.limit < inf and activation_spec.activation < Activation.STEP:
+        values = values.clamp(max=activation_spec.limit)
     match activation_spec.activation:
         case Activation.SILU if activation_spec.alpha == 1:
             return silu(values)
@@ -25,12 +30,18 @@ def activation(values: Tensor, activation_spec: ActivationSpec) -> Tensor:
             return gelu(values, approximate="tanh")
         case Activation.RELU2:
             return relu(values).square()
+        case Activation.STEP:
+            return silu(values).clamp(max=activation_spec.limit)
+        case Activation.SITU:
+            return _capped(values, activation_spec.alpha) * torch.sigmoid(values)
 
 
 def multiplier(up: Tensor, activation_spec: ActivationSpec) -> Tensor:
     """What a gated neuron's activation is multiplied by."""
-    limit = activation_spec.limit
-    return (up.clamp(-limit, limit) if limit < inf else up) + activation_spec.beta
+    if (limit := activation_spec.limit) < inf:
+        is_soft = activation_spec.activation == Activation.SITU
+        up = _capped(up, limit) if is_soft else up.clamp(-limit, limit)
+    return up + activation_spec.beta
 
 
 def activate(gate: Tensor, up: Tensor, activation_spec: ActivationSpec) -> Tensor:
@@ -54,16 +65,18 @@ class Importance(NamedTuple):
 
 
 class CodedMatrix(NamedTuple):
-    """A matrix that has been rounded, one code a byte. MXFP4's are its own E2M1 nibbles."""
+    """A matrix that has been rounded, one code a byte. FP4's are its own E2M1 nibbles."""
 
     codes: Tensor  # uint8 [rows, columns]
     scales: Tensor  # [rows, groups]: floats, or bytes
     zeros: Tensor | None = None  # uint8 [rows, groups]
     group: int = GROUP
+    # NVFP4's, float32 [rows, 2]: what multiplies a row's scales, and what divides them.
+    global_scales: Tensor | None = None
 
     def rows(self, rows: slice) -> "CodedMatrix":
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return CodedMatrix(self.codes[rows], self.scales[rows], zeros, self.group)
+        zeros, whole = (None if t is None else t[rows] for t in (self.zeros, self.global_scales))
+        return CodedMatrix(self.codes[rows], self.scales[rows], zeros, self.group, whole)
 
 
 Matrix = TypeVar("Matrix", bound=Tensor | CodedMatrix)
