@@ -126,7 +126,10 @@ def test_an_n_gram_table_stays_in_ram_unless_that_is_short(saved, plan):
     figures = plan(folder := saved(config), gpu_memory=8)
     assert figures["ram"]["dense"] == pytest.approx(20e6 * 256 * 2, rel=0.01)
     assert figures["gpu"]["dense"] < 1e8
-    assert plan(folder, ram=12)["ram"]["dense"] == 0
+    short = plan(folder, ram=12)
+    asked = plan(folder, "--engram-config", '{"disk_offload": true}')
+    assert short["ram"]["dense"] == asked["ram"]["dense"] == 0
+    assert short["source_bytes"] == pytest.approx(asked["source_bytes"], rel=0.01)
     with pytest.raises(SystemExit, match=r"does not fit.*--engram-config.*disk_offload"):
         plan(folder, "--engram-config", '{"cpu_offload": true}', ram=12)
 

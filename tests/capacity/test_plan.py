@@ -93,6 +93,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
     [
         ({"num_experts": 0}, [], "No Qwen3MoE layer"),
         ({"model_type": "unheard_of"}, [], "does not recognize this architecture"),
+        ({"architectures": ["DbrxForCausalLM"]}, [], "last version with Dbrx"),
         ({"num_attention_heads": "many"}, [], "cannot build"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
         ({}, ["--set", "recipe=source"], "has neither"),

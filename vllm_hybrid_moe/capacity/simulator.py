@@ -83,8 +83,8 @@ class Simulator:
         rows, held = np.arange(tokens) % len(self.trace.experts), self._held(self._filled_cache())
         seconds, uses, starts = 0.0, self._uses(rows), range(0, tokens, self.batch)
         # A step's time grows evenly with its place, so the middle one of a run stands for it.
-        runs = [*np.array_split(starts[:-1], TIMED_STEPS), starts[-1:]]
-        for run in (run for run in runs if len(run)):
+        runs = [run.tolist() for run in np.array_split(starts[:-1], TIMED_STEPS) if len(run)]
+        for run in [*runs, starts[-1:]]:
             first = run[len(run) // 2]
             step = rows[first : first + self.batch]
             dense = self.dense_seconds(len(step), 1, first + len(step) // 2)

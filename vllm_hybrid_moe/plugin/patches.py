@@ -57,11 +57,8 @@ def _check_before_starting(
     apply(PATCHES["front"])
     # A process's first EngineArgs is what loads the plugins, too late for its own patch.
     _name_the_files(args)
-    # With Mistral's own files, which vLLM prefers, it would not know the tensors that we give it.
     if args.config_format == "mistral":
         raise unsupported_flag("--config-format mistral")
-    if args.config_format == "auto":
-        args.config_format = "hf"
     with importing_vllm():
         import vllm_hybrid_moe.plugin.metrics  # noqa: F401 (so that it fails now, if at all)
         from vllm_hybrid_moe.plugin.defaults import create_config

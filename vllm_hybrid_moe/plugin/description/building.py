@@ -57,6 +57,10 @@ def _stand_in_for_own_code(stated: dict[str, Any]) -> bool:
 
 def _configure(flags: dict[str, Any], scratch: Path) -> tuple[Any, bool]:
     stated = read_json(Path(flags["model"], CONFIG_FILE))
+    for architecture in stated.get("architectures") or ():
+        # Transformers may stumble over the configuration first, and hide this.
+        if last := registry._PREVIOUSLY_SUPPORTED_MODELS.get(architecture):
+            raise ValueError(f"its last version with {architecture} was {last}")
     has_own_code = _stand_in_for_own_code(stated)
     if (whole := completed(stated)) != stated:
         (scratch / CONFIG_FILE).write_text(json.dumps(whole))
@@ -99,6 +103,11 @@ def _do_without_the_tokenizer(config: Any) -> None:
 
 
 def _build(name: str, config: Any, scratch: Path) -> Model:
+    if config.model_config.hf_text_config.model_type == "mistral4":
+        raise HybridMoEError(
+            f"vLLM builds {name} only from Mistral's own format, which is not read. "
+            "Serve it without `--moe-backend hybrid`."
+        )
     apply(PATCHES["worker"])
     _as_one_worker(config)
     _do_without_the_tokenizer(config)

@@ -105,6 +105,9 @@ def _dense(model: nn.Module) -> Dense:
         count = sum(values.numel() for values in own)
         if isinstance(module, LinearBase):
             count = module.input_size * module.output_size
+        elif part == "tables_on_disk":  # Its parameter has no rows.
+            count = module.org_vocab_size * module.weight.shape[1]
+            size = count * module.weight.itemsize
         weights[part] += count
         sizes[part] += size
         if part != "body":
