@@ -4,9 +4,12 @@ import os
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
+from support.sources import FORMATS, save_quantised
 from vllm_hybrid_moe.checkpoint.config import Quantisation, read_config
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.plugin.description import describe
 
 PUBLISHED = sorted(Path(os.environ.get("HYBRID_MOE_CONFIGS", "/nowhere")).glob("nvidia--*"))
 
@@ -30,3 +33,11 @@ def test_nvidias_published_models(folder):
     stated = Quantisation.of(read_config(folder))
     assert (stated.four_bit == "nvfp4") == folder.name.endswith("NVFP4")
     assert bool(stated.method) != folder.name.endswith("BF16")
+
+
+def test_plan_knows_the_sizes_of_the_download_and_the_pack(plain, tmp_path, prepare):
+    save_quantised(plain, source := tmp_path / "nvfp4", FORMATS["modelopt-nvfp4"])
+    model, stored = describe(str(source)), load_file(source / "model.safetensors")
+    experts = sum(tensor.nbytes for name, tensor in stored.items() if ".experts." in name)
+    assert model.source_bytes - model.dense.stored_bytes == pytest.approx(experts, rel=1e-3)
+    assert model.pack_bytes("exact") == prepare(source, "--no-calibration")["expert_bytes"]
