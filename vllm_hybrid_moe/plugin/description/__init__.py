@@ -3,6 +3,7 @@
 `plan`, `prepare` and the start of an engine share it. It needs no weights, and no GPU.
 """
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -14,7 +15,12 @@ import torch
 
 from vllm_hybrid_moe.capacity.hardware import CAPABILITIES
 from vllm_hybrid_moe.capacity.model import Model
-from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE, Quantisation, read_config
+from vllm_hybrid_moe.checkpoint.config import (
+    CONFIG_FILE,
+    MODELOPT_FILE,
+    Quantisation,
+    read_config,
+)
 from vllm_hybrid_moe.checkpoint.files import model_folder, read_json
 from vllm_hybrid_moe.checkpoint.gguf_hub import folder_for_vllm, headers_of
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
@@ -32,9 +38,11 @@ from vllm_hybrid_moe.plugin.description.requests import (
 )
 from vllm_hybrid_moe.plugin.patching import check_vllm_version
 
+logger = logging.getLogger(__name__)
+
 Capability = tuple[int, int]
 TOKENIZER_FILE = "tokenizer_config.json"
-_FILES = CONFIG_FILE, "hf_quant_config.json", TOKENIZER_FILE, "*processor_config.json"
+_FILES = CONFIG_FILE, MODELOPT_FILE, TOKENIZER_FILE, "*processor_config.json"
 
 
 def _on_the_first_of(capabilities: Sequence[Capability], name: str, flags: Any) -> Model:
@@ -76,11 +84,17 @@ def describe(
 
 def describe_anywhere(name: str, revision: str | None, config: str | None) -> Model:
     """For `prepare`, whose folder may be served on any machine."""
+    on = partial(describe, name, revision=revision, config=config)
     try:
-        return describe(name, revision=revision, config=config)
-    except HybridMoEError:
+        return on(CAPABILITIES)
+    except HybridMoEError as error:
         with suppress(HybridMoEError):
-            return describe(name, (), revision=revision, config=config)
+            return on(())
+        with suppress(HybridMoEError):
+            # We decode some quantisations that vLLM refuses, such as GPTQ with zero points.
+            model = on((), {"hf_overrides": {"quantization_config": None}})
+            logger.warning("Only Transformers will run the prepared folder. %s", error)
+            return model
         raise
 
 
