@@ -99,7 +99,7 @@ def _dense(model: nn.Module) -> Dense:
     # A tied head shares its weight, which counts where it is met first.
     owners = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
     for name in owners:
-        module = model.get_submodule(name)
+        module: Any = model.get_submodule(name)
         part, own = _part_of(name, module, towers), list(module.parameters(recurse=False))
         size = sum(_bytes_of(module, values) for values in own)
         count = sum(values.numel() for values in own)
