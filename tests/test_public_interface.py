@@ -163,7 +163,8 @@ JSON_KEYS = {
     "inspect {prepared}": """
         path format_version source identity recipe fingerprint experts hidden intermediate code
         mathematics bytes base_bits stored_bits checksums
-        layers.layer layers.base_bits layers.stored_bits""",
+        layers.layer layers.experts layers.code layers.mathematics layers.base_bits
+        layers.stored_bits""",
     "bench --shapes granite --tokens 1 --turns 1": f"""
         {BENCH} rows.shape rows.tokens rows.ms rows.of_bandwidth rows.of_int8_peak
         rows.bandwidth_gb_s rows.int8_peak_gmac_s""",

@@ -6,11 +6,18 @@ from pathlib import Path
 import pytest
 
 from support.families import CONFIGS, build, expert_modules
+from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.description import describe, describe_anywhere
+from vllm_hybrid_moe.plugin.description.requests import (
+    PRETENDED_GPU,
+    NotOnThisGpuError,
+    Request,
+    kept_builder,
+)
 
 MODELS = Path(__file__).parents[2] / "examples" / "models"
 QWEN, DEEPSEEK = MODELS / "Qwen3-235B-A22B", MODELS / "DeepSeek-V3"
@@ -125,7 +132,7 @@ def test_an_n_gram_table_stays_in_ram_unless_that_is_short(saved, plan):
     config |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 128}
     figures = plan(folder := saved(config), gpu_memory=8)
     assert figures["ram"]["dense"] == pytest.approx(20e6 * 256 * 2, rel=0.01)
-    assert figures["gpu"]["dense"] < 1e8
+    assert figures["gpu"]["dense"] < 1e8 and not figures["first_token"]["calibration_seconds"]
     short = plan(folder, ram=12)
     asked = plan(folder, "--engram-config", '{"disk_offload": true}')
     assert short["ram"]["dense"] == asked["ram"]["dense"] == 0
@@ -153,6 +160,20 @@ def test_a_models_own_code_is_asked_for_and_not_run(saved, plan):
     folder = saved(known | own | EIGHT | {"architectures": ["Qwen3MoeForCausalLM"]})
     Path(folder, "own.py").write_text("raise SystemExit")
     assert "--trust-remote-code" in plan(folder)["command"]
+
+
+def test_what_transformers_lacks_is_not_fetched_for_calibration(saved, tmp_path):
+    with pytest.raises(HybridMoEError, match="prepare --no-calibration"):
+        prepare(saved({"model_type": "unheard_of"}), tmp_path / "out")
+
+
+def test_a_builder_that_fails_gives_the_cause_and_lets_a_real_gpu_try():
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(NotOnThisGpuError, match="no number"):
+        kept_builder(PRETENDED_GPU).ask(Request("model", Unreadable()))
 
 
 def test_a_dense_model_is_told_so(saved):

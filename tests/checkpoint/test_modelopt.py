@@ -1,5 +1,6 @@
 """What ModelOpt's configurations say of the experts."""
 
+import json
 import os
 from pathlib import Path
 
@@ -26,6 +27,17 @@ def test_in_mixed_precision_the_experts_own_entry_counts():
     assert mixed("FP8", "NVFP4").four_bit is None
     with pytest.raises(HybridMoEError, match="ModelOpt's NVFP4_AWQ"):
         mixed("FP8", "NVFP4_AWQ")
+
+
+def test_what_config_json_leaves_out_is_taken_from_modelopts_file(tmp_path):
+    def stated(section, **settings):
+        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": section}))
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+        return Quantisation.of(read_config(tmp_path))
+
+    section, layers = {"quant_algo": "MIXED_PRECISION"}, {"0.mlp.experts": {"quant_algo": "NVFP4"}}
+    assert stated(section, **section, quantized_layers=layers).four_bit == "nvfp4"
+    assert stated(None, quant_algo=None, kv_cache_quant_algo="FP8") == Quantisation()
 
 
 @pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)

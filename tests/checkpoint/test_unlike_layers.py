@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from support.layers import ACTIVATION_ROUNDING, random_input, relative_error
 from support.sources import FORMATS, save_quantised, save_shards
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.cli import main as hybrid_moe
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import ActivationSpec
@@ -41,7 +42,7 @@ def with_layer(checkpoint, layer, **changes):
     ],
 )
 def test_a_prediction_layer_has_its_own_format_and_count(
-    plain, tmp_path, prepare, name, recipe, count, formats
+    plain, tmp_path, prepare, capsys, name, recipe, count, formats
 ):
     meant = save_quantised(plain, source := tmp_path / name, FORMATS[name])
     tensors = {key: t.clone() for key, t in load_file(source / "model.safetensors").items()}
@@ -55,6 +56,9 @@ def test_a_prediction_layer_has_its_own_format_and_count(
     _, main, draft = Pack(tmp_path / "out" / PACK_FILE).layers.values()
     assert (main.shape.format.name, draft.shape.format.name) == formats
     assert (main.shape.experts, draft.shape.experts) == (3, count)
+    hybrid_moe(["inspect", str(tmp_path / "out")])
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert f"code {formats[1]}" in last and (f"experts {count}" in last) == (count != 3)
     assert all(map(torch.equal, main.dequantise(1, precise=True), weights))
     x, gates, spec = random_input(4, 128), torch.ones(4), ActivationSpec()
     exact = Checkpoint(source).expert(2, count - 1).run(x, gates, spec)

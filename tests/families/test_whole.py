@@ -76,6 +76,16 @@ def test_those_that_are_published_in_mxfp4_load_so(ask, tmp_path, name):
     assert report == {"missing": [], "left_over": [], "formats": ["mxfp4"]}
 
 
+@pytest.mark.parametrize("kind", ["nvfp4", "modelopt-nvfp4", "modelopt-fp8"])
+def test_dense_layers_in_nvfp4_or_modelopts_fp8_load(ask, tmp_path, kind):
+    report = ask("quantised", "qwen3_moe", folder=tmp_path / "model", kind=kind)
+    # Of the scales that vLLM can use in attention, only ModelOpt stores any.
+    unstored = ("attn.q_scale", "attn.prob_scale") if "modelopt" in kind else ("self_attn.attn.",)
+    assert [n for n in report["missing"] if not any(part in n for part in unstored)] == []
+    assert report["left_over"] == []
+    assert ("nvfp4" in report["format"]) == ("nvfp4" in kind)
+
+
 def test_mistrals_own_files_beside_the_usual_ones_are_passed_over(ask, tmp_path):
     index = {"weight_map": {"lm_head.weight": "model.safetensors"}}
     files = {

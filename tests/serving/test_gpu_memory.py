@@ -12,19 +12,10 @@ from support.pretended_gpu.weightless import save_weightless
 GIB = 2**30
 MOST_IDLE = 1.5 * GIB
 EXAMPLES = Path(__file__).parents[2] / "examples" / "models"
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-# A few layers of each.
-CUT_DOWN = {
-    "Qwen3-235B-A22B": {"architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 12},
-    "DeepSeek-V3": {
-        "architectures": ["DeepseekV3ForCausalLM"],
-        "num_hidden_layers": 5,
-        "quantization_config": FP8,
-    },
-}
+LAYERS = {"Qwen3-235B-A22B": 12, "DeepSeek-V3": 5}
 LONGEST, QWEN_TOKEN_BYTES = 40960, 12 * 4 * 256 * 2
 SMALL = {
-    "auto": {"card": {"size": 10}},
+    "auto": {"card": {"size": 10}, "builder": True},
     "short": {"card": {"size": 8}},
     "short, exact": {"card": {"size": 8}, "settings": {"dense": "source"}},
     "flags": {
@@ -67,9 +58,10 @@ TOO_LARGE = [(QWEN_235B, 12, ""), (DEEPSEEK, 24, "")]
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     root, models = tmp_path_factory.mktemp("small"), {}
-    for name, changes in CUT_DOWN.items():
+    for name, layers in LAYERS.items():
         config = json.loads((EXAMPLES / name / "config.json").read_text())
-        models[name] = save_weightless(config | changes | {"vocab_size": 16384}, root / name)
+        config |= {"num_hidden_layers": layers, "vocab_size": 16384}
+        models[name] = save_weightless(config, root / name)
     chosen = {name: models[case.get("model", "Qwen3-235B-A22B")] for name, case in SMALL.items()}
     return reports({name: case | {"model": chosen[name]} for name, case in SMALL.items()}, root)
 

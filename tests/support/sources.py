@@ -193,7 +193,7 @@ FORMATS = {
     "ct-int4-32": compressed_tensors("pack-quantized", "W4A16", group_size=32),
     "ct-int4-zeros": compressed_tensors("pack-quantized", "W4A16_ASYM"),
     "mxfp4": compressed_tensors("mxfp4-pack-quantized", "MXFP4A16"),
-    "nvfp4": compressed_tensors("nvfp4-pack-quantized", "NVFP4A16")._replace(encode=_nvfp4),
+    "nvfp4": compressed_tensors("nvfp4-pack-quantized", "NVFP4")._replace(encode=_nvfp4),
     "modelopt-nvfp4": modelopt("NVFP4", _modelopt_nvfp4),
     "modelopt-fp8": modelopt("FP8", transformers_fp8(None).encode),
     "modelopt-fp8-block": modelopt("FP8_PB_WO", _modelopt_fp8_blocks),

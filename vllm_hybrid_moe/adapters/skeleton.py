@@ -1,6 +1,6 @@
 """A Transformers model that holds no expert weights, and hands its routed tokens to a function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -117,23 +117,30 @@ def _computes(module: Any, family: Family) -> bool:
 
 
 def _unsupported(checkpoint: Checkpoint, why: str) -> HybridMoEError:
+    return _cannot_run(checkpoint.name, checkpoint.config.get("model_type"), why)
+
+
+def _cannot_run(name: str, kind: object, why: str) -> HybridMoEError:
     return HybridMoEError(
-        f"{checkpoint.name} ({checkpoint.family.model_type}) cannot run in Transformers with "
-        f"hybrid experts: {why}. `vllm serve` does not need Transformers' model."
+        f"{name} ({kind}) cannot run in Transformers with hybrid experts: {why}. `vllm serve` and "
+        "`prepare --no-calibration` do not need Transformers' model."
     )
+
+
+def require_known_type(name: str, config: Mapping[str, Any]) -> None:
+    if (kind := config.get("model_type")) != "kimi_k2" and kind not in CONFIG_MAPPING:
+        raise _cannot_run(name, kind, "Transformers does not know this type of model")
 
 
 def _architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
     """The configuration is that of the decoded weights. No code of the checkpoint's is run."""
-    kind = checkpoint.config.get("model_type")
-    if kind == "kimi_k2":
+    require_known_type(checkpoint.name, checkpoint.config)
+    if checkpoint.config["model_type"] == "kimi_k2":
         config = AutoConfig.for_model(**checkpoint.config | {"model_type": "deepseek_v3"})
     elif is_gguf(checkpoint.name):  # The folder may describe a vision tower too.
         config = AutoConfig.for_model(**deepcopy(checkpoint.config))
-    elif kind in CONFIG_MAPPING:
-        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     else:
-        raise _unsupported(checkpoint, "Transformers does not know this type of model")
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
     for part in config, config.get_text_config():
         vars(part).pop("quantization_config", None)
     for models in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING:

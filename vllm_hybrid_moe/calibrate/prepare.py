@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vllm_hybrid_moe import __version__
+from vllm_hybrid_moe.adapters.skeleton import require_known_type
 from vllm_hybrid_moe.calibrate.allocation import MeanRecipe
 from vllm_hybrid_moe.calibrate.export import SHARDS, DenseExport, copied_files
 from vllm_hybrid_moe.calibrate.model import StagedModel, load_tokenizer
@@ -22,10 +23,12 @@ from vllm_hybrid_moe.calibrate.text import calibration_windows, has_tools
 from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
+from vllm_hybrid_moe.checkpoint.config import read_config
 from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_read_whole
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.checkpoint.stated_family import stated_family
 from vllm_hybrid_moe.config import EXACT, SOURCE, Recipe, RowRecipe
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import groups_in
@@ -172,6 +175,9 @@ def prepare(
     if windows and windows < MIN_WINDOWS:
         raise HybridMoEError(f"Calibration needs {MIN_WINDOWS} windows. Raise --windows.")
     check_output(folder)
+    if not is_gguf(model):  # before the download
+        require_known_type(model, stated := read_config(_locate(model), revision))
+        stated_family(stated, model)
     source = Checkpoint(_locate(model), revision, config=config)
     _check_source(source, family)
     chosen = _choose_recipe(source, recipe, QUICK_RECIPE if quick else FULL_RECIPE)

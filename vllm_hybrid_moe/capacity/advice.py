@@ -56,10 +56,8 @@ def _on_ram(forecast: Forecast) -> Iterator[str]:
             yield f"The less accurate recipe {smaller.recipe} needs {_ram_to_hold(smaller)}."
     elif forecast.settings.recipe == "auto" and recipe in ladder[1:]:
         ram = _ram_to_hold(forecast.with_recipe(best))
-        yield (
-            f"RAM is short for recipe {best}, which is more accurate and needs {ram}. "
-            "`hybrid-moe prepare` lowers the error at any size."
-        )
+        cure = " `hybrid-moe prepare` lowers the error at any size." * forecast.model.can_calibrate
+        yield f"RAM is short for recipe {best}, which is more accurate and needs {ram}.{cure}"
 
 
 def _on_disk(route: Route, free: int) -> Iterator[str]:
@@ -104,6 +102,8 @@ def advise(forecast: Forecast, route: Route | None) -> Iterator[str]:
         yield from _on_disk(route, forecast.hardware.free_disk)
     if forecast.gpu:
         yield from _on_gpu(forecast, forecast.gpu)
+    if forecast.model.is_sketch:
+        yield "This config.json lacks keys that were assumed here. `vllm serve` needs them."
     if forecast.hardware.near.number:
         yield "Near-memory devices are simulated only. The command below runs on the CPUs."
     if forecast.settings.remote_units:

@@ -123,9 +123,12 @@ class Model:
     can_pipeline: bool
     # vLLM can read its n-gram tables from disk.
     can_leave_tables: bool
+    can_calibrate: bool
     # That of the GPU which it was built for.
     capability: tuple[int, int] | None
     needs_own_code: bool = False
+    # Its config.json lacks keys that vLLM needs, and they were assumed.
+    is_sketch: bool = False
     quantisation: Quantisation = field(default_factory=Quantisation)
     # A GGUF file, whose headers say what no configuration does.
     file: Checkpoint | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vllm_hybrid_moe.capacity.forecast import Forecast
+from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.config import EXACT, Recipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.store import GRANITE_KL
@@ -54,7 +55,8 @@ class Route:
     @property
     def is_by_shard(self) -> bool:
         """With `prepare --no-calibration`, since the disk cannot hold download and pack at once."""
-        free = self.forecast.hardware.free_disk
+        # ModelScope's library cannot read a part of a file.
+        free = None if uses_modelscope() else self.forecast.hardware.free_disk
         return free is not None and max(free, self._by_shard_bytes) < self._whole_bytes
 
     @property
@@ -72,5 +74,7 @@ class Route:
             "disk_bytes": self.disk_bytes,
             "by_shard": self.is_by_shard,
             # It needs the whole checkpoint.
-            "calibration_seconds": None if self.is_by_shard else calibration,
+            "calibration_seconds": calibration
+            if model.can_calibrate and not self.is_by_shard
+            else None,
         }

@@ -27,7 +27,9 @@ def read_config(model: str | Path, revision: str | None = None) -> dict[str, Any
     """Fetches no other file. Some of ModelOpt's checkpoints state their quantisation apart."""
     folder = model_folder(model, [CONFIG_FILE, MODELOPT_FILE], revision)
     config = read_json(folder / CONFIG_FILE)
-    if config.get(_SECTION) or not (folder / MODELOPT_FILE).exists():
+    section = config.get(_SECTION)
+    lacks_layers = "MIXED_PRECISION" in str(section) and "quantized_layers" not in str(section)
+    if (section and not lacks_layers) or not (folder / MODELOPT_FILE).exists():
         return config
     return config | {_SECTION: read_json(folder / MODELOPT_FILE)}
 
@@ -75,6 +77,8 @@ class Quantisation:
             return cls()
         try:
             section = _flattened(section)
+            if section.get("quant_method") == "modelopt" and not section["quant_algo"]:
+                return cls()  # Only its KV cache is quantised.
             if refused := _unsupported(section):
                 raise HybridMoEError(
                     f"{model} is quantised with {refused}, which is not supported. {USE_ANOTHER}"

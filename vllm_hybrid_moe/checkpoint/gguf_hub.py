@@ -9,10 +9,12 @@ from vllm_hybrid_moe.checkpoint.gguf_model import GgufModel
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 
 
-def headers_of(model: str, revision: str | None, config: str | None) -> Checkpoint:
-    """No weight may be read: from Hugging Face, none is fetched."""
-    if is_read_whole(model, revision):
-        return Checkpoint(model, revision, config=config)
+def headers_of(
+    model: str, revision: str | None, config: str | None, download_dir: str | None = None
+) -> Checkpoint:
+    """No weight may be read: from Hugging Face into its usual cache, none is fetched."""
+    if download_dir or is_read_whole(model, revision):
+        return Checkpoint(model, revision, download_dir, config)
     with TemporaryDirectory() as scratch:
         return FetchedCheckpoint(model, revision, Path(scratch), config)
 

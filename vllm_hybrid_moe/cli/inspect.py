@@ -12,6 +12,9 @@ from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder, expanded
 
+# Given for the first layer, and again for each that is unlike it.
+_MAY_DIFFER = "experts", "code", "mathematics"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=expanded, help="a pack, or a folder that `prepare` wrote")
@@ -43,6 +46,9 @@ def _describe(pack: Pack) -> dict[str, Any]:
         "layers": [
             {
                 "layer": index,
+                "experts": shape.experts,
+                "code": shape.format.name,
+                "mathematics": _activation_spec(shape.activation_spec),
                 "base_bits": bits_for_each_weight([shape], Plane.BASE, Plane.SCALES),
                 "stored_bits": bits_for_each_weight([shape], *Plane),
             }
@@ -67,4 +73,5 @@ def run(args: argparse.Namespace) -> None:
         print(f"{name:15}{round(value, 3) if isinstance(value, float) else value}")
     print("\nlayer  base bits  stored bits")
     for row in layers:
-        print(f"{row['layer']:5}{row['base_bits']:11.2f}{row['stored_bits']:13.2f}")
+        own = (f"  {key} {row[key]}" for key in _MAY_DIFFER if row[key] != facts[key])
+        print(f"{row['layer']:5}{row['base_bits']:11.2f}{row['stored_bits']:13.2f}", *own, sep="")

@@ -121,7 +121,9 @@ def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Foreca
     model = _model(name, args, machine)
     pack = open_pack(_checkpoint(model, args), settings) if Path(name, PACK_FILE).exists() else None
     gpus, heads = max(machine.gpus.number, 1), model.attention.heads
-    if not args.engram_config and tables_crowd_experts(model, gpus, machine.ram):
+    if not (args.engram_config or settings.remote_units) and tables_crowd_experts(
+        model, gpus, machine.ram
+    ):
         model = model.with_tables_on_disk()
     forecast = Forecast(
         *(model, machine, settings, Split(tensor=gpus), args.max_model_len, pack),

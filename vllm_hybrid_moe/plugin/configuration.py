@@ -16,6 +16,7 @@ from vllm_hybrid_moe.moe.gpu.emulated import EmulatedDevice, interprets_triton
 from vllm_hybrid_moe.moe.gpu.interface import Device
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec
 from vllm_hybrid_moe.plugin.neighbours import own_threads
+from vllm_hybrid_moe.plugin.patching import BACKEND
 
 
 def settings_for(vllm_config: Any) -> Settings:
@@ -63,6 +64,14 @@ def checkpoint_for(vllm_config: Any, model_config: Any = None) -> Checkpoint:
     if model and model.family.name == name:
         checkpoint.family = model.family
     return checkpoint
+
+
+def hybrid_draft(config: Any) -> str | None:
+    """The checkpoint of a draft whose experts this backend runs."""
+    speculation = config.speculative_config
+    draft = speculation and speculation.draft_model_config
+    has_experts = draft and draft.runner_type == "draft" and draft.is_moe
+    return draft.model if has_experts and speculation.moe_backend in (None, BACKEND) else None
 
 
 def log_through_vllm() -> None:

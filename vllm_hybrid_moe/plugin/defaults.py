@@ -48,7 +48,7 @@ def create_config(args: Any, create: Callable[[Any], Any]) -> Any:
     settings = Settings.from_additional_config(args.additional_config)
     _limit_graphs(ours, settings)
     refuse_unsupported_flags(theirs)
-    model = _place_tables(ours, theirs, _share_memory(ours, theirs, settings))
+    model = _place_tables(ours, theirs, settings, _share_memory(ours, theirs, settings))
     config = create(ours)
     config.device_config.hybrid_moe_model = model
     if args.max_model_len in (None, -1):
@@ -122,9 +122,11 @@ def _share_memory(args: Any, config: Any, settings: Settings) -> Model:
     return model
 
 
-def _place_tables(args: Any, config: Any, model: Model) -> Model:
-    workers = workers_here(config.parallel_config)
-    if args.engram_config or not tables_crowd_experts(model, workers, total_memory()):
+def _place_tables(args: Any, config: Any, settings: Settings, model: Model) -> Model:
+    workers = config.parallel_config.world_size
+    # The RAM of other machines is not known here.
+    is_spread = settings.remote_units or workers_here(config.parallel_config) < workers
+    if args.engram_config or is_spread or not tables_crowd_experts(model, workers, total_memory()):
         return model
     args.engram_config = EngramConfig(**TABLES_ON_DISK)
     logger.warning(

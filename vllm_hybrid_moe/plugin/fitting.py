@@ -17,7 +17,7 @@ from vllm_hybrid_moe.capacity.footprint import (
 )
 from vllm_hybrid_moe.capacity.hardware import Split
 from vllm_hybrid_moe.capacity.model import Model
-from vllm_hybrid_moe.capacity.ram import dense_ram, ram_beside_experts, require_ram
+from vllm_hybrid_moe.capacity.ram import dense_ram, engine_ram, ram_beside_experts, require_ram
 from vllm_hybrid_moe.capacity.sharing import stated_bytes
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.checkpoint.config import Quantisation, read_config
@@ -48,9 +48,11 @@ def described(config: Any) -> Model:
 
 
 def check_ram_fit(config: Any, model: Model, settings: Settings, ram: int) -> None:
-    """Several workers may lie on several machines, so only one's share is sure."""
-    needed = dense_ram(model, settings, has_gpu=current_platform.is_cuda())
-    require_ram(model, needed // config.parallel_config.world_size, ram)
+    parallel, has_gpu = config.parallel_config, current_platform.is_cuda()
+    # Ray may put the workers on other machines, so only one's share is sure.
+    here = 1 if parallel.use_ray else parallel.local_world_size
+    needed = dense_ram(model, settings, has_gpu) * here // parallel.world_size
+    require_ram(model, needed + (engine_ram(here, True) if has_gpu and needed else 0), ram)
 
 
 def footprint_of(config: Any, model: Model, card: Card) -> Footprint | None:
@@ -59,8 +61,8 @@ def footprint_of(config: Any, model: Model, card: Card) -> Footprint | None:
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         return None
     if is_gguf(name := model.family.name):
-        served = config.model_config
-        model = replace(model, file=_headers_of(name, served.revision, served.model))
+        served, cache_dir = config.model_config, config.load_config.download_dir
+        model = replace(model, file=_headers_of(name, served.revision, served.model, cache_dir))
     share = None if cache.kv_cache_memory_bytes else cache.gpu_memory_utilization
     # vLLM's share of the card does not count the context, nor need to hold its margin.
     allowed = round(card.total * (share or 1)) + CUDA_BYTES + MARGIN_BYTES

@@ -5,7 +5,6 @@ from typing import Any
 from vllm_hybrid_moe.checkpoint.gguf_folder import GENERATION_FILE
 from vllm_hybrid_moe.checkpoint.gguf_hub import folder_for_vllm, headers_of
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
-from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
@@ -20,10 +19,7 @@ def point_at_small_files(args: Any) -> None:
             "The prediction layers of a GGUF file are not read. Leave --speculative-config and "
             "--spec-method out, or serve the model's safetensors."
         )
-    if args.download_dir:
-        checkpoint = Checkpoint(name, args.revision, args.download_dir, args.hf_config_path)
-    else:
-        checkpoint = headers_of(name, args.revision, args.hf_config_path)
+    checkpoint = headers_of(name, args.revision, args.hf_config_path, args.download_dir)
     checkpoint.check_convertible()
     if not args.tokenizer and any((checkpoint.folder / file).exists() for file in _VOCABULARIES):
         args.tokenizer = str(checkpoint.folder)

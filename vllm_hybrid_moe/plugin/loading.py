@@ -19,12 +19,17 @@ from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.moe.experts import Experts, open_experts
 from vllm_hybrid_moe.native.unit import Shard
 from vllm_hybrid_moe.pack.store import open_pack
-from vllm_hybrid_moe.plugin.configuration import checkpoint_for, device_for, settings_for
+from vllm_hybrid_moe.plugin.configuration import (
+    checkpoint_for,
+    device_for,
+    hybrid_draft,
+    settings_for,
+)
 from vllm_hybrid_moe.plugin.fitting import devices_for
 from vllm_hybrid_moe.plugin.method import HybridMethod, foreign_experts
 from vllm_hybrid_moe.plugin.neighbours import workers_here
 from vllm_hybrid_moe.plugin.patches import PATCHES
-from vllm_hybrid_moe.plugin.patching import BACKEND, apply, is_hybrid, overriding
+from vllm_hybrid_moe.plugin.patching import apply, is_hybrid, overriding
 from vllm_hybrid_moe.plugin.step import allocate_flags
 
 logger = logging.getLogger(__name__)
@@ -85,18 +90,10 @@ def _register(load_format: str) -> str:
     return FORMAT_PREFIX + load_format
 
 
-def _hybrid_draft(config: Any) -> str | None:
-    """The checkpoint of a draft whose experts this backend runs."""
-    speculation = config.speculative_config
-    draft = speculation and speculation.draft_model_config
-    has_experts = draft and draft.runner_type == "draft" and draft.is_moe
-    return draft.model if has_experts and speculation.moe_backend in (None, BACKEND) else None
-
-
 def choose_loader(config: Any) -> None:
     apply(PATCHES["worker"])
     load_configs = [config.load_config]
-    if _hybrid_draft(config):
+    if hybrid_draft(config):
         load_configs.append(config.speculative_config.draft_load_config)
     for load_config in filter(None, load_configs):
         load_config.load_format = _register(load_config.load_format.removeprefix(FORMAT_PREFIX))
@@ -104,7 +101,7 @@ def choose_loader(config: Any) -> None:
 
 def _open(checkpoint: Checkpoint, config: Any, layers: list[int], shard: Shard) -> Experts:
     settings, device_spec, devices = settings_for(config), device_for(config), devices_for(config)
-    if _hybrid_draft(config) == checkpoint.name and get_pp_group().is_last_rank:
+    if hybrid_draft(config) == checkpoint.name and get_pp_group().is_last_rank:
         stored = open_pack(checkpoint, settings, devices).layers
         layers = sorted({*layers, *(n for n in stored if n >= checkpoint.family.depth)})
     here = workers_here(config.parallel_config)

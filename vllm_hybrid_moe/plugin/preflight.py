@@ -13,7 +13,12 @@ from vllm_hybrid_moe.moe.trace import clear_trace
 from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.cards import cards_for, is_late
-from vllm_hybrid_moe.plugin.configuration import checkpoint_for, log_through_vllm, settings_for
+from vllm_hybrid_moe.plugin.configuration import (
+    checkpoint_for,
+    hybrid_draft,
+    log_through_vllm,
+    settings_for,
+)
 from vllm_hybrid_moe.plugin.fitting import (
     check_gpu_fit,
     check_ram_fit,
@@ -52,6 +57,16 @@ def refuse_unsupported_flags(config: Any) -> None:
             raise unsupported_flag(flag)
 
 
+def _refuse_unlike_draft(config: Any, top_k: int) -> None:
+    """DeepSeek-V4.1's draft would share the pool, which has one number of experts a token."""
+    own = getattr(config.model_config.hf_text_config, "dspark_num_experts_per_tok", None)
+    if hybrid_draft(config) == config.model_config.model and own not in (None, 0, top_k):
+        raise HybridMoEError(
+            f"This model's draft has {own} experts a token and the rest of it {top_k}, which "
+            "--moe-backend hybrid does not support. Leave --speculative-config out."
+        )
+
+
 def preflight(config: Any) -> None:
     log_through_vllm()
     if not (current_platform.is_cuda() or current_platform.is_cpu()):
@@ -74,6 +89,7 @@ def preflight(config: Any) -> None:
     if settings.trace_file:
         clear_trace(settings.trace_file)
     model = described(config)
+    _refuse_unlike_draft(config, model.family.top_k)
     if current_platform.is_cuda():
         check_gpu_fit(config, model, cards_for(config.parallel_config))
     check_ram_fit(config, model, settings, total_memory())

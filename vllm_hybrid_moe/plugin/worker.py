@@ -130,8 +130,9 @@ class HybridCudaWorker(HybridWorker):
 
     def _run_self_test(self) -> None:
         for served in self._served:
-            # Layers with the same mix of bits run the same kernels.
-            for layer in {layer.device_layer.recipes: layer for layer in served.layers}.values():
+            kinds = {(n.device_layer.recipes, n.device_layer.constants): n for n in served.layers}
+            # The others run the same kernels.
+            for layer in kinds.values():
                 require_sound(layer)
             logger.info("Hybrid MoE passed its self-test: %s", served.experts.summary())
 

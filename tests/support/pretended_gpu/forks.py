@@ -4,8 +4,6 @@
 import gc
 import os
 import sys
-import traceback
-from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
@@ -30,13 +28,6 @@ SLOW_IMPORTS = (
 )
 
 
-def answer(function, arguments):
-    try:
-        return resolve_name(function)(**arguments)
-    except Exception:
-        return {"error": traceback.format_exc()}
-
-
 if __name__ == "__main__":
     load_general_plugins()
     for name in SLOW_IMPORTS:
@@ -45,4 +36,5 @@ if __name__ == "__main__":
     gc.freeze()
     connection = Connection(int(sys.argv[1]))
     while request := connection.recv():
-        connection.send(in_a_fork(partial(answer, *request)) or {"error": "It was killed."})
+        report = in_a_fork(lambda: resolve_name(request[0])(**request[1]))
+        connection.send(report if type(report) is dict else {"error": report or "It was killed."})

@@ -38,6 +38,7 @@ from support.families import PRECISE, expert_modules, sqrt_softplus_top_k, weigh
 from support.layers import relative_error
 from support.pretended_gpu.card import Card
 from support.published import FAMILIES, published_config, shrunk_config
+from support.sources import FORMATS, save_quantised
 from vllm_hybrid_moe.checkpoint.config import text_config
 from vllm_hybrid_moe.plugin import description, loading
 from vllm_hybrid_moe.plugin.description import building, pretence
@@ -409,6 +410,22 @@ def in_mxfp4(name, folder):
     model, _ = serve(folder, report := {}, recipe="source")
     layers = model.hybrid_moe.experts.pack.layers.values()
     return report | {"formats": sorted({layer.shape.format.name for layer in layers})}
+
+
+def quantised(name, folder, kind):
+    """Dense layers too. ModelOpt also stores scales for the KV cache."""
+    prepare(name, plain := folder.with_name("plain"))
+    save_quantised(plain, folder, FORMATS[kind])
+    tensors = {key: values.clone() for key, values in load_file(folder / FILE).items()}
+    for key in [key for key in tensors if "modelopt" in kind and key.endswith("_proj.weight")]:
+        stem = key.removesuffix("weight")
+        tensors[stem + "input_scale"] = torch.ones(())
+        if stem.endswith(("k_proj.", "v_proj.")):
+            tensors[f"{stem}{stem[-7]}_scale"] = torch.ones(())
+    save_file(tensors, folder / FILE)
+    model, _ = serve(folder, report := {}, recipe="auto")
+    first = next(iter(model.hybrid_moe.experts.pack.layers.values()))
+    return report | {"format": first.shape.format.name}
 
 
 def _table(model):

@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 
 import torch
 
+from vllm_hybrid_moe.plugin import register
 from vllm_hybrid_moe.plugin.description import pretence
 from vllm_hybrid_moe.plugin.description.requests import NO_GPU, PRETENDED_GPU, THIS_GPU, in_a_fork
 
@@ -36,6 +37,8 @@ def main(platform: str, connection: Connection) -> None:
     import vllm_hybrid_moe.plugin.description.building  # noqa: F401
 
     load_general_plugins()
+    # VLLM_PLUGINS may leave ours out.
+    register()
     with suppress(EOFError):
         while True:
             work = partial(_answer, connection.recv_bytes())

@@ -55,14 +55,16 @@ def _stand_in_for_own_code(stated: dict[str, Any]) -> bool:
     return True
 
 
-def _configure(flags: dict[str, Any], scratch: Path) -> tuple[Any, bool]:
+def _configure(flags: dict[str, Any], scratch: Path) -> tuple[Any, dict[str, Any]]:
+    """The VllmConfig, and the fields of the Model that it cannot tell."""
     stated = read_json(Path(flags["model"], CONFIG_FILE))
     for architecture in stated.get("architectures") or ():
         # Transformers may stumble over the configuration first, and hide this.
         if last := registry._PREVIOUSLY_SUPPORTED_MODELS.get(architecture):
             raise ValueError(f"its last version with {architecture} was {last}")
-    has_own_code = _stand_in_for_own_code(stated)
-    if (whole := completed(stated)) != stated:
+    whole = completed(stated)
+    facts = {"needs_own_code": _stand_in_for_own_code(stated), "is_sketch": whole != stated}
+    if whole != stated:
         (scratch / CONFIG_FILE).write_text(json.dumps(whole))
         for file in Path(flags["model"]).glob("*_config.json"):
             (scratch / file.name).symlink_to(file)
@@ -70,7 +72,7 @@ def _configure(flags: dict[str, Any], scratch: Path) -> tuple[Any, bool]:
     # vLLM would start another process to import the model's class, to keep this one clean.
     registry._run_in_subprocess = lambda function: function()
     args = EngineArgs(**flags, moe_backend=BACKEND, skip_tokenizer_init=True)
-    return EngineArgs.create_engine_config.__wrapped__(args), has_own_code
+    return EngineArgs.create_engine_config.__wrapped__(args), facts
 
 
 def _as_one_worker(config: Any) -> None:
@@ -123,13 +125,14 @@ def _build(name: str, config: Any, scratch: Path) -> Model:
 
 
 def answer(request: Request) -> Model | HybridMoEError:
-    failure, has_own_code = HybridMoEError, False
+    failure = HybridMoEError
+    facts: dict[str, Any] = {}
     try:
         with TemporaryDirectory() as scratch:
             if isinstance(config := request.engine, dict):
-                config, has_own_code = _configure(config, Path(scratch))
+                config, facts = _configure(config, Path(scratch))
             failure = NotOnThisGpuError
-            return replace(_build(request.name, config, Path(scratch)), needs_own_code=has_own_code)
+            return replace(_build(request.name, config, Path(scratch)), **facts)
     except HybridMoEError as error:
         return error
     except Exception as error:  # Each architecture fails in its own way.

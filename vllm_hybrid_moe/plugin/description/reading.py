@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
-from vllm.config import EngramConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+from vllm.config.engram import EngramConfig, model_has_engram_layers
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
@@ -180,6 +181,13 @@ def _can_leave_tables(served: Any) -> bool:
     return False
 
 
+def _can_calibrate(served: Any) -> bool:
+    """Transformers must have the model, and its layers need nothing but the residual stream."""
+    kind, text = served.hf_config.model_type, served.hf_text_config
+    reads_tokens = model_has_engram_layers(served) or getattr(text, "num_hash_layers", 0)
+    return (kind in CONFIG_MAPPING_NAMES or kind == "kimi_k2") and not reads_tokens
+
+
 def read_off(name: str, model: nn.Module, config: Any) -> Model:
     """`config` is spoilt."""
     served, capability = config.model_config, current_platform.get_device_capability()
@@ -191,5 +199,6 @@ def read_off(name: str, model: nn.Module, config: Any) -> Model:
         vocabulary=served.get_vocab_size(),
         can_pipeline=supports_pp(model),
         can_leave_tables=_can_leave_tables(served),
+        can_calibrate=_can_calibrate(served),
         capability=capability and (capability.major, capability.minor),
     )

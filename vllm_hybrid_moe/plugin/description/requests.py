@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import version
@@ -34,7 +35,7 @@ class Request(NamedTuple):
 
 
 class NotOnThisGpuError(HybridMoEError):
-    """Another generation of GPU may do."""
+    """Another generation of GPU may do, or a real one."""
 
 
 def cannot_build(request: Request, error: Exception) -> str:
@@ -48,11 +49,13 @@ def cannot_build(request: Request, error: Exception) -> str:
 
 
 def in_a_fork(work: Callable[[], object]) -> object:
-    """None if the process is killed."""
+    """None if the process is killed, or the traceback if `work` raises."""
     ours, theirs = Pipe(duplex=False)
     if not (child := os.fork()):
         try:
             theirs.send(work())
+        except Exception:
+            theirs.send(traceback.format_exc())
         finally:
             os._exit(0)
     theirs.close()
@@ -69,9 +72,9 @@ def unwrap(request: Request, reply: object, log: str = "") -> Model:
         return reply
     if isinstance(reply, HybridMoEError):
         raise reply
-    raise HybridMoEError(
-        f"The process that looks at {request.name} with vLLM has died. Check that 2 GB of RAM are "
-        f"free, and that `vllm serve --help` runs.\n{log}"
+    raise NotOnThisGpuError(
+        f"The process that looks at {request.name} with vLLM has failed. Check that 2 GB of RAM "
+        f"are free, and that `vllm serve --help` runs.\n{reply or log}"
     )
 
 
@@ -83,10 +86,11 @@ class Builder:
         self._connection, theirs = Pipe()
         self._log = TemporaryFile()  # noqa: SIM115
         hidden = {} if platform == THIS_GPU else {"CUDA_VISIBLE_DEVICES": ""}
+        path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-Pm", __package__, platform, str(theirs.fileno())],
-                env=os.environ | hidden | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | hidden | path,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
