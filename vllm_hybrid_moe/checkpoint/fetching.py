@@ -47,6 +47,12 @@ def is_on_this_machine(model: str, revision: str | None) -> bool:
         return False
 
 
+def has_weights(model: str, revision: str | None) -> bool:
+    """On this machine. A folder may hold only a configuration."""
+    is_bare = (folder := expanded(model)).is_dir() and not any(folder.glob("*.safetensors"))
+    return not is_bare and is_on_this_machine(model, revision)
+
+
 class FetchedCheckpoint(Checkpoint):
     """Weights can be read only during `reading_order`, which keeps their shards in `scratch`."""
 

@@ -20,7 +20,7 @@ from vllm_hybrid_moe.capacity.routes import Route
 from vllm_hybrid_moe.capacity.sizes import dotted
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.checkpoint.config import CONFIG_FILE
-from vllm_hybrid_moe.checkpoint.fetching import is_on_this_machine
+from vllm_hybrid_moe.checkpoint.fetching import has_weights
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf, on_hub
 from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
@@ -157,11 +157,6 @@ def _trace(args: argparse.Namespace, forecast: Forecast) -> Trace:
     return Trace.load(args.routing, model) if args.routing else Trace.drawn(model)
 
 
-def _has_weights(name: str, revision: str | None) -> bool:
-    is_config_alone = Path(name).is_dir() and not any(Path(name).glob("*.safetensors"))
-    return not is_config_alone and is_on_this_machine(name, revision)
-
-
 def _source(name: str, args: argparse.Namespace, config_flag: str) -> list[str]:
     given = {"--revision": args.revision, config_flag: args.config}
     return [name, *(word for pair in given.items() if pair[1] for word in pair)]
@@ -213,7 +208,7 @@ def run(args: argparse.Namespace) -> None:
     if rule.price:
         critical = f"rows chosen at an assumed {read_bits:g} bits"
     simulator = forecast.simulator(_trace(args, forecast), rules, read_bits)
-    route = None if forecast.pack else Route(forecast, _has_weights(name, args.revision))
+    route = None if forecast.pack else Route(forecast, has_weights(name, args.revision))
     figures = figures_of(forecast, simulator, route) | {
         "routing": f"{'recorded' if is_recorded else 'even'} routing, {critical}",
         "advice": list(advise(forecast, route)),

@@ -21,8 +21,10 @@ from vllm_hybrid_moe.capacity.ram import dense_ram, engine_ram, ram_beside_exper
 from vllm_hybrid_moe.capacity.sharing import stated_bytes
 from vllm_hybrid_moe.capacity.sizes import shown
 from vllm_hybrid_moe.checkpoint.config import Quantisation, read_config
+from vllm_hybrid_moe.checkpoint.fetching import has_weights
 from vllm_hybrid_moe.checkpoint.gguf_hub import headers_of
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
+from vllm_hybrid_moe.checkpoint.hub_requests import uses_modelscope
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
@@ -104,6 +106,10 @@ def check_gpu_fit(config: Any, model: Model, cards: list[Card]) -> None:
     doubt = gpu.doubt + gpu.needs.kv * (1 - 1 / KV_SLACK if is_kv_known else 1)
     if gpu.spare + doubt < budget:
         raise HybridMoEError(message)
+    # A near miss is worth a try, but not a download.
+    is_elsewhere = config.load_config.download_dir or uses_modelscope()
+    if not (is_elsewhere or has_weights(model.family.name, config.model_config.revision)):
+        raise HybridMoEError(f"{message} It is close: fetch the model to try anyway.")
     logger.warning("By estimate, %s", message)
 
 

@@ -53,6 +53,7 @@ def _pretend_torch() -> None:
         cutlass_group_gemm_supported=lambda capability: False,
     )
     vars(torch.ops.deep_select)["get_alignment_requirement"] = lambda: (1, 1)
+    vars(torch.ops._flashkda_C)["get_workspace_size"] = lambda *_: 1
 
 
 def use_platform(platform: type) -> None:
