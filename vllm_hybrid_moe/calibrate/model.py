@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from torch.nn.utils import parametrize
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -46,6 +47,11 @@ class _Widened(nn.Module):
         return weight.to(self.device).float()
 
 
+def _logits(head: nn.Module, x: Tensor) -> Tensor:
+    """By oneDNN: on an AMD CPU, MKL takes twice as long over a product so wide."""
+    return linear(x.to_mkldnn(), head.weight, head.bias).to_dense()
+
+
 class _Stop(Exception):
     """Carries the stream out of a forward pass."""
 
@@ -62,8 +68,15 @@ class StagedModel:
         # How many values a layer returns after the stream. `_obstacle` finds out.
         self._extras = 0
         # These two are used too often to widen them at each use, and are a fixed cost.
-        for module in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
+        head = self.model.get_output_embeddings()
+        for module in (self.model.get_input_embeddings(), head):
             module.to(device, torch.float32)
+        if (
+            type(head) is nn.Linear
+            and device.type == "cpu"
+            and torch.backends.mkldnn.is_available()
+        ):
+            head.forward = partial(_logits, head)
         for module in list(self.model.modules()):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
