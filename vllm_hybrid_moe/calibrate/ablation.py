@@ -79,17 +79,19 @@ def _tempered(losses: Tensor) -> Tensor:
 
 
 def ablate(
-    experts: Experts, layer: int, x: Tensor, chosen: Tensor, gates: Tensor
+    experts: Experts, layer: int, x: Tensor, chosen: Tensor, gates: Tensor, in_part: bool = True
 ) -> tuple[Tensor, Ablation]:
-    """Also gives the layer's precise output."""
+    """Also gives the layer's precise output. Unless `in_part`, the last two losses are 0."""
     run = experts.pool.run
     blocks, y, losses = experts.pack.layers[layer].shape.blocks, torch.zeros_like(x), []
+    cuts = ((False, blocks), (False, blocks - blocks // 2)) if in_part else ()
     for slot in torch.eye(chosen.shape[1], dtype=torch.int32):
         alone = slot.expand_as(chosen)
-        precise, base, narrow = (
+        precise, *parts = (
             run(layer, x, Plan.unpriced(chosen, gates, alone.bool() & critical, alone * width))
-            for critical, width in ((True, blocks), (False, blocks), (False, blocks - blocks // 2))
+            for critical, width in ((True, blocks), *cuts)
         )
+        base, narrow = parts or (precise, precise)
         y += precise
         whole, coarse, both = ((precise - kept).square().sum(1) for kept in (0, base, narrow))
         losses.append(torch.stack([whole, coarse, both - coarse]))
@@ -103,7 +105,9 @@ def ablations(judge: Judge, windows: Tensor, work: WorkFolder) -> dict[int, Abla
         bar = tqdm(desc="Masking experts", total=len(layers), unit="layer", leave=False, delay=1)
 
         def run(layer: int, x: Tensor, chosen: Tensor, gates: Tensor, flags: Tensor) -> Tensor:
-            y, found = ablate(judge.experts, layer, x.cpu(), chosen.int().cpu(), gates.cpu())
+            given = x.cpu(), chosen.int().cpu(), gates.cpu()
+            # A price needs no worth of a residual or a tail.
+            y, found = ablate(judge.experts, layer, *given, in_part=not judge.by_neuron)
             later = flags & TokenFlag.FIRST.value == 0
             work.save(f"ablation-{layer}", **{k: v[later] for k, v in found._asdict().items()})
             bar.update()

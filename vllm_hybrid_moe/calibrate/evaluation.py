@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -105,10 +106,15 @@ class Judge:
         """`reference` is the last stream to compare with."""
         with self.model.using(split_layers(self.experts, rules, usage)):
             variants = self._last_streams(windows, "Evaluating", phases)
-            parts = [
-                self._compare_window(window, exact, variant)
-                for variant, window, exact in zip(variants, windows, reference, strict=True)
-            ]
+            return self.compare_streams(windows, reference, variants)
+
+    def compare_streams(
+        self, windows: Tensor, reference: Tensor, variants: Iterable[Tensor]
+    ) -> Comparison:
+        parts = [
+            self._compare_window(window, exact, variant)
+            for variant, window, exact in zip(variants, windows, reference, strict=True)
+        ]
         return Comparison(*map(torch.stack, zip(*parts, strict=True)))
 
     def _compare_window(self, window: Tensor, reference: Tensor, variant: Tensor) -> list[Tensor]:

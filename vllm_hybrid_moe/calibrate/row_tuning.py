@@ -3,7 +3,8 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -27,9 +28,19 @@ logger = logging.getLogger(__name__)
 DEFAULT_EXTRA_BITS = 0.56
 # From reading nearly everything to reading little more than the base of gate and up.
 LOWEST_PRICE, HIGHEST_PRICE = 1e-6, 1.0
+# Where the frontier is always measured, on each side of the usual targets: about 3.3 and 1.9 bits.
+LADDER = (0.002, 0.06)
 # What a price reads is found by running every so many of the held-out tokens again.
 REPLAYED_EVERY = 8
 MAX_REPLAYS, SAME_BITS = 12, 0.01
+
+
+class Pass(NamedTuple):
+    """Over the held-out windows."""
+
+    # What each layer's experts were given, for the tokens that are run again.
+    inputs: dict[int, list[Tensor]]
+    last_stream: Tensor
 
 
 class RowTuner(Tuner):
@@ -38,59 +49,67 @@ class RowTuner(Tuner):
 
     def __init__(self, judge: Judge, sample: Sample) -> None:
         super().__init__(judge, sample)
-        self.all_critical = Profile(self.all_critical.pack, 0.0, 1.0, row_beta(self.divergences))
         self._base_bits = bits_for_each_weight(
             list(judge.shapes.values()), Plane.BASE, Plane.SCALES
         )
-        self._inputs: dict[int, list[Tensor]] = {}
+        self._replays: dict[tuple[Rule, ...], Usage] = {}
         self._read: dict[float, float] = {}
 
-    def _record_inputs(self) -> None:
+    def _all_critical(self) -> Profile:
+        return Profile(self.judge.experts.pack.fingerprint, 0.0, 1.0, row_beta(self.divergences))
+
+    @cached_property
+    def _precise(self) -> Pass:
         model, run = self.judge.model, split_layers(self.judge.experts, self.all_critical.rules())
+        inputs = {}
 
         def watched(layer: int, *given: Tensor) -> Tensor:
-            self._inputs[layer] = [values[1::REPLAYED_EVERY].clone() for values in given]
-            self._inputs[layer][-1].fill_(TokenFlag.DECODE.value)
+            inputs[layer] = [values[1::REPLAYED_EVERY].clone() for values in given]
+            inputs[layer][-1].fill_(TokenFlag.DECODE.value)
             return run(layer, *given)
 
         with model.using(watched):
-            model.advance(model.embed(self.sample.windows), range(len(model.layers)))
+            last = model.advance(model.embed(self.sample.windows), range(len(model.layers)))
+        return Pass(inputs, last.cpu())
 
     def usage(self, rules: dict[int, Rule], decode: bool) -> Usage:
         if not decode or not any(rule.price for rule in rules.values()):
             return super().usage(rules, decode)
-        if not self._inputs:
-            self._record_inputs()
-        run = split_layers(self.judge.experts, rules, usage := Usage())
-        for layer, given in self._inputs.items():
-            run(layer, *given)
-        return usage
+        if (key := tuple(rules.values())) not in self._replays:
+            run = split_layers(self.judge.experts, rules, usage := Usage())
+            for layer, given in self._precise.inputs.items():
+                run(layer, *given)
+            self._replays[key] = usage
+        return self._replays[key]
 
     def divergences_of(self, profile: Profile) -> Tensor:
-        windows, reference, rules = self.sample.windows, self.sample.reference, profile.rules()
-        return (
-            self.judge.compare(windows, reference, rules, TokenFlag.DECODE.value)
-            .kl.mean()
-            .repeat(2)
-        )
+        given = self.sample.windows, self.sample.reference
+        if profile == self.all_critical:
+            result = self.judge.compare_streams(*given, self._precise.last_stream)
+        else:
+            result = self.judge.compare(*given, profile.rules(), TokenFlag.DECODE.value)
+        return result.kl.mean().repeat(2)
 
     def _bits_at(self, price: float) -> float:
-        if price not in self._read:
-            self._read[price] = self.usage(
-                replace(self.all_critical, price=price).rules(), True
-            ).read_bits
+        rules = replace(self.all_critical, price=price).rules()
+        self._read[price] = self.usage(rules, decode=True).read_bits
         return self._read[price]
 
     def least_bits(self, omega: float) -> float:
         return self._bits_at(HIGHEST_PRICE)
 
+    def climb_ladder(self) -> None:
+        for price in (0.0, *LADDER):
+            self.measure(replace(self.all_critical, price=price))
+
     def at_bits(self, bits: float, omega: float) -> Point | None:
         if bits >= self.usage(self.all_critical.rules(), decode=True).read_bits:
             return self.measure(self.all_critical)
+        more, fewer = map(self._bits_at, LADDER)
         # Any price skips the neurons that are 0, which with ReLU are many.
-        if bits >= self._bits_at(LOWEST_PRICE):
+        if bits >= more and bits >= self._bits_at(LOWEST_PRICE):
             return self.measure(replace(self.all_critical, price=LOWEST_PRICE))
-        if bits < self._bits_at(HIGHEST_PRICE):
+        if bits < fewer and bits < self._bits_at(HIGHEST_PRICE):
             return None
         for _ in range(MAX_REPLAYS):
             price = min(price for price, read in self._read.items() if read <= bits)

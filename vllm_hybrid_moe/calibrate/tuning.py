@@ -95,11 +95,16 @@ class Tuner:
         self.routing = Routing(shapes, sample.experts, sample.gates, WINDOW)
         self.divergences = layer_divergences(judge, sample.windows[:, :BETA_TOKENS], self.kept)
         self.ablations = ablations(judge, sample.windows, self.kept)
+        self.all_critical = self._all_critical()
+        self.points: list[Point] = []
+
+    def _all_critical(self) -> Profile:
+        shapes = self.judge.shapes
         precision = {n: self.ablations[n].precision_worth(shape) for n, shape in shapes.items()}
         width = {n: self.ablations[n].width_worth(shape) for n, shape in shapes.items()}
-        energies = dict(zip(shapes, sample.block_energy, strict=False))
-        self.all_critical = Profile(
-            pack.fingerprint,
+        energies = dict(zip(shapes, self.sample.block_energy, strict=False))
+        return Profile(
+            self.judge.experts.pack.fingerprint,
             theta=0.0,
             alpha=1.0,
             beta=priced_beta(self.divergences, self.routing),
@@ -107,7 +112,6 @@ class Tuner:
             precision_weights={layer: worth.weights for layer, worth in precision.items()},
             width_weights={layer: worth.weights for layer, worth in width.items()},
         )
-        self.points: list[Point] = []
 
     def save(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, float]:
         folder = self.judge.checkpoint.folder
