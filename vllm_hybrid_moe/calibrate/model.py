@@ -47,7 +47,7 @@ class _Widened(nn.Module):
         return weight.to(self.device).float()
 
 
-def _logits(head: nn.Module, x: Tensor) -> Tensor:
+def _logits(head: nn.Linear, x: Tensor) -> Tensor:
     """By oneDNN: on an AMD CPU, MKL takes twice as long over a product so wide."""
     return linear(x.to_mkldnn(), head.weight, head.bias).to_dense()
 
@@ -76,7 +76,7 @@ class StagedModel:
             and device.type == "cpu"
             and torch.backends.mkldnn.is_available()
         ):
-            head.forward = partial(_logits, head)
+            head.forward = partial(_logits, head)  # type: ignore[method-assign]
         for module in list(self.model.modules()):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(device))
