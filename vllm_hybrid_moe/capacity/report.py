@@ -88,8 +88,8 @@ def _first_token(figures: dict[str, Any]) -> Iterator[str]:
         yield f"{duration(seconds):>8}  to download {shown(figures['source_bytes'])}"
     yield f"{duration(figures['conversion_seconds']):>8}  to convert"
     if seconds := route["calibration_seconds"]:
-        times = f"{duration(seconds['full'])} more, or {duration(seconds['quick'])} with --quick"
-        yield f"`hybrid-moe prepare` calibrates in {times}"
+        times = f"{duration(seconds['full'])}, or {duration(seconds['quick'])} with --quick"
+        yield f"`hybrid-moe prepare` would take at least {times}"
 
 
 def _sizes(*rows: tuple[int, str]) -> Iterator[str]:

@@ -12,8 +12,9 @@ from vllm_hybrid_moe.pack.store import GRANITE_KL
 
 # docs/quality.md has the method: the worse of two 4-bit sources, and tiles at their defaults.
 EXACT_KL, TILED_KL = 0.024, {Recipe(3, 2): 0.047, Recipe(2, 2): 0.164}
-# In a core's seconds for each weight of the experts, as docs/calibration.md has for DeepSeek-V3.
-CALIBRATION_SECONDS = {"full": 690e-9, "quick": 50e-9}
+# In a core's seconds for each weight of the experts, and for each that a token uses. They are
+# Granite's, from docs/calibration.md, and larger experts cost more.
+CALIBRATION_SECONDS = {"full": (330e-9, 2700e-9), "quick": (22e-9, 1000e-9)}
 # Assumed: the shards that a conversion from the hub holds at once.
 HELD_SHARD_BYTES = 20 * 10**9
 
@@ -66,8 +67,11 @@ class Route:
     def figures(self) -> dict[str, Any]:
         model, hardware = self.forecast.model, self.forecast.hardware
         download = 0 if self.is_here else model.source_bytes / hardware.download
-        each = model.expert_weights / hardware.cores
-        calibration = {kind: each * seconds for kind, seconds in CALIBRATION_SECONDS.items()}
+        each, used = (
+            model.expert_weights / hardware.cores,
+            model.family.top_k / model.family.experts,
+        )
+        calibration = {kind: each * (a + b * used) for kind, (a, b) in CALIBRATION_SECONDS.items()}
         return {
             "seconds": download + self.forecast.conversion_seconds,
             "download_seconds": download,

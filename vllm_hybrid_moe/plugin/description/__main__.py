@@ -14,6 +14,9 @@ from vllm_hybrid_moe.plugin import register
 from vllm_hybrid_moe.plugin.description import pretence
 from vllm_hybrid_moe.plugin.description.requests import NO_GPU, PRETENDED_GPU, THIS_GPU, in_a_fork
 
+# Then it gives its memory back, since `prepare` goes on for hours.
+IDLE_SECONDS = 120
+
 
 def _answer(message: bytes) -> object:
     from vllm_hybrid_moe.plugin.description.building import answer
@@ -40,7 +43,7 @@ def main(platform: str, connection: Connection) -> None:
     # VLLM_PLUGINS may leave ours out.
     register()
     with suppress(EOFError):
-        while True:
+        while connection.poll(IDLE_SECONDS):
             work = partial(_answer, connection.recv_bytes())
             # CUDA does not survive a fork.
             connection.send(work() if platform == THIS_GPU else in_a_fork(work))

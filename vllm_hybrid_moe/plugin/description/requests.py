@@ -82,27 +82,34 @@ class Builder:
     """A process that imports vLLM once, which takes most of the time, and forks for each model."""
 
     def __init__(self, platform: str) -> None:
+        self._platform = platform
+        self._start()
+        atexit.register(self.close)
+
+    def _start(self) -> None:
         self._connection: Connection
         self._connection, theirs = Pipe()
         self._log = TemporaryFile()  # noqa: SIM115
-        hidden = {} if platform == THIS_GPU else {"CUDA_VISIBLE_DEVICES": ""}
+        hidden = {} if self._platform == THIS_GPU else {"CUDA_VISIBLE_DEVICES": ""}
         path = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-Pm", __package__, platform, str(theirs.fileno())],
+                [sys.executable, "-Pm", __package__, self._platform, str(theirs.fileno())],
                 env=os.environ | hidden | path,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
             )
-        atexit.register(self.close)
 
     def ask(self, request: Request) -> Model:
         try:
             self._connection.send_bytes(cloudpickle.dumps(request))
             reply = self._connection.recv()
         except (EOFError, ConnectionError):
+            if self._process.wait() == 0:  # It had been idle.
+                self._start()
+                return self.ask(request)
             reply = None
         self._log.seek(0)
         return unwrap(request, reply, self._log.read().decode(errors="replace")[-2000:])
