@@ -8,13 +8,14 @@ import pytest
 from support.families import CONFIGS, build, expert_modules
 from vllm_hybrid_moe.calibrate.prepare import prepare
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
+from vllm_hybrid_moe.cli import main
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pack.store import open_pack
 from vllm_hybrid_moe.plugin.description import describe, describe_anywhere
 from vllm_hybrid_moe.plugin.description.requests import (
     PRETENDED_GPU,
-    NotOnThisGpuError,
+    BuilderError,
     Request,
     kept_builder,
 )
@@ -33,6 +34,10 @@ SMALL = {
 EIGHT = {"num_experts": 8, "num_experts_per_tok": 2}
 QWEN3 = SMALL | EIGHT | {"model_type": "qwen3_moe", "head_dim": 64}
 LINEAR = {"layer_types": ["linear_attention", "full_attention"] * 2, "head_dim": 64}
+TABLE = {"ple_layer_ids": [1], "ple_embed_dim": 256, "ngram_vocab_size_base": 20_000_000}
+INDEXER = {"budget": 2048, "compress_ratio": 4, "head_dim": 128, "kv_heads": 1, "n_heads": 4}
+WITH_TABLE = QWEN3 | LINEAR | TABLE | {f"indexer_{key}": value for key, value in INDEXER.items()}
+WITH_TABLE |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 128}
 
 
 @pytest.fixture
@@ -63,6 +68,7 @@ def test_it_agrees_with_transformers_on_each_family(name, tmp_path):
     (built := build(name)).save_pretrained(tmp_path)
     checkpoint, model = Checkpoint(tmp_path), describe_anywhere(str(tmp_path), None, None)
     assert model.layers == list(expert_modules(built))
+    assert model.can_calibrate == (name != "deepseek_v4")
     stated, family = checkpoint.family, model.family
     # A cached pack is named by this text.
     assert repr(family.first) == repr(stated.first)
@@ -126,11 +132,7 @@ def test_a_window_keeps_no_more_than_itself(saved):
 
 
 def test_an_n_gram_table_stays_in_ram_unless_that_is_short(saved, plan):
-    table = {"ple_layer_ids": [1], "ple_embed_dim": 256, "ngram_vocab_size_base": 20_000_000}
-    indexer = {"budget": 2048, "compress_ratio": 4, "head_dim": 128, "kv_heads": 1, "n_heads": 4}
-    config = QWEN3 | LINEAR | table | {f"indexer_{key}": value for key, value in indexer.items()}
-    config |= {"model_type": "qwen4_exp_text", "eos_token_id": 1, "head_dim": 128}
-    figures = plan(folder := saved(config), gpu_memory=8)
+    figures = plan(folder := saved(WITH_TABLE), gpu_memory=8)
     assert figures["ram"]["dense"] == pytest.approx(20e6 * 256 * 2, rel=0.01)
     assert figures["gpu"]["dense"] < 1e8 and not figures["first_token"]["calibration_seconds"]
     short = plan(folder, ram=12)
@@ -162,17 +164,34 @@ def test_a_models_own_code_is_asked_for_and_not_run(saved, plan):
     assert "--trust-remote-code" in plan(folder)["command"]
 
 
-def test_what_transformers_lacks_is_not_fetched_for_calibration(saved, tmp_path):
+@pytest.mark.parametrize("kind", ["unheard_of", "step3p5"])
+def test_what_transformers_lacks_is_not_fetched_for_calibration(saved, tmp_path, kind):
     with pytest.raises(HybridMoEError, match="prepare --no-calibration"):
-        prepare(saved({"model_type": "unheard_of"}), tmp_path / "out")
+        prepare(saved({"model_type": kind}), tmp_path / "out")
 
 
-def test_a_builder_that_fails_gives_the_cause_and_lets_a_real_gpu_try():
+def test_nor_is_what_cannot_run_a_layer_at_a_time(saved, tmp_path):
+    with pytest.raises(SystemExit, match=r"a layer at a time.*prepare --no-calibration"):
+        main(["prepare", saved(WITH_TABLE), "-o", str(tmp_path / "out")])
+
+
+def test_keys_that_were_assumed_are_pointed_out(saved, plan):
+    assert any("assumed here" in line for line in plan(saved(QWEN3))["advice"])
+    assert not describe(str(QWEN)).is_sketch
+
+
+def test_a_builder_that_has_gone_is_started_again(saved):
+    before = describe(folder := saved(QWEN3))
+    kept_builder(PRETENDED_GPU).close()
+    assert describe(folder).dense == before.dense
+
+
+def test_a_builder_that_fails_gives_the_cause():
     class Unreadable:
         def __reduce__(self):
             return int, ("no number",)
 
-    with pytest.raises(NotOnThisGpuError, match="no number"):
+    with pytest.raises(BuilderError, match="no number"):
         kept_builder(PRETENDED_GPU).ask(Request("model", Unreadable()))
 
 

@@ -164,6 +164,12 @@ def test_a_short_disk_gets_the_route_by_shard(plan):
     assert "are needed" in " ".join(plan(QWEN, free_disk="100GB")["advice"])
 
 
+def test_modelscope_gives_only_whole_files(plan, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "1")
+    figures = plan(QWEN, free_disk="200GB")
+    assert figures["prepare_command"] is None and "are needed" in " ".join(figures["advice"])
+
+
 def test_this_machine_is_measured_and_its_speeds_are_called_simulated(plan, capsys, monkeypatch):
     monkeypatch.setattr("vllm_hybrid_moe.capacity.probing.PROBED_BYTES", 2**25)
     main(["plan", str(QWEN), "--gpu-memory", "0"])

@@ -38,6 +38,7 @@ def test_what_config_json_leaves_out_is_taken_from_modelopts_file(tmp_path):
     section, layers = {"quant_algo": "MIXED_PRECISION"}, {"0.mlp.experts": {"quant_algo": "NVFP4"}}
     assert stated(section, **section, quantized_layers=layers).four_bit == "nvfp4"
     assert stated(None, quant_algo=None, kv_cache_quant_algo="FP8") == Quantisation()
+    assert Quantisation.of({"quantization_config": {"quant_method": "modelopt"}}) == Quantisation()
 
 
 @pytest.mark.parametrize("folder", PUBLISHED, ids=lambda folder: folder.name)

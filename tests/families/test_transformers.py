@@ -115,7 +115,7 @@ def test_kimi_runs_as_deepseek_and_unknown_code_is_not_run(family, tmp_path):
     own_code = {"auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
     kimi = edited_copy(tiny.folder, tmp_path / "a", model_type="kimi_k2", **own_code)
     assert logit_error(from_pretrained(kimi, threads=1, **PRECISE), tiny.model) < LOGIT_ERROR
-    with pytest.raises(HybridMoEError, match=r"\(novel\).*does not know this type"):
+    with pytest.raises(HybridMoEError, match=r"\(novel\).*has no language model"):
         staged(edited_copy(tiny.folder, tmp_path / "b", model_type="novel", **own_code))
 
 

@@ -96,6 +96,12 @@ def test_mistrals_own_files_beside_the_usual_ones_are_passed_over(ask, tmp_path)
     check_blocks(ask("whole", "mixtral", folder=tmp_path / "model", files=files))
 
 
+def test_a_draft_with_other_experts_a_token_is_refused(ask, tmp_path):
+    speculation = {"method": "dspark", "num_speculative_tokens": 5}
+    report = ask("with_draft", "deepseek_v41", folder=tmp_path / "model", speculation=speculation)
+    assert "draft has 3 experts a token" in report["refusal"]
+
+
 def test_a_missing_tensor_and_a_stray_one_are_seen(ask, tmp_path):
     """vLLM's own loader for Step notices neither."""
     renamed = {r"0\.self_attn\.o_proj": "0.self_attn.stray"}

@@ -38,6 +38,7 @@ SMALL = {
     "busy": {"card": {"in_use": 22}},
     "late": {"card": {"in_use": 22}, "_api_process_count": 2, "_api_process_rank": 1},
     "greedy": {"settings": {"device_budget": "20GiB"}},
+    "close": {"card": {"size": 10}, "settings": {"device_budget": "4.5GiB"}, "fetched": False},
     "latent": {"model": "DeepSeek-V3", "card": {"size": 16}},
 }
 # A folder for each published model, named as on the hub with -- for /, that holds its config.json.
@@ -154,6 +155,7 @@ def test_the_pretended_card_runs_out_of_memory(small):
 def test_what_cannot_fit_is_refused_before_conversion(small):
     assert_refused(small["busy"], "stop the programs")
     assert_refused(small["greedy"], "`device_budget` asks for")
+    assert_refused(small["close"], "It is close")
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from transformers import (
-    CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
@@ -20,6 +19,7 @@ from transformers import (
 )
 from transformers.integrations.moe import ExpertsInterface
 
+from vllm_hybrid_moe.adapters.model_types import ALIASES, runs_in_transformers
 from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.gguf_paths import is_gguf
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
@@ -128,15 +128,15 @@ def _cannot_run(name: str, kind: object, why: str) -> HybridMoEError:
 
 
 def require_known_type(name: str, config: Mapping[str, Any]) -> None:
-    if (kind := config.get("model_type")) != "kimi_k2" and kind not in CONFIG_MAPPING:
-        raise _cannot_run(name, kind, "Transformers does not know this type of model")
+    if not runs_in_transformers(kind := config.get("model_type")):
+        raise _cannot_run(name, kind, "Transformers has no language model of this type")
 
 
 def _architecture(checkpoint: Checkpoint) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
     """The configuration is that of the decoded weights. No code of the checkpoint's is run."""
     require_known_type(checkpoint.name, checkpoint.config)
-    if checkpoint.config["model_type"] == "kimi_k2":
-        config = AutoConfig.for_model(**checkpoint.config | {"model_type": "deepseek_v3"})
+    if alias := ALIASES.get(checkpoint.config["model_type"]):
+        config = AutoConfig.for_model(**checkpoint.config | {"model_type": alias})
     elif is_gguf(checkpoint.name):  # The folder may describe a vision tower too.
         config = AutoConfig.for_model(**deepcopy(checkpoint.config))
     else:

@@ -13,7 +13,7 @@ from vllm_hybrid_moe.pack.store import GRANITE_KL
 # docs/quality.md has the method: the worse of two 4-bit sources, and tiles at their defaults.
 EXACT_KL, TILED_KL = 0.024, {Recipe(3, 2): 0.047, Recipe(2, 2): 0.164}
 # In a core's seconds for each weight of the experts, and for each that a token uses. They are
-# Granite's, from docs/calibration.md, and larger experts cost more.
+# fitted to Granite's steps, and larger experts cost more.
 CALIBRATION_SECONDS = {"full": (330e-9, 2700e-9), "quick": (22e-9, 1000e-9)}
 # Assumed: the shards that a conversion from the hub holds at once.
 HELD_SHARD_BYTES = 20 * 10**9
@@ -72,6 +72,8 @@ class Route:
             model.family.top_k / model.family.experts,
         )
         calibration = {kind: each * (a + b * used) for kind, (a, b) in CALIBRATION_SECONDS.items()}
+        if model.four_bit:  # Nothing is rounded.
+            calibration["full"] = calibration["quick"]
         return {
             "seconds": download + self.forecast.conversion_seconds,
             "download_seconds": download,

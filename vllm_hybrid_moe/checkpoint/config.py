@@ -77,7 +77,8 @@ class Quantisation:
             return cls()
         try:
             section = _flattened(section)
-            if section.get("quant_method") == "modelopt" and not section["quant_algo"]:
+            has_weights = section.get("quant_algo") or section.get("quantized_layers")
+            if section.get("quant_method") == "modelopt" and not has_weights:
                 return cls()  # Only its KV cache is quantised.
             if refused := _unsupported(section):
                 raise HybridMoEError(

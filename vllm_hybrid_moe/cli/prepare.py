@@ -91,8 +91,13 @@ def run(args: argparse.Namespace) -> None:
         raise HybridMoEError(f"--{given[0]} is for calibration. Leave it or --no-calibration out.")
     config, revision = config_of(args), revision_of(args)
     check_output(args.output)
-    family = describe_anywhere(args.model, revision, config).family
-    source: dict[str, Any] = {"config": config, "revision": revision, "family": family}
+    model = describe_anywhere(args.model, revision, config)
+    if not (args.no_calibration or model.can_calibrate):
+        raise HybridMoEError(
+            f"Calibration runs Transformers' model a layer at a time, which {args.model} does not "
+            "allow. Use `prepare --no-calibration`."
+        )
+    source: dict[str, Any] = {"config": config, "revision": revision, "family": model.family}
     if args.no_calibration:
         figures = prepare_without_calibration(args.model, args.output, recipe, **source)
     else:

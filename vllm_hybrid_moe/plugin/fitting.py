@@ -107,9 +107,9 @@ def check_gpu_fit(config: Any, model: Model, cards: list[Card]) -> None:
     if gpu.spare + doubt < budget:
         raise HybridMoEError(message)
     # A near miss is worth a try, but not a download.
-    is_elsewhere = config.load_config.download_dir or uses_modelscope()
-    if not (is_elsewhere or has_weights(model.family.name, config.model_config.revision)):
-        raise HybridMoEError(f"{message} It is close: fetch the model to try anyway.")
+    name, is_elsewhere = model.family.name, config.load_config.download_dir or uses_modelscope()
+    if is_kv_known and not (is_elsewhere or has_weights(name, config.model_config.revision)):
+        raise HybridMoEError(f"{message} It is close: to try anyway, `hf download` it first.")
     logger.warning("By estimate, %s", message)
 
 

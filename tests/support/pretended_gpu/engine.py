@@ -70,13 +70,15 @@ def place_experts(has_weights):
         preflight.open_pack = preflight.choose_rules = hybrid_worker.Observer = MagicMock()
 
 
-def start(report, card=(), environment=(), settings=(), builder=False, **arguments):
+def start(report, card=(), environment=(), settings=(), builder=False, fetched=True, **arguments):
     os.environ.update(environment)
     worker.card = Card(**dict(card))
     worker.card.install()
     place_experts(bool(Checkpoint(arguments["model"]).source.expert_weights))
     if not builder:  # This process is pretending already, and another takes ten seconds to start.
         description._ask_once = lambda _, request: description.in_this_process(request)
+    if not fetched:
+        fitting.has_weights = lambda *_: False
     after(preflight, "open_pack", lambda *_: report.update(converted=True))
 
     settings = {"hybrid_moe": {"pool": "local", "threads": 1, **dict(settings)}}

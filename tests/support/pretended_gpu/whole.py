@@ -39,6 +39,7 @@ from support.pretended_gpu.saving import (
 )
 from support.published import FAMILIES, shrunk_config
 from support.sources import FORMATS, save_quantised
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.plugin import description, loading
 from vllm_hybrid_moe.plugin.description import building, pretence
 
@@ -221,6 +222,14 @@ def whole(name, folder, renamed=(), files=()):
         (folder / file).write_text(json.dumps(content))
     model, config = serve(folder, report := {})
     return report | {"layers": list(compare(model, config, reference, plain))}
+
+
+def with_draft(name, folder, speculation):
+    prepare(name, folder)
+    try:
+        configure(folder, moe_backend="hybrid", speculative_config=speculation)
+    except HybridMoEError as error:
+        return {"refusal": str(error)}
 
 
 def in_mxfp4(name, folder):

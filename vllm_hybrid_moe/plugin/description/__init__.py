@@ -30,6 +30,7 @@ from vllm_hybrid_moe.plugin.description.requests import (
     PRETENDED_GPU,
     THIS_GPU,
     Builder,
+    BuilderError,
     NotOnThisGpuError,
     Request,
     in_a_fork,
@@ -120,6 +121,6 @@ def describe_engine(name: str, config: Any) -> Model:
     request = Request(name, config, tuple(current_platform.get_device_capability()))
     try:
         return _ask_once(PRETENDED_GPU, request)
-    except NotOnThisGpuError:
+    except (NotOnThisGpuError, BuilderError):
         # A gap in the pretence must not stop a model that this GPU can serve.
         return _ask_once(THIS_GPU, request)

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from vllm.config.engram import EngramConfig, model_has_engram_layers
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import (
@@ -31,6 +30,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.worker_base import WorkerBase
 
+from vllm_hybrid_moe.adapters.model_types import runs_in_transformers
 from vllm_hybrid_moe.capacity.model import HALF, Attention, Cache, Dense, Model, Part
 from vllm_hybrid_moe.capacity.ram import TABLES_ON_DISK
 from vllm_hybrid_moe.checkpoint.families import LAYER, Family, no_experts, unsupported
@@ -185,7 +185,7 @@ def _can_calibrate(served: Any) -> bool:
     """Transformers must have the model, and its layers need nothing but the residual stream."""
     kind, text = served.hf_config.model_type, served.hf_text_config
     reads_tokens = model_has_engram_layers(served) or getattr(text, "num_hash_layers", 0)
-    return (kind in CONFIG_MAPPING_NAMES or kind == "kimi_k2") and not reads_tokens
+    return runs_in_transformers(kind) and not reads_tokens
 
 
 def read_off(name: str, model: nn.Module, config: Any) -> Model:

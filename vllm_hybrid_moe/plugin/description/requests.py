@@ -38,6 +38,10 @@ class NotOnThisGpuError(HybridMoEError):
     """Another generation of GPU may do, or a real one."""
 
 
+class BuilderError(HybridMoEError):
+    """The process failed, which says nothing of the model."""
+
+
 def cannot_build(request: Request, error: Exception) -> str:
     where = f" for a GPU of capability {dotted(request.capability)}" if request.capability else ""
     cause = textwrap.shorten(_NOISE.sub("", str(error)), _CAUSE_LETTERS, placeholder=" ...")
@@ -72,9 +76,9 @@ def unwrap(request: Request, reply: object, log: str = "") -> Model:
         return reply
     if isinstance(reply, HybridMoEError):
         raise reply
-    raise NotOnThisGpuError(
-        f"The process that looks at {request.name} with vLLM has failed. Check that 2 GB of RAM "
-        f"are free, and that `vllm serve --help` runs.\n{reply or log}"
+    cure = f"Check that 2 GB of RAM are free, and that `vllm serve --help` runs.\n{log}"
+    raise BuilderError(
+        f"The process that looks at {request.name} with vLLM has failed. {reply or cure}"
     )
 
 
@@ -82,7 +86,7 @@ class Builder:
     """A process that imports vLLM once, which takes most of the time, and forks for each model."""
 
     def __init__(self, platform: str) -> None:
-        self._platform = platform
+        self._platform, self._is_new = platform, True
         self._start()
         atexit.register(self.close)
 
@@ -102,15 +106,21 @@ class Builder:
                 pass_fds=[theirs.fileno()],
             )
 
-    def ask(self, request: Request) -> Model:
+    def _reply_to(self, request: Request) -> object:
         try:
             self._connection.send_bytes(cloudpickle.dumps(request))
-            reply = self._connection.recv()
+            return self._connection.recv()
         except (EOFError, ConnectionError):
-            if self._process.wait() == 0:  # It had been idle.
-                self._start()
-                return self.ask(request)
-            reply = None
+            self._process.wait()
+            return None
+
+    def ask(self, request: Request) -> Model:
+        reply = self._reply_to(request)
+        if reply is None and not self._is_new:  # It ends when it has been idle.
+            self.close()
+            self._start()
+            reply = self._reply_to(request)
+        self._is_new = False
         self._log.seek(0)
         return unwrap(request, reply, self._log.read().decode(errors="replace")[-2000:])
 

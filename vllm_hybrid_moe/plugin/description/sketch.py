@@ -2,12 +2,8 @@
 
 from typing import Any
 
-from transformers.models.auto import modeling_auto
+from vllm_hybrid_moe.adapters.model_types import CLASS_NAMES
 
-_CLASSES = (
-    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-)
 _SECTION = "quantization_config"
 _USUAL = {"fp8": {"activation_scheme": "dynamic"}, "gptq": {"desc_act": False}}
 
@@ -19,8 +15,8 @@ def completed(config: dict[str, Any]) -> dict[str, Any]:
         config = {key: config[key] for key in ("model_type", _SECTION) if key in config} | text
     if config.get("model_type") == "qwen4_exp_text":
         config = {"output_gate_type": "sigmoid"} | config
-    if not config.get("architectures") and config.get("model_type") in _CLASSES:
-        config = config | {"architectures": [_CLASSES[config["model_type"]]]}
+    if not config.get("architectures") and config.get("model_type") in CLASS_NAMES:
+        config = config | {"architectures": [CLASS_NAMES[config["model_type"]]]}
     if section := config.get(_SECTION):
         section = _USUAL.get(section.get("quant_method"), {}) | section
         if groups := section.get("config_groups"):
