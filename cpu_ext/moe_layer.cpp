@@ -154,13 +154,17 @@ void make_plan(const CpuMoELayer& layer, const uint8_t* flags, int tokens) {
     if (pair.flags & kPadding || !is_expert(layer.router, pair.expert)) return;
     const float judged = rule.token_averaged ? mean(pair).sum / mean(pair).count : pair.share;
     const float threshold = pair.flags & kDecode ? rule.decode_threshold : rule.prefill_threshold;
-    const bool critical = pair.flags & kFirst || pair.rank < rule.count ||
-                          weighted(judged, rule.precision_weights, pair.expert) >= threshold;
+    const int discount = pair.flags & kFast && pair.flags & kDecode ? kFastDiscount : 1;
+    const auto worth = [&](float share) {
+      return weighted(share, rule.precision_weights, pair.expert) / discount;
+    };
+    const int strongest = rule.count < channel.top_k ? rule.count / discount : rule.count;
+    const bool critical =
+        pair.flags & kFirst || pair.rank < strongest || worth(judged) >= threshold;
     const int blocks = round.blocks[pair.index] = width(layer, pair);
     if (blocks) round.work[pair.index] = critical ? Work::kFull : Work::kBase;
     if (rule.price > 0 && critical && (pair.flags & (kFirst | kDecode)) == kDecode) {
-      const float strength =
-          weighted(pair.share, rule.precision_weights, pair.expert) * channel.top_k;
+      const float strength = worth(pair.share) * channel.top_k;
       round.prices[pair.index] = rule.price / std::max(strength * strength, kLeastStrength);
     }
     count(layer, pair, blocks, critical);

@@ -40,6 +40,7 @@ RECIPES |= {"2bit": RowRecipe(2), "4.5bit": RowRecipe(4.5), "6bit": RowRecipe(6)
 SETTINGS = {
     "critical": ("auto", ["all"], {0: 0, "2": 2}),
     "width": ("auto", ["full", "tiers"], {}),
+    "quality": ("balanced", ["best", "fast"], {}),
     "recipe": ("auto", ["source", "paper", "exact"], RECIPES),
     "host_budget": ("auto", [], SIZES),
     "device_budget": ("auto", [], SIZES),

@@ -6,11 +6,12 @@ It equals routing/router.py, plan.py and counts.py in turn. Tensors here are [to
 import triton
 import triton.language as tl
 
-from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe import layout
 from vllm_hybrid_moe.routing import plan
 from vllm_hybrid_moe.triton_kernels.planes import BASE, FINISH, FULL, SKIP, first_own_block
 
-FIRST, DECODE, PADDING = (tl.constexpr(flag.value) for flag in TokenFlag)
+FIRST, DECODE, PADDING, FAST = (tl.constexpr(flag.value) for flag in layout.TokenFlag)
+FAST_DISCOUNT = tl.constexpr(layout.FAST_DISCOUNT)
 # Below the key of any float.
 TAKEN = tl.constexpr(-(2**31))
 MINUS_INFINITY = tl.constexpr(float("-inf"))
@@ -202,10 +203,13 @@ def route(
     judged = shares
     if mean_shares is not None:
         judged = tl.load(mean_shares + decode.to(tl.int32) * RANKS + ranks)
-    judged = weighted(judged, precision_weights, experts, known)
+    fast = decode & (flag & FAST != 0)
+    discount = tl.where(fast, FAST_DISCOUNT, 1).to(tl.float32)
+    judged = tl.div_rn(weighted(judged, precision_weights, experts, known), discount)
     threshold = tl.where(decode, decode_threshold, prefill_threshold)
-    critical = first | (ranks < count) | (judged >= threshold)
-    strength = weighted(shares, precision_weights, experts, known) * TOP_K
+    strongest = tl.where(fast & (count < TOP_K), count // FAST_DISCOUNT, count)
+    critical = first | (ranks < strongest) | (judged >= threshold)
+    strength = tl.div_rn(weighted(shares, precision_weights, experts, known), discount) * TOP_K
     prices = tl.div_rn(price, tl.maximum(strength * strength, LEAST_STRENGTH))
     prices = tl.where(critical & real & decode & ~first, prices, 0.0)
 

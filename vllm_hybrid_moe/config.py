@@ -13,6 +13,10 @@ from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.paths import expanded
 
 SECTION = "hybrid_moe"
+# Among a request's extra arguments.
+LEVEL_KEY = f"{SECTION}_quality"
+# Far above any real use.
+MAX_THREADS, MAX_UNITS, MAX_COUNT, MAX_BYTES = 4096, 256, 10**9, 2**60
 
 
 class Recipe(NamedTuple):
@@ -53,12 +57,6 @@ class Budget:
         return self.size + round(self.share * whole)
 
 
-def _count(text: str, least: int = 1) -> int:
-    if int(text) < least:
-        raise ValueError(text)
-    return int(text)
-
-
 def _recipe(text: str) -> Recipe | RowRecipe | str:
     from vllm_hybrid_moe.formats import named_recipes  # which needs torch
 
@@ -90,7 +88,7 @@ def _budget(text: str) -> Budget:
         return Budget(share=percent / 100)
     size = parse_size(text, {"": 1, "b": 1} | prefixed(1000, "b") | prefixed(1024, "", "i", "ib"))
     # A bare 12 or 0.5 surely means gigabytes or a share, but which is a guess.
-    if 0 < size < 2**20 and not text[-1].isalpha():
+    if size > MAX_BYTES or (0 < size < 2**20 and not text[-1].isalpha()):
         raise ValueError(text)
     return Budget(size=round(size))
 
@@ -122,9 +120,16 @@ def _advice(fault: Mapping[str, Any]) -> str:
     return "true or false" if fault["type"] == "bool_parsing" else fault["msg"]
 
 
-_Whole = Annotated[int, _Form(lambda text: _count(text, 0), "a whole number from 0")]
-_Count = Annotated[int, _Form(_count, "a whole number from 1")]
-_Tokens = Annotated[int, _Form(_count, "a number of tokens")]
+def _between(least: int, most: int, what: str = "a whole number") -> _Form:
+    def parse(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise ValueError(text)
+        return int(text)
+
+    return _Form(parse, f"{what} from {least} to {most:,}")
+
+
+_Tokens = Annotated[int, _between(1, MAX_COUNT, "a number of tokens")]
 _Recipe = Annotated[
     Recipe | RowRecipe | str,
     _Form(
@@ -141,20 +146,21 @@ _File = Annotated[Path, _Form(_file, "the path of a file in a folder that exists
 class Settings:
     """docs/settings.md explains each."""
 
-    critical: Literal["auto", "all"] | _Whole = "auto"
+    critical: Literal["auto", "all"] | Annotated[int, _between(0, MAX_COUNT)] = "auto"
     width: Literal["auto", "full", "tiers"] = "auto"
     recipe: Literal["auto", "exact", "source"] | _Recipe = "auto"
     device_budget: Literal["auto"] | _Size = "auto"
     host_budget: Literal["auto"] | _Size = "auto"
     stream_from: Literal["auto", "never"] | _Tokens = "auto"
     pool: Literal["auto", "ray", "local"] = "auto"
-    units: Literal["auto"] | _Count = "auto"
-    threads: Literal["auto"] | _Count = "auto"
+    units: Literal["auto"] | Annotated[int, _between(1, MAX_UNITS)] = "auto"
+    threads: Literal["auto"] | Annotated[int, _between(1, MAX_THREADS)] = "auto"
     dense: Literal["auto", "source"] = "auto"
-    remote_units: _Whole = 0
+    remote_units: Annotated[int, _between(0, MAX_UNITS)] = 0
     routing_file: _File | None = None
     trace_file: _File | None = None
     token_averaged: bool = False
+    quality: Literal["balanced", "best", "fast"] = "balanced"
 
     @classmethod
     def parse(cls, values: Any) -> Self:

@@ -166,9 +166,18 @@ class Work(IntEnum):
 class TokenFlag(IntFlag):
     """A token with no flag is an ordinary prefill token."""
 
+    # Reads every plane at full width.
     FIRST = 1
     DECODE = 2
     PADDING = 4
+    # When it decodes, its shares count as if divided by FAST_DISCOUNT.
+    FAST = 8
+
+
+FAST_DISCOUNT = 3
+# The flag that all tokens of a request get at each level of quality.
+LEVELS = {"best": TokenFlag.FIRST.value, "balanced": 0, "fast": TokenFlag.FAST.value}
+USUAL_LEVEL = "balanced"
 
 
 def groups_in(size: int) -> int:

@@ -4,16 +4,17 @@
 #include "python/names.h"
 
 void hm::python::bind_layers(nb::module_& module) {
-  HM_CONSTANTS(module, kGroup, kTileRows, kChunk, kLargestScaleByte, kSuperblock, kMxfp4Levels,
-               kMxfp4Unit, kMxfp4BaseLevels, kMxfp4BaseUnit, kPlaneBits, kMaxDepth, kTrellisLevels,
-               kTrellisSpread, kTrellisErrors, kFourBitSpread, kFourBitErrors, kGlobalScaleBytes);
+  HM_CONSTANTS(module, kFastDiscount, kGroup, kTileRows, kChunk, kLargestScaleByte, kSuperblock,
+               kMxfp4Levels, kMxfp4Unit, kMxfp4BaseLevels, kMxfp4BaseUnit, kPlaneBits, kMaxDepth,
+               kTrellisLevels, kTrellisSpread, kTrellisErrors, kFourBitSpread, kFourBitErrors,
+               kGlobalScaleBytes);
   HM_ENUM(module, Projection, kGateUp, kDown);
   HM_ENUM(module, FormatKind, kNested, kInt4, kMxfp4, kGgml, kTrellis, kInt4Rows, kMxfp4Rows,
           kNvfp4Rows);
   HM_ENUM(module, ScaleType, kByte, kE8M0, kFloat16, kBfloat16, kFloat32);
   HM_ENUM(module, Activation, kSilu, kGelu, kGeluTanh, kRelu2, kStep, kSitu);
   HM_ENUM(module, Work, kSkip, kBase, kFull, kFinish);
-  HM_ENUM(module, TokenFlag, kFirst, kDecode, kPadding);
+  HM_ENUM(module, TokenFlag, kFirst, kDecode, kPadding, kFast);
 
   HM_DTYPE(module, ExpertPlanes, planes, bits);
   HM_STRUCT(module, Format, kind, span, scale_type, zero_points);

@@ -5,8 +5,9 @@ import torch
 
 from support.text import byte_tokenizer
 from vllm_hybrid_moe.adapters.transformers import from_pretrained
-from vllm_hybrid_moe.calibrate.gsm8k import final_number, paired_accuracy
+from vllm_hybrid_moe.calibrate.gsm8k import final_number, paired_accuracy, read_problems
 from vllm_hybrid_moe.calibrate.text import read_windows
+from vllm_hybrid_moe.errors import HybridMoEError
 
 
 def test_the_figures_are_those_of_two_whole_models(tiny, command):
@@ -47,6 +48,24 @@ def test_the_figures_are_those_of_two_whole_models(tiny, command):
 )
 def test_the_final_number_is_found(text, number):
     assert final_number(text) == number
+
+
+@pytest.mark.parametrize(
+    ("answer", "number"),
+    [
+        *((0.00001, 0.00001), (1e21, 1e21), ("#### .5", 0.5), ("#### \u22125", -5)),
+        *(("#### 3/4", 0.75), ("#### 1 250", 1250), ("2 and 3\n#### 1,250,000.", 1_250_000)),
+        *(("#### 1,5", None), ("#### 2 1/2", None), ("7\n#### seven", None), ([1, 2], None)),
+    ],
+)
+def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):
+    record = json.dumps({"question": "How many?", "answer": answer})
+    (path := tmp_path / "problems.jsonl").write_text(f"{record}\n{record}")
+    if number is None:
+        with pytest.raises(HybridMoEError, match=r"Line 1 .* ending in one number"):
+            read_problems(path)
+    else:
+        assert read_problems(path)[0].answer == number
 
 
 def test_the_interval_is_of_paired_differences():

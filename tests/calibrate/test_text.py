@@ -1,11 +1,14 @@
 import json
 import random
+import tracemalloc
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
 from support.text import byte_tokenizer, made_up_lines
-from vllm_hybrid_moe.calibrate.text import has_tools, read_text, read_windows
+from vllm_hybrid_moe.calibrate.text import WHOLE_BYTES, as_served, has_tools, read_windows, text_of
+from vllm_hybrid_moe.calibrate.text_file import TextFile
 from vllm_hybrid_moe.errors import HybridMoEError
 
 LINES = made_up_lines(20)
@@ -27,6 +30,11 @@ SAVED_AS = {
     "json lines": RECORDS.encode(),
     "json lines from windows": ("\n" + RECORDS).replace("\n", "\r\n\r\n").encode("utf-16"),
 }
+
+
+def read_text(path, tokenizer):
+    file = TextFile(path, WHOLE_BYTES)
+    return text_of(file, file.lines, tokenizer)
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +62,54 @@ def test_chats_go_through_the_template_with_their_tools(tokenizer, tmp_path):
     assert read_text(path, tokenizer) == f"<tool>{json.dumps(tool)}\n<user>hi\n<user>hi\nplain\n"
 
 
+def test_a_log_is_read_as_vllms_server_reads_it():
+    from vllm.renderers.chat_utils import parse_chat_messages
+
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    broken = call | {"function": {"name": "f", "arguments": '{"x": '}}
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    log = [
+        {"role": "user", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": [call, broken]},
+        {"role": "tool", "tool_call_id": "a", "content": "done"},
+        {"role": "assistant", "content": "So.", "tool_calls": [], "name": None},
+    ]
+    ours = list(map(as_served, log))
+    assert ours == parse_chat_messages(log, MagicMock(enable_prompt_embeds=False), "string")[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ('{"text": "a\\ud83d"}', "a?"),
+        ("[" * 2000 + " so", None),
+        ("1" * 5001, None),
+    ],
+    ids=["half an emoji", "brackets", "digits"],
+)
+def test_odd_text_is_read(content, text, tokenizer, tmp_path):
+    (path := tmp_path / "text.txt").write_text(content)
+    assert read_text(path, tokenizer) == (text or content) + "\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("form", ["lines", "one line", "records", "long records"])
+def test_a_large_file_is_sampled_throughout_in_little_memory(form, encoding, tokenizer, tmp_path):
+    size = 300_000 if form == "long records" else 100
+    with (path := tmp_path / "large").open("w", encoding=encoding) as file:
+        for letter in "aéc":
+            line = json.dumps({"text": letter * size}) if "records" in form else letter * size
+            file.write((line + "\n" * (form != "one line")) * (8_000_000 // size))
+    tracemalloc.start()
+    try:
+        windows = read_windows(path, tokenizer, length=256, most=3)
+        assert tracemalloc.get_traced_memory()[1] < 12 * WHOLE_BYTES
+    finally:
+        tracemalloc.stop()
+    letters = [set(text) - {"\n", "\ufffd"} for text in tokenizer.batch_decode(windows)]
+    assert letters == [{"a"}, {"é"}, {"c"}] and windows.shape == (3, 256)
+
+
 def test_windows_are_spread_from_the_first_to_the_last(tokenizer, tmp_path):
     (path := tmp_path / "text.txt").write_text("".join(letter * 8 for letter in "abcdefg"))
     windows = read_windows(path, tokenizer, length=8, most=3)
@@ -72,6 +128,8 @@ def test_windows_are_spread_from_the_first_to_the_last(tokenizer, tmp_path):
         ("a.txt", b"too few words", "too short: it has 14 tokens, and at least 1,024"),
         ("a.jsonl", b'{"text": "a"}\n\n{"text": ', "Line 3 .* is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 .* a record must be"),
+        ("a.jsonl", b"[" * 5000, "Line 1 .* nested too deeply"),
+        ("a.jsonl", b'[{"role": "user", "content": [{"type": "image_url"}]}]', "not text"),
         ("a.txt", None, "Cannot read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -96,7 +96,7 @@ def test_sizes_as_people_type_them(plan, tmp_path, text):
         ({"architectures": ["DbrxForCausalLM"]}, [], "last version with Dbrx"),
         ({"num_attention_heads": "many"}, [], "cannot build"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, [], "bitsandbytes"),
-        ({}, ["--set", "recipe=source"], "has neither"),
+        ({}, ["--set", "recipe=source"], "has none"),
         ({}, ["--set", "token_averaged=true"], "would change nothing"),
         ({}, ["--set", "critical=9"], "Use 0 to 8"),
         ({}, ["--set", "device_budget=100%", "--gpu-memory", "7"], "to spare"),

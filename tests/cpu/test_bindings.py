@@ -16,7 +16,8 @@ from vllm_hybrid_moe.native.library import cpu_ext
 from vllm_hybrid_moe.native.tables import native_layer
 
 NUMBERS = (
-    "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE PLANE_BITS MAX_DEPTH TRELLIS_SPREAD FOUR_BIT_SPREAD"
+    "GROUP TILE_ROWS CHUNK LARGEST_SCALE_BYTE PLANE_BITS MAX_DEPTH TRELLIS_SPREAD FOUR_BIT_SPREAD "
+    "FAST_DISCOUNT"
 )
 
 

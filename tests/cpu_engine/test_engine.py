@@ -52,6 +52,21 @@ def test_a_cached_prefix_and_a_smaller_batch_change_no_token(llm):
     assert list(again.outputs[0].token_ids) == together[1]
 
 
+def test_each_level_has_its_own_cached_prefixes(llm):
+    def cached(level):
+        (result,) = generate(llm, PROMPTS[1:2], extra_args={"hybrid_moe_quality": level})
+        return result.num_cached_tokens
+
+    llm.reset_prefix_cache()
+    assert list(map(cached, ["fast", "balanced", "best", "best"])) == [0, 0, 0, 144]
+
+
+def test_numbers_that_no_worker_could_hold(llm):
+    with pytest.raises(Exception, match="seed must be"):
+        tokens(llm, seed=2**63)
+    assert tokens(llm, max_tokens=2**40, stop_token_ids=[7], logit_bias={7: 100})[0] == [7]
+
+
 def test_seeds(llm):
     first = tokens(llm, temperature=1, seed=1)
     assert tokens(llm, PROMPTS[2:], temperature=1, seed=1) == first[2:]

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
@@ -19,14 +20,16 @@ from support.devices import (
     random_step,
     split_model,
 )
-from support.layers import ACTIVATION_ROUNDING, random_layer, relative_error
+from support.layers import ACTIVATION_ROUNDING, random_layer, random_trellis_layer, relative_error
+from vllm_hybrid_moe.layout import LEVELS, TokenFlag
 from vllm_hybrid_moe.moe.gpu.cuda import MemoryHandoff
 from vllm_hybrid_moe.moe.gpu.interface import triton_kernels
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
-from vllm_hybrid_moe.plugin.step import allocate_flags, fill_flags
+from vllm_hybrid_moe.plugin.step import Levels, allocate_flags, fill_flags
 from vllm_hybrid_moe.pool.base import FOR_CPU
 from vllm_hybrid_moe.pool.local import LocalPool
+from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.triton_kernels.launch import Launch, recording
 
 PACKED = random_layer(8, 128, 256, (2, 2))
@@ -107,15 +110,17 @@ def test_decode_queues_the_five_steps_and_never_waits(tokens):
 
 
 @pytest.mark.parametrize("has_prefill", [False, True])
-def test_flags_are_filled_without_waiting(has_prefill):
+@pytest.mark.parametrize("level", ["balanced", "fast"])
+def test_flags_are_filled_without_waiting(has_prefill, level):
     with FakeTensorMode():
         flags, integers = allocate_flags(16, CUDA), torch.empty(16, dtype=torch.int32, device=CUDA)
         sizes = {"num_tokens": 10, "num_tokens_after_padding": 12, "num_reqs": 3}
         tensors = dict.fromkeys(("query_start_loc", "idx_mapping", "positions"), integers)
+        batch = SimpleNamespace(has_prefill=has_prefill, **sizes, **tensors)
+        batch.idx_mapping_np, levels = np.arange(3), Levels(4, CUDA)
         with Operations() as operations:
-            fill_flags(
-                flags, SimpleNamespace(has_prefill=has_prefill, **sizes, **tensors), integers
-            )
+            levels.set(1, level)
+            fill_flags(flags, batch, integers, levels)
     results = [result for _, result in operations.seen if torch.is_tensor(result)]
     assert {result.device for result in results} == {CUDA}
 
@@ -141,6 +146,23 @@ def test_launches_do_not_depend_on_routing_or_on_the_cache():
             records.append(tree_map_only(torch.Tensor, describe, launches))
     assert len(contents) == 3 and len(records[0]) == 14
     assert records[0] == records[1] == records[2]
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_graph_replays_with_other_levels(device):
+    packed, rule = random_trellis_layer(8, 512, 256), Rule(ROUTER.top_k, price=0.01)
+    with split_model(device := make_device(device), [packed], 0.5, rule=rule) as (layer,):
+        x, logits, flags = random_step(layer, 3)
+        y = layer(x, logits, flags.fill_(TokenFlag.DECODE.value))
+        replay, answers = device.capture(lambda: y.copy_(layer(x, logits, flags))), []
+        for turn in range(3):
+            levels = torch.tensor(list(LEVELS.values())).roll(turn)
+            flags.copy_(levels | TokenFlag.DECODE.value)
+            layer.workspace.before_step()
+            replay()
+            answers.append(expected(layer, x, logits, flags))
+            assert relative_error(y, answers[-1]) < ACTIVATION_ROUNDING
+        assert relative_error(*answers[:2]) > 2 * ACTIVATION_ROUNDING
 
 
 @pytest.mark.parametrize("device", GPUS)

@@ -2,6 +2,9 @@
 
 import os
 import re
+import shutil
+import subprocess
+import sys
 import time
 from contextlib import chdir
 from importlib.util import find_spec
@@ -211,3 +214,17 @@ def test_the_embedded_ray_has_no_dashboard_and_reports_nothing(cluster):
 
     assert not usage_stats_enabled()
     assert not cluster._private.worker.get_dashboard_url()
+
+
+@pytest.mark.slow
+def test_it_starts_under_uv_beside_a_model_and_with_a_long_tmpdir(tmp_path):
+    if not shutil.which("uv"):
+        pytest.skip("needs uv")
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(600 * 2**20)
+    (scratch := tmp_path / ("x" * 60)).mkdir()
+    (tmp_path / "start.py").write_text(f"from {start_ray.__module__} import start_ray; start_ray()")
+    plain = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    plain |= {"TMPDIR": str(scratch), "VIRTUAL_ENV": sys.prefix, "UV_OFFLINE": "1"}
+    command = ["uv", "run", "--no-project", "python", "start.py"]
+    subprocess.run(command, cwd=tmp_path, env=plain, check=True)

@@ -18,7 +18,9 @@ from vllm_hybrid_moe.triton_kernels.operands import Routes
 from vllm_hybrid_moe.triton_kernels.router import DeviceRouter
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-FLAGS = [0, *(flag.value for flag in TokenFlag), (TokenFlag.DECODE | TokenFlag.PADDING).value]
+FLAGS = [
+    alone | phase for alone in (0, *map(int, TokenFlag)) for phase in (0, TokenFlag.DECODE.value)
+]
 
 
 @cache

@@ -33,7 +33,8 @@ def test_a_patch_has_vllms_signature(target):
     theirs = named_parameters(resolve_name(target))
     _, *ours = named_parameters(PLUGIN_PATCHES[target])
     first = 1 if theirs[0][0] == "self" else 0
-    assert ours[first:] == theirs[first:]
+    passes_all_on = inspect.getfullargspec(PLUGIN_PATCHES[target]).varargs
+    assert ours[first:] == ([] if passes_all_on else theirs[first:])
 
 
 def test_the_no_gpu_engines_patches_fit_and_those_for_loading_are_undone():
@@ -165,7 +166,6 @@ except Exception as error:
     outcome["refusal"] = f"{type(error).__name__}: {error}"
 json.dump(outcome, open(report, "w"))
 """
-LOGGER = "logger = init_logger(__name__)"
 START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_config"
 
 
@@ -173,19 +173,11 @@ START_EXECUTOR = "vllm_config: VllmConfig,\n    ) -> None:\n        self.vllm_co
     ("module", "old", "new", "cause"),
     [
         pytest.param(
-            "vllm.config.speculative",
-            LOGGER,
-            f"{LOGGER}; check = validate_moe_backend; del validate_moe_backend",
-            "validate_moe_backend is gone",
-            id="renamed",
-        ),
-        pytest.param(
             "vllm.v1.executor.abstract",
             START_EXECUTOR,
             START_EXECUTOR.replace(",", ", added=None,"),
             "Executor.__init__ takes (self, vllm_config, added=None)",
             id="another signature",
-            marks=pytest.mark.slow,
         ),
         pytest.param(
             "vllm.model_executor.layers.fused_moe.routed_experts",

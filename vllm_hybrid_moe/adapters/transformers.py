@@ -21,7 +21,7 @@ def split_layers(
     """Runs each layer by its rule on the real kernels, and counts what is read in `usage`."""
 
     def run(layer: int, x: Tensor, chosen: Tensor, gates: Tensor, flags: Tensor) -> Tensor:
-        shape = experts.pack.layers[layer].shape
+        shape, flags = experts.pack.layers[layer].shape, flags | experts.level
         plan = make_plan(chosen.cpu(), gates.cpu(), flags, rules[layer], shape.blocks)
         before = experts.pool.channel.unread_bytes()
         y = experts.pool.run(layer, x, plan)

@@ -14,12 +14,18 @@ from vllm_hybrid_moe.calibrate.evaluation import Judge, reference_cache
 from vllm_hybrid_moe.calibrate.generation import generate
 from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.source import unquantised
-from vllm_hybrid_moe.calibrate.text import read_records
+from vllm_hybrid_moe.calibrate.text_file import TextFile
 from vllm_hybrid_moe.errors import HybridMoEError
 
 INSTRUCTION = "Solve the problem in a few short steps. End with: The answer is <number>."
 NEW_TOKENS = 256
-NUMBER = re.compile(r"(?:(?<![\w)])-)?\d+(?:,\d{3})*(?:\.\d+)?")
+MAX_BYTES = 2**26
+_GROUPING = "[, \u00a0\u2009\u202f]"
+NUMBER = re.compile(
+    rf"(?P<minus>(?<![\w)])[-\u2212]\$?)?"
+    rf"(?P<size>(?:(?:\d{{1,3}}(?:{_GROUPING}\d{{3}}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:[eE][-+]?\d+)?)(?:/(?P<divisor>[1-9]\d*))?"
+)
 
 
 class Problem(NamedTuple):
@@ -27,24 +33,41 @@ class Problem(NamedTuple):
     answer: float
 
 
+def _numbers(text: str) -> list[float]:
+    return [
+        float(re.sub(_GROUPING, "", size)) / float(divisor or 1) * (-1 if minus else 1)
+        for minus, size, divisor in NUMBER.findall(text)
+    ]
+
+
 def final_number(text: str) -> float | None:
     """The first number after the last announcement of an answer, or else the last number."""
     *working, ending = re.split(r"(?i)answer is|####", text)
-    numbers = (NUMBER.findall(ending)[:1] if working else []) or NUMBER.findall(text)[-1:]
-    return float(numbers[0].replace(",", "")) if numbers else None
+    numbers = (_numbers(ending)[:1] if working else []) or _numbers(text)[-1:]
+    return numbers[0] if numbers else None
+
+
+def _right_answer(answer: Any) -> float | None:
+    """None unless it is plain which number is meant."""
+    _, marked, ending = (text := str(answer)).rpartition("####")
+    number = None if marked and len(_numbers(ending)) != 1 else final_number(text)
+    return number if number is not None and math.isfinite(number) else None
 
 
 def read_problems(path: Path) -> list[Problem]:
+    if not (file := TextFile(path, MAX_BYTES)).is_whole:
+        raise HybridMoEError(f"{path} has more than {MAX_BYTES >> 20} MiB. Give fewer problems.")
     problems = []
-    for line, record in read_records(path):
+    for place, record in file.records(file.lines):
         match record:
-            case {"question": str(question), "answer": answer} if (
-                number := final_number(str(answer))
+            case {"question": str(question), "answer": str() | int() | float() as answer} if (
+                number := _right_answer(answer)
             ) is not None:
-                problems.append(Problem(question, number))
+                problems.append(Problem(question.encode(errors="replace").decode(), number))
             case _:
                 raise HybridMoEError(
-                    f'Line {line} of {path} needs a "question", and an "answer" ending in a number.'
+                    f'{place.capitalize()} of {path} needs a "question", and an "answer" ending in '
+                    "one number, such as 1250 or -0.75."
                 )
     if len(problems) < 2:
         raise HybridMoEError(f"{path} has one problem. An interval needs at least two.")
@@ -85,7 +108,8 @@ def paired_accuracy(right: list[bool], reference_right: list[bool]) -> dict[str,
 def evaluate_problems(judge: Judge, problems: list[Problem]) -> dict[str, Any]:
     model, source = judge.model, judge.source()
     prompts = [_prompt(model, problem) for problem in problems]
-    cache, step = reference_cache(source, json.dumps([NEW_TOKENS, prompts]).encode())
+    question = json.dumps([NEW_TOKENS, NUMBER.pattern, prompts]).encode()
+    cache, step = reference_cache(source, question)
     if not cache.has(step):
         with model.using(unquantised(source)):
             numbers = _solve(model, prompts, "Reference")

@@ -1,74 +1,53 @@
-"""Users' text files, however they were saved, as windows of tokens."""
+"""Users' text and chat logs, as windows of tokens. Of a large file only those are read."""
 
 import json
-import re
-from collections.abc import Iterator
+import random
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from vllm_hybrid_moe.calibrate.text_file import MAX_RECORD_BYTES, Line, TextFile
 from vllm_hybrid_moe.errors import HybridMoEError
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-TOOLS_SHARE = 1 / 20
+# A tokenizer takes some 100 times the size of its text.
+WHOLE_BYTES = 2**21
+# Far more than a token has.
+TOKEN_BYTES = 32
+TOOLS_SHARE, TOOLS_EXCERPTS = 1 / 20, 32
 RECORD_FORMS = 'a string, {"text": "..."} or {"messages": [{"role": ..., "content": ...}]}'
 
 
-def _encoding(data: bytes) -> str:
-    if (marked := json.detect_encoding(data)) in ("utf-16", "utf-32"):
-        return marked
-    # Unmarked UTF-16 gives itself away by the zero half of each space and line end.
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + len(data) // 100:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _text_of(part: Any) -> str:
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return text
+    raise ValueError("a message has a part that is not text")
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, each with its number."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise HybridMoEError(f"Cannot read {path}: {error.strerror}.") from None
-    cure = "Give plain text or JSON Lines, saved as UTF-8 or UTF-16."
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        raise HybridMoEError(
-            f"{path} is binary or in an old encoding: byte {error.start} is not "
-            f"{error.encoding.upper()}. {cure}"
-        ) from None
-    # Joining files leaves marks in the middle, and DOS ends a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    if len(CONTROL_CHARACTERS.findall(text)) > len(text) // 1000:
-        raise HybridMoEError(f"{path} is binary: it is full of control characters. {cure}")
-    if not text.strip():
-        raise HybridMoEError(f"{path} is empty. {cure}")
-    return ((n, line) for n, line in enumerate(re.split(r"\r*\n|\r", text), 1) if line.strip())
+def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates need an object, so one that a model wrote badly is empty."""
+    if not (function := call.get("function")):
+        return call
+    arguments = function.get("arguments")
+    with suppress(ValueError, TypeError):
+        arguments = json.loads(arguments)
+    given = arguments if isinstance(arguments, dict) else {}
+    return call | {"function": function | {"arguments": given}}
 
 
-def read_records(path: Path) -> Iterator[tuple[int, Any]]:
-    for number, line in read_lines(path):
-        try:
-            yield number, json.loads(line)
-        except json.JSONDecodeError as error:
-            raise HybridMoEError(
-                f"Line {number} of {path} is not JSON ({error.msg}). JSON Lines has one whole "
-                "record on each line."
-            ) from None
-
-
-def _is_json_lines(path: Path, first_line: str) -> bool:
-    try:
-        return path.suffix.lower() in (".jsonl", ".ndjson", ".json") or isinstance(
-            json.loads(first_line), dict
-        )
-    except json.JSONDecodeError:
-        return False
+def as_served(message: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM's server hands it to a template. Its own parser would fetch a log's images."""
+    message = {key: value for key, value in message.items() if value is not None}
+    parts = content if isinstance(content := message.get("content", ""), list) else [content]
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = list(map(_with_arguments, calls))
+    return message | {"content": "\n".join(map(_text_of, parts))}
 
 
 def _render(record: Any, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -80,37 +59,70 @@ def _render(record: Any, tokenizer: PreTrainedTokenizerBase) -> str:
         case {"messages": [{"role": _}, *_] as messages}:
             if not tokenizer.chat_template:
                 raise ValueError("it holds chat messages, and this model has no chat template")
-            return tokenizer.apply_chat_template(messages, record.get("tools"), tokenize=False)
+            chat = list(map(as_served, messages))
+            return tokenizer.apply_chat_template(chat, record.get("tools"), tokenize=False)
     raise ValueError(f"a record must be {RECORD_FORMS}")
 
 
-def read_text(path: Path, tokenizer: PreTrainedTokenizerBase) -> str:
-    lines = [line for _, line in read_lines(path)]
-    if _is_json_lines(path, lines[0]):
-        lines = []
-        for number, record in read_records(path):
-            try:
-                lines.append(_render(record, tokenizer).removesuffix("\n"))
-            except (ValueError, TypeError, TemplateError) as error:
-                raise HybridMoEError(f"Cannot use line {number} of {path}: {error}.") from None
-    return "\n".join(lines) + "\n"
+def text_of(file: TextFile, lines: list[Line], tokenizer: PreTrainedTokenizerBase) -> str:
+    if not file.has_records:
+        return "".join(f"{line}\n" for _, line in lines)
+    texts = []
+    for place, record in file.records(lines):
+        try:
+            texts.append(_render(record, tokenizer).removesuffix("\n") + "\n")
+        except (ValueError, TypeError, AttributeError, RecursionError, TemplateError) as error:
+            raise HybridMoEError(f"Cannot use {place} of {file.path}: {error}.") from None
+    # JSON can hold half of an emoji, which no tokenizer takes.
+    return "".join(texts).encode(errors="replace").decode()
 
 
 def has_tools(path: Path) -> bool:
     """In enough of the file for some of its windows to have them."""
-    if not _is_json_lines(path, next(read_lines(path))[1]):
+    if not (file := TextFile(path, WHOLE_BYTES)).has_records:
         return False
-    records = [record for _, record in read_records(path)]
-    chats = [r for r in records if isinstance(r, dict) and "text" not in r and r.get("tools")]
-    return len(str(chats)) >= TOOLS_SHARE * len(str(records))
+    shares = np.linspace(0, 1, TOOLS_EXCERPTS)
+    parts = [file.lines] if file.is_whole else (file.excerpt(n, WHOLE_BYTES) for n in shares)
+    with_tools = everything = 0
+    for _, record in (found for lines in parts for found in file.records(lines)):
+        everything += (size := len(str(record)))
+        if isinstance(record, dict) and "text" not in record and record.get("tools"):
+            with_tools += size
+    return with_tools >= TOOLS_SHARE * everything
+
+
+def _tokens(text: str, tokenizer: PreTrainedTokenizerBase) -> Tensor:
+    pieces = (text[start : start + WHOLE_BYTES] for start in range(0, len(text) + 1, WHOLE_BYTES))
+    lists = (tokenizer(p, add_special_tokens=False, verbose=False).input_ids for p in pieces)
+    return torch.cat([torch.tensor(ids, dtype=torch.int64) for ids in lists])
+
+
+def _window_at(
+    file: TextFile, share: float, length: int, tokenizer: PreTrainedTokenizerBase
+) -> Tensor:
+    size = letters = length * TOKEN_BYTES
+    while size <= 4 * max(MAX_RECORD_BYTES, letters):
+        text = text_of(file, file.excerpt(share, size), tokenizer)
+        # Anywhere in a long chat, or every window would be a system prompt.
+        start = random.Random(share).randint(0, max(len(text) - letters, 0))
+        if len(tokens := _tokens(text[start : start + letters], tokenizer)) >= length:
+            return tokens[:length]
+        size *= 2
+    raise HybridMoEError(
+        f"{share:.0%} into {file.path} there is too little text, or a record of more than "
+        f"{MAX_RECORD_BYTES >> 20} MiB. JSON Lines has one record on each line."
+    )
 
 
 def read_windows(
     path: Path, tokenizer: PreTrainedTokenizerBase, length: int, most: int, least: int = 1
 ) -> Tensor:
     """Up to `most` windows [windows, length], spread evenly from the text's first to its last."""
-    text = read_text(path, tokenizer)
-    tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+    file = TextFile(path, min(max(WHOLE_BYTES, most * length * TOKEN_BYTES), 2**30))
+    if not file.is_whole:
+        shares = np.linspace(0, 1, most).tolist()
+        return torch.stack([_window_at(file, share, length, tokenizer) for share in shares])
+    tokens = _tokens(text_of(file, file.lines, tokenizer), tokenizer)
     count = len(tokens) // length
     if count < least:
         raise HybridMoEError(

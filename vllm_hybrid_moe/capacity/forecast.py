@@ -24,6 +24,7 @@ from vllm_hybrid_moe.capacity.simulator import Simulator
 from vllm_hybrid_moe.capacity.trace import Trace
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import LEVELS
 from vllm_hybrid_moe.pack.convert import AnyRecipe, uniform_shape
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
@@ -167,4 +168,5 @@ class Forecast:
             stream_from=self.settings.stream_from,
             host_weight_bytes=host_weight_bytes(self.settings),
             read_bits=read_bits,
+            level=LEVELS[self.settings.quality],
         )

@@ -59,6 +59,8 @@ class Simulator:
     host_weight_bytes: int = 1
     # For each weight of a pair with a price, scales aside. Selection itself is not simulated.
     read_bits: float = DECODING_BITS
+    # The flag of the setting `quality`.
+    level: int = 0
 
     def decode(self, requests: int, context: int = CONTEXT) -> Speed:
         """Each request reads the trace from a place of its own."""
@@ -140,7 +142,7 @@ class Simulator:
         self, rows: np.ndarray, flag: TokenFlag, held: np.ndarray, before: float = 0.0
     ) -> float:
         """Tensor-parallel ranks work at once, and the first stands for all. Stages take turns."""
-        flags = torch.full((len(rows),), flag.value, dtype=torch.uint8)
+        flags = torch.full((len(rows),), flag.value | self.level, dtype=torch.uint8)
         shard, hardware, seconds = Shard(0, self.split.tensor), self.hardware, 0.0
         on_disk = max(0, 1 - self.held_share / max(1 - self._for_good.mean(), 1e-9))
         for layer, (shape, rule) in enumerate(zip(self.shapes, self.rules, strict=True)):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_hybrid_moe.calibrate.text import read_lines
+from vllm_hybrid_moe.calibrate.text_file import TextFile
 from vllm_hybrid_moe.capacity.advice import advise
 from vllm_hybrid_moe.capacity.forecast import Forecast
 from vllm_hybrid_moe.capacity.hardware import CAPABILITIES, Hardware, Split
@@ -42,8 +42,10 @@ from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.plugin.description import describe
 from vllm_hybrid_moe.plugin.description.requests import NotOnThisGpuError
 from vllm_hybrid_moe.plugin.patching import refuse_quantisation
-from vllm_hybrid_moe.routing.usage import DECODING_BITS
+from vllm_hybrid_moe.routing.usage import DECODING_BITS, FAST_BITS
 
+# Far more than the tokens that are recorded.
+RECORDED_BYTES = 2**18
 # Those that change what a model takes or whether it is built, and how each is read.
 VLLM_FLAGS: dict[str, dict[str, Any]] = {
     "kv_cache_dtype": {"metavar": "TYPE"},
@@ -146,7 +148,7 @@ def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Foreca
 def _trace(args: argparse.Namespace, forecast: Forecast) -> Trace:
     model = forecast.model
     if args.record:
-        text = "\n".join(line for _, line in read_lines(args.record))
+        text = "\n".join(line for _, line in TextFile(args.record, RECORDED_BYTES).lines)
         if args.routing and args.routing.exists():
             raise HybridMoEError(f"{args.routing} exists. Leave --record out, or name a new file.")
         checkpoint = _checkpoint(model, args)
@@ -204,8 +206,10 @@ def run(args: argparse.Namespace) -> None:
         raise HybridMoEError(
             f"--read-bits needs rows to choose, and here {critical}. Leave it out."
         )
-    read_bits = args.read_bits or DECODING_BITS
-    if rule.price:
+    read_bits = args.read_bits or (FAST_BITS if settings.quality == "fast" else DECODING_BITS)
+    if settings.quality == "best":
+        critical = "every plane"
+    elif rule.price:
         critical = f"rows chosen at an assumed {read_bits:g} bits"
     simulator = forecast.simulator(_trace(args, forecast), rules, read_bits)
     route = None if forecast.pack else Route(forecast, has_weights(name, args.revision))

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 logger = init_logger(f"vllm.{__name__}")
 
+# It warns that a custom scheduler turns asynchronous scheduling off, which this engine never has.
+init_logger("vllm.config.scheduler").addFilter(lambda line: "Paced" not in line.getMessage())
+
 BLOCK_SIZE = 16
 
 

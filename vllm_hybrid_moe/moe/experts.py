@@ -7,6 +7,7 @@ from pathlib import Path
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Budget, Settings
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.layout import LEVELS
 from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
@@ -32,6 +33,8 @@ class Experts:
     pool: Pool
     workspace: Workspace | None = None
     disk: Disk | None = None
+    # The flag of the setting `quality`.
+    level: int = 0
 
     def layer(self, index: int, router: Router | None) -> MoELayer:
         """With no `router`, only the layer's `routed` may be called."""
@@ -92,9 +95,10 @@ def open_experts(
     disk, outlook = house(checkpoint, pack, settings, chosen, shard, devices, workers_here)
     waiting = device_spec.waiting if device_spec else None
     pool = start_pool(pack, chosen, checkpoint.family.top_k, settings, shard, waiting, disk)
+    level = LEVELS[settings.quality]
     if device_spec is None:
-        return Experts(pack, rules, pool, disk=disk)
+        return Experts(pack, rules, pool, None, disk, level)
     workspace = Workspace(device_spec, pool, rules, settings.stream_from, shard, disk, outlook)
     if settings.device_budget != "auto":
         workspace.reserve(settings.device_budget.of(workspace.cache.base_bytes))
-    return Experts(pack, rules, pool, workspace, disk)
+    return Experts(pack, rules, pool, workspace, disk, level)

@@ -57,6 +57,14 @@ def create_config(args: Any, create: Callable[[Any], Any]) -> Any:
     return config
 
 
+def pace_prompts(config: Any) -> None:
+    """Not with a GPU, where only a long step streams experts."""
+    scheduler = config.scheduler_config
+    if current_platform.is_cpu() and scheduler.enable_chunked_prefill:
+        paced = "vllm_hybrid_moe.cpu_engine.scheduler.PacedScheduler"
+        scheduler.scheduler_cls = scheduler.scheduler_cls or paced
+
+
 def _limit_graphs(args: Any, settings: Settings) -> None:
     """A graph cannot stream, and a step that the pool takes so long over gains nothing from one."""
     owners, stream_from = (args, args.compilation_config), settings.stream_from

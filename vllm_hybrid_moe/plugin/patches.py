@@ -59,13 +59,21 @@ def _check_before_starting(
     _name_the_files(args)
     if args.config_format == "mistral":
         raise unsupported_flag("--config-format mistral")
+    if draft := args.speculative_config:
+        # vLLM's check of it does not know our name, which a draft inherits anyway.
+        own = ("moe_backend", BACKEND), ("moe-backend", BACKEND)
+        args.speculative_config = dict(item for item in draft.items() if item not in own)
     with importing_vllm():
-        import vllm_hybrid_moe.plugin.metrics  # noqa: F401 (so that it fails now, if at all)
-        from vllm_hybrid_moe.plugin.defaults import create_config
+        from vllm.usage.usage_lib import UsageContext
+
+        from vllm_hybrid_moe.plugin import door, metrics  # noqa: F401 (to fail now, if at all)
+        from vllm_hybrid_moe.plugin.defaults import create_config, pace_prompts
         from vllm_hybrid_moe.plugin.preflight import preflight
 
         config = create_config(args, lambda own: original(own, usage_context, headless))
         preflight(config)
+        if usage_context is UsageContext.OPENAI_API_SERVER:
+            pace_prompts(config)
     return config
 
 
@@ -87,6 +95,15 @@ async def _log_stats(original: Any, engine: Any) -> None:
         from vllm_hybrid_moe.plugin.metrics import poll_workers
 
         await poll_workers(engine)
+
+
+def _admit(original: Any, processor: Any, *args: Any, **kwargs: Any) -> Any:
+    request = original(processor, *args, **kwargs)
+    if is_hybrid(processor.vllm_config):
+        from vllm_hybrid_moe.plugin.door import admit
+
+        admit(request, processor.vllm_config)
+    return request
 
 
 def _method(original: Any, layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
@@ -116,17 +133,18 @@ def _latent_chunk(original: Any, vllm_config: Any) -> int:
 _ARGS = "vllm.engine.arg_utils:EngineArgs"
 _LATENT = "vllm.model_executor.layers.attention.mla_attention:MLACommonMetadataBuilder"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts"
-_FRONT: Patches = {"vllm.v1.engine.async_llm:AsyncLLM.do_log_stats": _log_stats}
 # By when they are applied: as vLLM loads its plugins, or in a hybrid engine's front or worker.
 PATCHES: dict[str, Patches] = {
     "start": {
         "vllm.config.kernel:validate_moe_backend": _accept_backend,
-        "vllm.config.speculative:validate_moe_backend": _accept_backend,
         f"{_ARGS}.__post_init__": _read_arguments,
         f"{_ARGS}.create_engine_config": _check_before_starting,
         "vllm.v1.executor:Executor.__init__": _start_executor,
     },
-    "front": _FRONT,
+    "front": {
+        "vllm.v1.engine.async_llm:AsyncLLM.do_log_stats": _log_stats,
+        "vllm.v1.engine.input_processor:InputProcessor.process_inputs": _admit,
+    },
     "worker": {
         f"{_EXPERTS}._get_quant_method": _method,
         f"{_LATENT}.determine_chunked_prefill_workspace_size": _latent_chunk,

@@ -2,23 +2,40 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from torch import Tensor
 
+from vllm_hybrid_moe.config import LEVEL_KEY
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.plugin.configuration import settings_for
 from vllm_hybrid_moe.plugin.drafting import extend_speculator, flag_step
 from vllm_hybrid_moe.plugin.loading import served_by
 from vllm_hybrid_moe.plugin.patching import overriding
-from vllm_hybrid_moe.plugin.step import decoding_end, fill_flags
+from vllm_hybrid_moe.plugin.step import Levels, decoding_end, fill_flags
 
 
 @cache
 def _runner_class(base: Any) -> type:
-    @overriding("on_padding")
+    @overriding("on_padding", "levels", "usual_level")
     class HybridRunner(base):
         is_on_padding = False
+
+        @cached_property
+        def levels(self) -> Levels:
+            return Levels(self.max_num_reqs, self.device)
+
+        @cached_property
+        def usual_level(self) -> str:
+            return settings_for(self.vllm_config).quality
+
+        def add_requests(self, scheduler_output: Any) -> None:
+            super().add_requests(scheduler_output)
+            for request in scheduler_output.scheduled_new_reqs:
+                extra = (request.sampling_params and request.sampling_params.extra_args) or {}
+                slot = self.req_states.req_id_to_index[request.req_id]
+                self.levels.set(slot, extra.get(LEVEL_KEY, self.usual_level))
 
         def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             batch = super().prepare_inputs(scheduler_output, *args, **kwargs)
@@ -27,7 +44,7 @@ def _runner_class(base: Any) -> type:
             if served := getattr(self.model, "hybrid_moe", None):
                 lengths = self.req_states.prompt_len
                 on_gpu = not isinstance(lengths, Tensor)
-                fill_flags(served.flags, batch, lengths.gpu if on_gpu else lengths)
+                fill_flags(served.flags, batch, lengths.gpu if on_gpu else lengths, self.levels)
                 if on_gpu:
                     end = decoding_end(batch, lengths.np) if batch.has_prefill else batch.num_tokens
                     for layer in served.layers:

@@ -1,4 +1,4 @@
-"""Each token's phase and place, which vLLM does not pass to a layer."""
+"""Each token's phase, place and level, which vLLM does not pass to a layer."""
 
 from typing import Any
 
@@ -6,17 +6,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.layout import LEVELS, TokenFlag
 
 
 def allocate_flags(tokens: int, device: torch.device) -> Tensor:
     return torch.full((tokens,), TokenFlag.DECODE.value, dtype=torch.uint8, device=device)
 
 
-def fill_flags(flags: Tensor, batch: Any, prompt_lengths: Tensor) -> None:
+class Levels:
+    """The flag of each request's level, by its slot."""
+
+    def __init__(self, slots: int, device: torch.device) -> None:
+        self.on_host = np.zeros(slots, np.uint8)
+        self.on_device = torch.zeros(slots, dtype=torch.uint8, device=device)
+
+    def set(self, slot: int, level: str) -> None:
+        if self.on_host[slot] != LEVELS[level]:
+            self.on_host[slot] = LEVELS[level]
+            self.on_device[slot].fill_(LEVELS[level])
+
+
+def fill_flags(flags: Tensor, batch: Any, prompt_lengths: Tensor, levels: Levels) -> None:
     """From vLLM's InputBatch, in place and with no wait for the device."""
     tokens = batch.num_tokens
-    if batch.has_prefill:
+    level, *others = set(levels.on_host[batch.idx_mapping_np].tolist())
+    if batch.has_prefill or others:
         rows = torch.arange(tokens, dtype=torch.int32, device=flags.device)
         ends = batch.query_start_loc[1 : batch.num_reqs]
         requests = batch.idx_mapping[torch.searchsorted(ends, rows, right=True)]
@@ -24,9 +38,10 @@ def fill_flags(flags: Tensor, batch: Any, prompt_lengths: Tensor) -> None:
         # By position, since a preempted request prefills its own output again.
         is_decode = positions >= prompt_lengths[requests]
         phases = torch.where(is_decode, TokenFlag.DECODE.value, 0)
-        flags[:tokens] = torch.where(positions == 0, TokenFlag.FIRST.value, phases)
+        phases = torch.where(positions == 0, TokenFlag.FIRST.value, phases)
+        flags[:tokens] = phases | levels.on_device[requests]
     else:
-        flags[:tokens].fill_(TokenFlag.DECODE.value)
+        flags[:tokens].fill_(TokenFlag.DECODE.value | level)
     if batch.num_tokens_after_padding > tokens:
         flags[tokens : batch.num_tokens_after_padding].fill_(TokenFlag.PADDING.value)
 

@@ -19,6 +19,8 @@ _EMBEDDED_ENVIRONMENT = {
     # Ray runs its workers at a low priority, but every token waits for ours.
     "RAY_worker_niceness": "0",
 }
+# Ray's sockets lie some 70 letters below its folder, and a socket's path may have 107.
+_LONGEST_FOLDER = 36
 # Ray's least. Tokens go through the channel, and weights are mapped.
 _OBJECT_STORE_BYTES = 80 * 2**20
 
@@ -78,6 +80,10 @@ def _embedded(resources: dict[str, int | None]) -> dict[str, Any]:
     ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, False
     )
+    # Under `uv run` Ray would copy the current folder, which may hold a model.
+    ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV = False
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_FOLDER:
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")
     if not resources["num_cpus"]:
         # Ray kills actors once RAM is 95 % full, and a pack may be meant to fill it.
         os.environ.setdefault("RAY_memory_monitor_refresh_ms", "0")

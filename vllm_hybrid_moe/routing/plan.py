@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import TokenFlag, Work
+from vllm_hybrid_moe.layout import FAST_DISCOUNT, TokenFlag, Work
 
 # Keeps a price finite.
 LEAST_STRENGTH = 1e-12
@@ -105,7 +105,7 @@ def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks:
 
     A negative id is no expert's, and gets no work.
     """
-    first, decode, padding = ((flags & flag.value).bool()[:, None] for flag in TokenFlag)
+    first, decode, padding, fast = ((flags & flag.value).bool()[:, None] for flag in TokenFlag)
     share, ordered, order = _by_share(gates)
     rank = order.argsort(-1)
 
@@ -116,9 +116,12 @@ def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks:
             for rows in (decode & ~padding, ~decode & ~padding)
         )
         judged = torch.where(decode, decode_mean[rank], prefill_mean[rank])
-    judged = _weighted(judged, rule.precision_weights, experts)
+    top_k, fast = experts.shape[1], fast & decode
+    discount = torch.where(fast, FAST_DISCOUNT, 1)
+    judged = _weighted(judged, rule.precision_weights, experts) / discount
+    count = rule.count // discount if rule.count < top_k else top_k
     threshold = torch.where(decode, rule.decode_threshold, rule.prefill_threshold)
-    critical = (first | (rank < rule.count) | (judged >= threshold)) & ~padding
+    critical = (first | (rank < count) | (judged >= threshold)) & ~padding
 
     width = torch.full_like(experts, blocks, dtype=torch.int32)
     worth = _weighted(share, rule.width_weights, experts)
@@ -127,7 +130,7 @@ def make_plan(experts: Tensor, gates: Tensor, flags: Tensor, rule: Rule, blocks:
     if rule.tiers:
         halves = 2 - _halves_cut(rule.tiers, experts, order, rank).int() * ~first
         width = width.minimum((blocks * halves + 1) // 2)
-    strength = _weighted(share, rule.precision_weights, experts) * experts.shape[1]
+    strength = _weighted(share, rule.precision_weights, experts) / discount * top_k
     prices = rule.price / strength.square().clamp(min=LEAST_STRENGTH)
     prices = prices.where(critical & decode & ~first, 0) if rule.price else torch.zeros_like(share)
     width *= ~padding & (experts >= 0)

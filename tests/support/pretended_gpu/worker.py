@@ -66,7 +66,8 @@ class Runner(GPUModelRunner):
             _halves(2 * min(tokens, CHUNK_SIZE) * self.vocab_size)
 
     def prepare_inputs(self, scheduler_output, *args, **kwargs):
-        return SimpleNamespace(num_tokens=1, num_tokens_after_padding=2, has_prefill=False)
+        sizes = {"num_tokens": 1, "num_tokens_after_padding": 2}
+        return SimpleNamespace(has_prefill=False, idx_mapping_np=[0], **sizes)
 
     def _dummy_run(self, num_tokens, *args, skip_attn=False, **kwargs):
         self.allocate_step(num_tokens, None if skip_attn else 0)
