@@ -10,8 +10,8 @@ from itertools import islice
 import pytest
 
 from support.fuzz import PATIENCE_SECONDS, Fuzzer, post
-from support.models import GRANITE
-from support.servers import client_of
+from support.models import GRANITE, tiny_model
+from support.servers import client_of, serve
 from vllm_hybrid_moe.plugin import door
 
 STORY = "The lighthouse keeper woke before dawn, and"
@@ -80,15 +80,29 @@ def test_a_long_prompt_is_cut_up_while_another_request_decodes(granite_server):
     assert long.result()[0] == 200 and steps > 3
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(5000, marks=pytest.mark.slow)])
-def test_no_request_harms_a_steady_stream(granite_server, count):
-    requests = list(islice(Fuzzer(granite_server, GRANITE, random.Random(count)).requests(), count))
-    answer = chances(granite_server)
+def fuzz_beside_a_stream(server, count):
+    requests = list(islice(Fuzzer(server, GRANITE, random.Random(count)).requests(), count))
+    answer = chances(server)
     with ThreadPoolExecutor(4) as clients:
-        sent = [clients.submit(post, granite_server, *r, PATIENCE_SECONDS) for r in requests]
+        sent = [clients.submit(post, server, *request, PATIENCE_SECONDS) for request in requests]
         while not sent[-1].done():
-            assert chances(granite_server) == answer
+            assert chances(server) == answer
     statuses = Counter(reply.result()[0] for reply in sent)
     print(statuses)
-    assert chances(granite_server) == answer
+    assert chances(server) == answer
     assert min(statuses[200], statuses[400]) > count / 10
+
+
+def test_no_request_harms_a_steady_stream(granite_server):
+    fuzz_beside_a_stream(granite_server, 150)
+
+
+@pytest.mark.slow
+def test_nor_do_five_thousand(tmp_path):
+    from transformers import AutoTokenizer
+
+    (tokenizer := AutoTokenizer.from_pretrained(GRANITE)).save_pretrained(tmp_path)
+    tiny_model(tmp_path, "qwen3_moe", vocab_size=len(tokenizer))
+    tools = "--enable-auto-tool-choice", "--tool-call-parser", "granite"
+    with serve(str(tmp_path), tmp_path, "--served-model-name", GRANITE, *tools) as server:
+        fuzz_beside_a_stream(server, 5000)

@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import closing
+from http.client import IncompleteRead
 
 CHAT = [{"role": "user", "content": "Hi"}]
 # The least that each route answers briefly.
@@ -24,14 +25,14 @@ PATIENCE_SECONDS = 3
 
 
 def post(server, route, body, seconds=600):
-    """The status and the text. A slow answer is cancelled, as a client would."""
+    """The status and the text, or None if it breaks off. A slow answer is cancelled."""
     with closing(server.connect()) as connection:
         connection.timeout = seconds
         connection.request("POST", route, json.dumps(body), {"Content-Type": "application/json"})
         try:
             reply = connection.getresponse()
             return reply.status, reply.read(2**20).decode(errors="replace")
-        except TimeoutError:
+        except (TimeoutError, IncompleteRead):
             return None, ""
 
 
