@@ -176,7 +176,7 @@ struct Layer {
 enum class Work : uint8_t { kSkip, kBase, kFull, kFinish };
 
 enum TokenFlag : uint8_t { kFirst = 1, kDecode = 2, kPadding = 4, kFast = 8 };
-constexpr int kFastDiscount = 3;
+constexpr int kFastDiscount = 2;
 
 // The buffers of one round. Rows of x and y are groups * kGroup long.
 struct Round {

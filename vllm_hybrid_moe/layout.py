@@ -174,7 +174,7 @@ class TokenFlag(IntFlag):
     FAST = 8
 
 
-FAST_DISCOUNT = 3
+FAST_DISCOUNT = 2
 # The flag that all tokens of a request get at each level of quality.
 LEVELS = {"best": TokenFlag.FIRST.value, "balanced": 0, "fast": TokenFlag.FAST.value}
 USUAL_LEVEL = "balanced"

@@ -43,6 +43,8 @@ def test_the_figures_are_those_of_two_whole_models(tiny, command):
         ("16-3 is 13\n#### -13", -13),
         ("She has 20-12", 12),
         ("It is 8. The answer is", 8),
+        ("The answer is 5 100-dollar bills", 5),
+        ("The answer is $18/2 weeks", 18),
         ("No idea.", None),
     ],
 )
@@ -66,6 +68,16 @@ def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):
             read_problems(path)
     else:
         assert read_problems(path)[0].answer == number
+
+
+def test_the_levels_are_in_order_and_best_is_every_plane(tiny, command):
+    def figures(setting):
+        return command("eval", tiny.folder, "--text", tiny.fresh, "--windows", 1, "--set", setting)
+
+    best, balanced, fast = (figures(f"quality={level}") for level in ("best", "balanced", "fast"))
+    assert best == figures("critical=all")
+    assert best["read_bits"] > balanced["read_bits"] > fast["read_bits"]
+    assert best["kl"] < balanced["kl"] < fast["kl"]
 
 
 def test_the_interval_is_of_paired_differences():

@@ -130,6 +130,7 @@ def test_windows_are_spread_from_the_first_to_the_last(tokenizer, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 .* a record must be"),
         ("a.jsonl", b"[" * 5000, "Line 1 .* nested too deeply"),
         ("a.jsonl", b'[{"role": "user", "content": [{"type": "image_url"}]}]', "not text"),
+        ("a.txt", b"a b\n" * 10**6 + "мост ".encode("cp1251") * 9, "old encoding after byte"),
         ("a.txt", None, "Cannot read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

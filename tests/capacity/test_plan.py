@@ -152,6 +152,12 @@ def test_the_engines_of_several_gpus_are_left_their_ram(plan):
         assert sum(figures["ram"].values()) < ram * 2**30
 
 
+def test_a_lower_level_is_faster(plan):
+    levels = (plan(QWEN, "--set", f"quality={level}") for level in ("best", "balanced", "fast"))
+    best, balanced, fast = (figures["simulated"]["decode"]["1"] for figures in levels)
+    assert best < balanced < fast
+
+
 def test_a_short_disk_gets_the_route_by_shard(plan):
     roomy, short = (plan(QWEN, free_disk=size, download=0.05) for size in ("1TB", "200GB"))
     source, pack = roomy["source_bytes"], roomy["pack_bytes"]

@@ -64,6 +64,8 @@ def test_each_level_has_its_own_cached_prefixes(llm):
 def test_numbers_that_no_worker_could_hold(llm):
     with pytest.raises(Exception, match="seed must be"):
         tokens(llm, seed=2**63)
+    with pytest.raises(Exception, match="Expected `int"):
+        tokens(llm, max_tokens=10.0)
     assert tokens(llm, max_tokens=2**40, stop_token_ids=[7], logit_bias={7: 100})[0] == [7]
 
 

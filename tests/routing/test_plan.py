@@ -45,16 +45,16 @@ def test_a_first_token_is_precise_and_wide_and_padding_is_nothing():
     assert plan.blocks.tolist() == [[3, 3, 3, 3], [1, 3, 2, 1], [0, 0, 0, 0]]
 
 
-def test_a_fast_token_decodes_as_if_its_shares_were_a_third():
+def test_a_fast_token_decodes_as_if_its_shares_were_halved():
     fast = DECODE | TokenFlag.FAST
 
     def critical(rule):
         return plan_of(rule, DECODE, fast, TokenFlag.FAST).critical.sum(1).tolist()
 
     assert critical(Rule(count=3)) == [3, 1, 3]
-    assert critical(Rule(prefill_threshold=0.12, decode_threshold=0.12)) == [3, 1, 3]
+    assert critical(Rule(prefill_threshold=0.2, decode_threshold=0.2)) == [2, 1, 2]
     usual, dearer, best = plan_of(Rule(4, price=1), DECODE, fast, DECODE | FIRST).prices
-    assert torch.allclose(dearer, 9 * usual) and usual.all() and not best.any()
+    assert torch.allclose(dearer, 4 * usual) and usual.all() and not best.any()
 
 
 def test_an_experts_weights_scale_its_share():

@@ -20,12 +20,12 @@ from vllm_hybrid_moe.errors import HybridMoEError
 INSTRUCTION = "Solve the problem in a few short steps. End with: The answer is <number>."
 NEW_TOKENS = 256
 MAX_BYTES = 2**26
-_GROUPING = "[, \u00a0\u2009\u202f]"
 NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])[-\u2212]\$?)?"
-    rf"(?P<size>(?:(?:\d{{1,3}}(?:{_GROUPING}\d{{3}}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:[eE][-+]?\d+)?)(?:/(?P<divisor>[1-9]\d*))?"
+    r"((?<![\w)])[-\u2212]\$?)?((?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?)"
+    # "$18/2 weeks" is no fraction.
+    r"(?:/([1-9]\d*+)(?! ?\w))?"
 )
+_GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u2009\u202f](?=\d{3}\b)")
 
 
 class Problem(NamedTuple):
@@ -35,7 +35,7 @@ class Problem(NamedTuple):
 
 def _numbers(text: str) -> list[float]:
     return [
-        float(re.sub(_GROUPING, "", size)) / float(divisor or 1) * (-1 if minus else 1)
+        float(size.replace(",", "")) / float(divisor or 1) * (-1 if minus else 1)
         for minus, size, divisor in NUMBER.findall(text)
     ]
 
@@ -49,8 +49,12 @@ def final_number(text: str) -> float | None:
 
 def _right_answer(answer: Any) -> float | None:
     """None unless it is plain which number is meant."""
-    _, marked, ending = (text := str(answer)).rpartition("####")
-    number = None if marked and len(_numbers(ending)) != 1 else final_number(text)
+    _, marked, ending = str(answer).rpartition("####")
+    if marked or _GROUPING_SPACE.sub("", ending).isdecimal():
+        numbers = _numbers(_GROUPING_SPACE.sub("", ending))
+        number = numbers[0] if len(numbers) == 1 else None
+    else:
+        number = final_number(ending)
     return number if number is not None and math.isfinite(number) else None
 
 

@@ -88,7 +88,7 @@ def has_tools(path: Path) -> bool:
         everything += (size := len(str(record)))
         if isinstance(record, dict) and "text" not in record and record.get("tools"):
             with_tools += size
-    return with_tools >= TOOLS_SHARE * everything
+    return with_tools >= max(TOOLS_SHARE * everything, 1)
 
 
 def _tokens(text: str, tokenizer: PreTrainedTokenizerBase) -> Tensor:

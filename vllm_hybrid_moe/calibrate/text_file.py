@@ -12,6 +12,8 @@ from vllm_hybrid_moe.errors import HybridMoEError
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 MAX_RECORD_BYTES = 2**24
+# Either end of an excerpt may cut a letter.
+_CUT_BYTES = 6
 _CURE = "Give plain text or JSON Lines, saved as UTF-8 or UTF-16."
 
 # Where it is, as in "line 3", and its text.
@@ -73,8 +75,12 @@ class TextFile:
         if not (whole := self.path.stat().st_size):
             raise HybridMoEError(f"{self.path} is too long for a pipe. Save it as a file.")
         start = int(share * max(whole - size, 0)) // 4 * 4
-        # Either end may cut a letter.
-        lines = _split(self._read(start, size + 4).decode(self._encoding, "ignore"))
+        text = (data := self._read(start, size + 4)).decode(self._encoding, "ignore")
+        if len(data) - len(text.encode(self._encoding)) > _CUT_BYTES:
+            raise HybridMoEError(
+                f"{self.path} is binary or in an old encoding after byte {start:,}. {_CURE}"
+            )
+        lines = _split(text)
         if self.has_records:
             lines = lines[bool(start) : None if start + size + 4 >= whole else -1]
         return [(f"a line after byte {start:,}", line) for line in lines if line.strip()]

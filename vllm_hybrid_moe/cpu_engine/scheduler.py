@@ -24,7 +24,9 @@ class PacedScheduler(Scheduler):
         self.running.sort(key=lambda request: request.is_prefill_chunk)
         decoding = sum(not request.is_prefill_chunk for request in self.running)
         decoded = decoding * (1 + self.num_spec_tokens)
-        wanted = decoded + self._chunk if decoding else self._most_tokens
+        # The first step that decodes is timed alone.
+        chunk = self._chunk if self._decoding_seconds else 0
+        wanted = decoded + chunk if decoding else self._most_tokens
         self.max_num_scheduled_tokens = min(wanted, self._most_tokens)
         output = super().schedule(*args, **kwargs)
         # In a pipeline several steps are under way, so each carries its own.
@@ -34,9 +36,11 @@ class PacedScheduler(Scheduler):
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
         start, prompt_tokens = scheduler_output.hybrid_moe_start
         seconds = time.monotonic() - start
+        limit = max(STEP_SECONDS, STEP_RATIO * self._decoding_seconds)
         if prompt_tokens <= 0:
-            self._decoding_seconds = seconds
-        elif 2 * prompt_tokens >= self._chunk:
-            limit = max(STEP_SECONDS, STEP_RATIO * self._decoding_seconds)
-            self._chunk = max(round(prompt_tokens * min(limit / seconds, 2)), LEAST_CHUNK)
+            if scheduler_output.total_num_scheduled_tokens:
+                self._decoding_seconds = seconds
+        elif 2 * prompt_tokens >= self._chunk or seconds > limit:
+            chunk = round(prompt_tokens * min(limit / seconds, 2))
+            self._chunk = min(max(chunk, LEAST_CHUNK), self._most_tokens)
         return super().update_from_output(scheduler_output, model_runner_output)

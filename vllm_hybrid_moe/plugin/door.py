@@ -3,6 +3,7 @@
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from vllm_hybrid_moe.config import LEVEL_KEY, SECTION, Settings
 from vllm_hybrid_moe.layout import LEVELS, USUAL_LEVEL
@@ -35,6 +36,14 @@ def _check_sampling(params: Any) -> None:
     _require(-(2**63) <= (params.seed or 0) < 2**63, "seed", "must be a signed 64-bit number")
 
 
+def _check_decoding(params: Any) -> None:
+    """The engine checks them again as it decodes, and a failure there ends its input thread."""
+    try:
+        MsgpackDecoder(type(params)).decode(MsgpackEncoder().encode(params))
+    except Exception as error:
+        raise VLLMValidationError(f"{error} (with what the model's defaults add).") from None
+
+
 def _level(extra: dict[str, Any], config: Any) -> str:
     # A bare name may be meant for a logits processor.
     bare = () if config.model_config.logits_processors else Settings.__annotations__
@@ -58,6 +67,7 @@ def admit(request: Any, config: Any) -> None:
         params.min_tokens = min(params.min_tokens, params.max_tokens)
         if LEVEL_KEY in extra:
             params.extra_args = extra | {LEVEL_KEY: level}
+        _check_decoding(params)
     # Each level has its own keys in the prefix cache.
     if level != USUAL_LEVEL or request.cache_salt:
         request.cache_salt = f"{level}:{request.cache_salt or ''}"

@@ -1,5 +1,6 @@
 """What can fail or take long happens here, before an engine is started and waited for."""
 
+import logging
 import os
 from typing import Any
 
@@ -30,6 +31,8 @@ from vllm_hybrid_moe.plugin.patching import refuse_quantisation, unsupported_fla
 from vllm_hybrid_moe.pool.choice import count_units
 from vllm_hybrid_moe.pool.cluster import is_connected
 from vllm_hybrid_moe.routing.count_file import add_counts
+
+logger = logging.getLogger(__name__)
 
 ONCE_PER_REGIME = "VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME"  # from vLLM 0.36
 
@@ -75,6 +78,11 @@ def preflight(config: Any) -> None:
             f"{current_platform.device_name}. Leave the flag out."
         )
     refuse_unsupported_flags(config)
+    if envs.VLLM_USE_RUST_FRONTEND:
+        logger.warning(
+            "vLLM's Rust front end passes by this plugin's checks: a request can stop the engine, "
+            "and levels of quality share the prefix cache. Unset VLLM_USE_RUST_FRONTEND."
+        )
     if config.parallel_config.numa_bind is None:
         # vLLM would confine a worker, and so its pool, to its GPU's socket.
         config.parallel_config.numa_bind = False

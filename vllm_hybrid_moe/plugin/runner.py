@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vllm_hybrid_moe.config import LEVEL_KEY
-from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.layout import LEVELS, TokenFlag
 from vllm_hybrid_moe.plugin.configuration import settings_for
 from vllm_hybrid_moe.plugin.drafting import extend_speculator, flag_step
 from vllm_hybrid_moe.plugin.loading import served_by
@@ -35,7 +35,8 @@ def _runner_class(base: Any) -> type:
             for request in scheduler_output.scheduled_new_reqs:
                 extra = (request.sampling_params and request.sampling_params.extra_args) or {}
                 slot = self.req_states.req_id_to_index[request.req_id]
-                self.levels.set(slot, extra.get(LEVEL_KEY, self.usual_level))
+                level = str(extra.get(LEVEL_KEY))
+                self.levels.set(slot, level if level in LEVELS else self.usual_level)
 
         def prepare_inputs(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             batch = super().prepare_inputs(scheduler_output, *args, **kwargs)

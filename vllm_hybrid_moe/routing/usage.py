@@ -10,7 +10,7 @@ from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
 from vllm_hybrid_moe.routing.plan import Plan
 
 # Measured on Granite at the default price, scales aside, and at the level `fast`.
-DECODING_BITS, FAST_BITS = 2.8, 2.1
+DECODING_BITS, FAST_BITS = 2.8, 2.2
 
 
 def chosen_share(shape: LayerShape, bits: float = DECODING_BITS) -> float:
