@@ -5,6 +5,7 @@ import pickle
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pkgutil import resolve_name
 
@@ -42,6 +43,10 @@ def main(platform: str, connection: Connection) -> None:
     load_general_plugins()
     # VLLM_PLUGINS may leave ours out.
     register()
+    if platform == PRETENDED_GPU:
+        # Or each fork would, which is most of its time.
+        with suppress(ImportError):
+            import_module("flashinfer")
     with suppress(EOFError):
         while connection.poll(IDLE_SECONDS):
             work = partial(_answer, connection.recv_bytes())
