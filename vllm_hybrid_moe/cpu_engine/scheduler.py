@@ -14,6 +14,8 @@ FIRST_CHUNK, LEAST_CHUNK = 32, 16
 
 @overriding("__init__")
 class PacedScheduler(Scheduler):
+    max_num_scheduled_tokens: int
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._most_tokens, self._chunk = self.max_num_scheduled_tokens, FIRST_CHUNK
