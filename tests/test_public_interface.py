@@ -118,6 +118,7 @@ FLAGS = {
     "eval MODEL": {
         "--text": PATH,
         "--gsm8k": PATH,
+        "--tool-calls": SWITCH,
         "--windows": (4, {"3": 3}),
         "--window": (512, {"3": 3}),
         "--phase": (None, {"decode": "decode", "prefill": "prefill"}),
@@ -161,11 +162,14 @@ JSON_KEYS = {
     "eval {source} --text {text} --windows 1 --window 16 --gsm8k {problems}": """
         kl ppl reference_ppl top1 mean_critical stored_bits read_bits window_kl phase
         accuracy reference_accuracy accuracy_difference accuracy_interval""",
+    "eval {source} --tool-calls": """
+        tool_prompts well_formed reference_well_formed well_formed_difference well_formed_interval
+        same_answer assistant_kl""",
     "inspect {prepared}": """
         path format_version source identity recipe fingerprint experts hidden intermediate code
         mathematics bytes base_bits stored_bits checksums
         layers.layer layers.experts layers.code layers.mathematics layers.base_bits
-        layers.stored_bits""",
+        layers.stored_bits levels.best.read_bits levels.balanced.kl levels.fast.kl""",
     "bench --shapes granite --tokens 1 --turns 1": f"""
         {BENCH} rows.shape rows.tokens rows.ms rows.of_bandwidth rows.of_int8_peak
         rows.bandwidth_gb_s rows.int8_peak_gmac_s""",
@@ -203,6 +207,8 @@ METRICS = {
     "pool_wait_seconds_total": [{"worker": "0"}],
     "unit_restarts_total": UNIT,
     "routing_drift": [{}],
+    "level_read_bits": [{"level": "best"}],
+    "level_kl": [{"level": "best"}],
 }
 
 # Users' caches are found by these. The models are those of `fixed_checkpoint`.
@@ -287,6 +293,7 @@ def little_work(monkeypatch):
         "capacity.probing.PROBED_BYTES": 2**24,
         "bench.layers.COLD_BYTES": 2**24,
         "calibrate.gsm8k.NEW_TOKENS": 2,
+        "calibrate.tool_calls.NEW_TOKENS": 2,
         "bench.serving.running": lambda *_: nullcontext(),
         "bench.serving._arrivals": lambda *_: [0.1, 0.2],
     }.items():
@@ -353,6 +360,7 @@ def test_metrics(monkeypatch):
     )
     reading = {
         "routing": dict.fromkeys(routing.split(), 1) | {"bytes_read": 4},
+        "levels": {"best": {"read_bits": 1, "kl": 1}},
         "unread_bytes": 3,
         "pool_unread_bytes": 3,
         "caches": {"device": (1, 1, 1), "host": (1, 1, 1)},

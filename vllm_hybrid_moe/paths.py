@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+# In a folder that `prepare` or `tune` is writing.
+LOCK_FILE = ".lock"
+
 
 def expanded(path: str | Path) -> Path:
     """A shell leaves the ~ of --text=~/file alone, and Path's own method raises for ~stranger."""

@@ -156,8 +156,8 @@ def test_too_few_counts_are_refused(own_copy, command):
 def test_tiers_need_a_profile_that_has_them(tiny, own_copy):
     path = own_copy / "profile.json"
     replace(Profile.load(path), tiers={}).save(path)
-    for folder, cure in ((own_copy, "tune"), (tiny.folder, "prepare")):
-        with pytest.raises(HybridMoEError, match=f"no profile with tiers. `hybrid-moe {cure}`"):
+    for folder in (own_copy, tiny.folder):
+        with pytest.raises(HybridMoEError, match=r"no profile with tiers\. `hybrid-moe tune`"):
             Server(folder, width="tiers")
 
 

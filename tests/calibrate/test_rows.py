@@ -114,7 +114,7 @@ def test_a_target_out_of_reach_is_refused(own_rows, command, words, message):
 def test_a_price_is_only_for_a_pack_with_rows(rows, own_copy):
     assert json.loads((rows / "profile.json").read_text())["format"] == 2
     tiled = json.loads((path := own_copy / "profile.json").read_text())
-    assert tiled["format"] == 1 and "price" not in tiled
+    assert "price" not in tiled
     path.write_text(json.dumps(tiled | {"price": 0.01}))
     with pytest.raises(HybridMoEError, match="no row for each neuron"):
         from_pretrained(own_copy)

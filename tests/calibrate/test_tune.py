@@ -8,6 +8,7 @@ from vllm_hybrid_moe.adapters.transformers import from_pretrained
 from vllm_hybrid_moe.calibrate.sample import Sample
 from vllm_hybrid_moe.calibrate.search import first_within, latency_limits
 from vllm_hybrid_moe.calibrate.tuning import OMEGAS, Tuner, open_judge
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.profile import Profile
@@ -15,7 +16,7 @@ from vllm_hybrid_moe.routing.profile import Profile
 
 @pytest.mark.parametrize(("prefill", "decode"), [(0.8, 0.6), (1.0, 0.9)])
 def test_the_search_picks_what_an_exhaustive_one_picks(own_copy, prefill, decode):
-    tuner = Tuner(open_judge(own_copy), Sample.load(own_copy))
+    tuner = Tuner(open_judge(Checkpoint(own_copy)), Sample.load(own_copy))
     thetas, alphas = (0.14, 0.21, 0.315), (1, 1.5, 2.25)
     forms = tuner.all_critical, replace(tuner.all_critical, beta={0: 1.5, 1: 0.7})
     limits = latency_limits(Estimator(), 4, prefill, decode)
@@ -43,7 +44,7 @@ def test_the_profile_alone_sets_the_bits_that_are_read(tiny, own_copy, command):
 
 
 def test_width_takes_the_bits_below_the_base_at_the_best_omega(own_copy):
-    tuner = Tuner(open_judge(own_copy), Sample.load(own_copy))
+    tuner = Tuner(open_judge(Checkpoint(own_copy)), Sample.load(own_copy))
     bits = 0.9 * tuner.least_bits(omega=0)
     assert tuner.at_bits(bits, 0.0) is None
     chosen, place = tuner.for_read_bits(bits), OMEGAS.index

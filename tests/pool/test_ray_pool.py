@@ -102,6 +102,26 @@ def test_a_dead_or_stopped_unit_is_replaced_and_the_round_repeated(pack, fault, 
             assert 0 < posted < started < ended < collected < time.monotonic_ns()
 
 
+@pytest.mark.parametrize("deaths", [1, MAX_RESTARTS + 1])
+def test_a_unit_killed_while_it_starts_is_started_again(pack, monkeypatch, tmp_path, deaths):
+    class Doomed(actor.UnitActor):
+        def attach(self, job):
+            if len(list(tmp_path.glob("died *"))) < deaths:
+                (tmp_path / f"died {os.getpid()}").touch()
+                os.kill(os.getpid(), 9)
+            return super().attach(job)
+
+    monkeypatch.setattr(local_actor, "UnitActor", Doomed)
+    if deaths > MAX_RESTARTS:
+        with pytest.raises(HybridMoEError, match="need free memory"):
+            RayPool(pack, pack.layers, 2, 1)
+    else:
+        with RayPool(pack, pack.layers, 2, 1) as pool:
+            assert torch.equal(run(pool, pack), run(LocalPool(pack.layers, 2, 1), pack))
+            assert pool.channel.totals()[0].restarts == deaths
+    assert len(list(tmp_path.glob("died *"))) == deaths
+
+
 def test_a_device_stays_parked_while_its_unit_restarts(pack):
     with RayPool(pack, pack.layers, 2, 1) as pool:
         right = run(pool, pack)

@@ -67,6 +67,11 @@ def test_granite(granite_server):
     # The prompt reads every plane, and a decoded token its base and some rows.
     assert 2.1 < (bits - PROMPT * (6 + 1 / 64)) / (NEW - 1) < 4
     assert ours(granite_server, "unit_restarts") == 0
+    best, balanced, fast = (
+        metric(granite_server, "vllm:hybrid_moe_level_read_bits", level=level)
+        for level in ("best", "balanced", "fast")
+    )
+    assert best == pytest.approx(6 + 1 / 64, abs=0.01) and 2 < fast < 0.8 * balanced < 2.4
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ AttentionInterface.register(ATTENTION, _attention)
 
 
 @torch.inference_mode()
-def _step(model: PreTrainedModel, rows: list[Row], device: torch.device) -> Tensor:
+def step(model: PreTrainedModel, rows: list[Row], device: torch.device) -> Tensor:
     """Read each row's unread tokens, and return the logits [rows, vocabulary] that follow."""
     tokens = [token for row in rows for token in row.unread]
     positions = [row.position + offset for row in rows for offset in range(len(row.unread))]
@@ -109,7 +109,7 @@ def generate(
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     prefix = Row(-1, [column[0] for column in takewhile(lambda c: len(set(c)) == 1, columns)])
     if prefix.unread:
-        _step(model, [prefix], device)
+        step(model, [prefix], device)
     waiting = deque(
         Row(number, prompt[prefix.position :], prefix.position, cache=dict(prefix.cache))
         for number, prompt in enumerate(prompts)
@@ -118,7 +118,7 @@ def generate(
     while waiting or rows:
         while waiting and len(rows) < BATCH_ROWS and sum(len(r.unread) for r in rows) < STEP_TOKENS:
             rows.append(waiting.popleft())
-        logits = _step(model, rows, device)
+        logits = step(model, rows, device)
         if sampler is None:
             chosen = logits.argmax(-1)
         else:

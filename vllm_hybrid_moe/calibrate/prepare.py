@@ -22,7 +22,7 @@ from vllm_hybrid_moe.calibrate.source import best_device, unquantised
 from vllm_hybrid_moe.calibrate.text import calibration_windows, has_tools
 from vllm_hybrid_moe.calibrate.tool_chats import tool_prompts
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
-from vllm_hybrid_moe.calibrate.work import JOB_FILE, LOCK_FILE, WorkFolder, alone_in, writing_in
+from vllm_hybrid_moe.calibrate.work import JOB_FILE, WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.config import read_config
 from vllm_hybrid_moe.checkpoint.families import Family
 from vllm_hybrid_moe.checkpoint.fetching import FetchedCheckpoint, is_read_whole
@@ -38,7 +38,7 @@ from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.origin import remember_source
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pack.writer import relabel
-from vllm_hybrid_moe.paths import expanded
+from vllm_hybrid_moe.paths import LOCK_FILE, expanded
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 
 logger = logging.getLogger(__name__)
@@ -211,7 +211,8 @@ def prepare(
         if (work.path / PACK_FILE).exists():
             (work.path / PACK_FILE).replace(folder / PACK_FILE)
         remember_source(Pack(folder / PACK_FILE), source)
-        figures = tuner_for(open_judge(folder), Sample.load(folder)).tune(Target(), counts={})
+        tuner = tuner_for(open_judge(Checkpoint(folder)), Sample.load(folder))
+        figures = tuner.tune(Target(), counts={})
         shutil.rmtree(work.path)
     return figures
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_hybrid_moe.calibrate.evaluation import Judge
 from vllm_hybrid_moe.calibrate.model import load_tokenizer
+from vllm_hybrid_moe.calibrate.own_text import write_windows
 from vllm_hybrid_moe.calibrate.record import record_inputs
 from vllm_hybrid_moe.calibrate.row_tuning import tuner_for
 from vllm_hybrid_moe.calibrate.sample import FOLDER, HELD_OUT, WINDOW, Sample
@@ -19,9 +20,13 @@ from vllm_hybrid_moe.calibrate.text import calibration_windows
 from vllm_hybrid_moe.calibrate.tuning import Target, open_judge
 from vllm_hybrid_moe.calibrate.work import WorkFolder, alone_in, writing_in
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.rules import profile_for
+from vllm_hybrid_moe.pack.origin import source_of
 from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.store import open_pack, profile_folder
+from vllm_hybrid_moe.paths import cache_folder, expanded
 from vllm_hybrid_moe.routing.count_file import read_counts, write_counts
 from vllm_hybrid_moe.routing.counts import expert_uses
 from vllm_hybrid_moe.routing.drift import MIN_TOKENS
@@ -49,51 +54,73 @@ def _block_energy(folder: Path, pack: Pack) -> Tensor:
     return torch.stack([torch.ones(layer.shape.blocks) for layer in pack.layers.values()])
 
 
-def _record(judge: Judge, windows: Tensor) -> Sample:
-    folder, original = judge.checkpoint.folder, judge.source()
+def _record(judge: Judge, folder: Path, windows: Tensor | None) -> None:
+    original = judge.source()
+    if windows is None:
+        windows = write_windows(judge.model, NEW_WINDOWS, WINDOW)
     work, block_energy = WorkFolder(folder / ".tuning"), _block_energy(folder, judge.experts.pack)
     work.start({"text": hashlib.sha256(windows.numpy().tobytes()).hexdigest()})
     with judge.model.using(unquantised(original)):
         record_inputs(judge.model, windows, 0, work)
-    sample = Sample.from_record(judge.model, windows, work, list(judge.shapes), block_energy)
-    sample.save(folder)
+    Sample.from_record(judge.model, windows, work, list(judge.shapes), block_energy).save(folder)
     shutil.rmtree(work.path)
-    return sample
+
+
+def _recipe(cached: Pack) -> Any:
+    return Settings.parse({"recipe": cached.origin.recipe}).recipe
+
+
+def _open(model: str, source: str | None) -> tuple[Checkpoint, Pack]:
+    """A model has the pack that a server would take. Of several, a path picks one."""
+    path, settings = expanded(model), Settings()
+    if path.is_file() and path.resolve().parent == cache_folder().resolve():
+        settings = Settings(recipe=_recipe(named := Pack(path)))
+        try:
+            checkpoint = Checkpoint(*source_of(named, source))
+        except HybridMoEError as error:
+            raise HybridMoEError(f"{error}\nName the pack's model with --reference.") from None
+        if checkpoint.stamp not in path.name:
+            raise HybridMoEError(
+                f"{checkpoint.name} is not served from {path}: it is another model, or has "
+                "changed. Name the model in place of the pack."
+            )
+    else:
+        checkpoint = Checkpoint(str(path.parent) if path.name == PACK_FILE else model)
+    if (checkpoint.folder / PACK_FILE).exists() and not path.exists():
+        raise HybridMoEError(
+            f"{model} is a prepared folder on the hub. Tune a copy: `hf download {model} "
+            "--local-dir DIR` makes one."
+        )
+    return checkpoint, open_pack(checkpoint, settings)
 
 
 def retune(
-    folder: Path,
+    model: str,
     target: Target,
     calibration: Path | None = None,
     source: str | None = None,
     routing: Path | None = None,
 ) -> dict[str, Any]:
-    """New text replaces the folder's sample, and only that needs the unquantised model.
+    """New text replaces the kept sample, and only that needs the unquantised model.
 
-    With `routing` alone, the thresholds stay as they are.
+    With no sample and no text, the model writes some. With `routing` alone, the thresholds stay.
     """
-    if not (folder / PACK_FILE).exists():
-        raise HybridMoEError(
-            f"{folder} has no {PACK_FILE}. Give a local folder that `hybrid-moe prepare` has "
-            "finished."
-        )
-    kept = folder / KEPT_COUNTS
+    checkpoint, pack = _open(model, source)
+    folder, counts, windows = profile_folder(pack.path), {}, None
+    kept, recipe = folder / KEPT_COUNTS, "auto" if pack.path.name == PACK_FILE else _recipe(pack)
     with alone_in(folder):
-        checkpoint, pack, counts = Checkpoint(folder), Pack(folder / PACK_FILE), {}
         if routing or (kept.exists() and not calibration):
             counts = _served_counts(routing or kept, pack, checkpoint.family.top_k)
         if calibration:
             tokenizer = load_tokenizer(checkpoint)
             windows = calibration_windows(calibration, tokenizer, WINDOW, NEW_WINDOWS, HELD_OUT)
-        else:
-            sample = Sample.load(folder)
         keeps_thresholds = routing and not calibration and target == Target()
         current = profile_for(pack, range(checkpoint.family.depth)) if keeps_thresholds else None
-        judge = open_judge(folder, source)
-        if calibration:
-            sample = _record(judge, windows)
+        judge = open_judge(checkpoint, source, recipe)
+        if calibration or not Sample.is_in(folder):
+            _record(judge, folder, windows)
             kept.unlink(missing_ok=True)
-        tuner = tuner_for(judge, sample)
+        tuner = tuner_for(judge, Sample.load(folder))
         figures = tuner.refresh(current, counts) if current else tuner.tune(target, counts)
         if routing:
             with writing_in(folder):

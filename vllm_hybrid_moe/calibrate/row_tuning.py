@@ -15,8 +15,10 @@ from vllm_hybrid_moe.calibrate.modulators import row_beta
 from vllm_hybrid_moe.calibrate.report import Point
 from vllm_hybrid_moe.calibrate.sample import Sample
 from vllm_hybrid_moe.calibrate.tuning import FIRST_OMEGA, READ_MARGIN, Latency, Tuner
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.moe.rules import fixed_rule
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import Profile
@@ -28,7 +30,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_EXTRA_BITS = 0.56
 # From reading nearly everything to reading little more than the base of gate and up.
 LOWEST_PRICE, HIGHEST_PRICE = 1e-6, 1.0
-# Where the frontier is always measured, on each side of the usual targets: about 3.3 and 1.9 bits.
+# On each side of the usual targets: about 3.3 and 1.9 bits.
 LADDER = (0.002, 0.06)
 # What a price reads is found by running every so many of the held-out tokens again.
 REPLAYED_EVERY = 8
@@ -99,7 +101,8 @@ class RowTuner(Tuner):
         return self._bits_at(HIGHEST_PRICE)
 
     def climb_ladder(self) -> None:
-        for price in (0.0, *LADDER):
+        """The level `fast` adds a point on the other side."""
+        for price in (0.0, LADDER[0]):
             self.measure(replace(self.all_critical, price=price))
 
     def at_bits(self, bits: float, omega: float) -> Point | None:
@@ -122,7 +125,13 @@ class RowTuner(Tuner):
 
     def for_max_kl(self, limit: float | None) -> Point:
         if limit:
+            self.measure(replace(self.all_critical, price=LADDER[1]))
             return super().for_max_kl(limit)
+        if self.folder != self.judge.checkpoint.folder:
+            # A cached pack goes on reading as much as it did.
+            top_k, shapes = self.judge.checkpoint.family.top_k, self.judge.shapes
+            rules = {n: fixed_rule(top_k, Settings(), shape) for n, shape in shapes.items()}
+            return self.for_read_bits(self.usage(rules, decode=True).read_bits)
         return self.for_read_bits((self._base_bits + DEFAULT_EXTRA_BITS) * READ_MARGIN)
 
     def for_latency(self, latency: Latency) -> tuple[Point, dict[str, Any]]:

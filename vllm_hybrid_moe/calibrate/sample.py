@@ -1,4 +1,4 @@
-"""What a prepared folder keeps of its calibration, so that `tune` needs no source model."""
+"""What is kept of a calibration, so that `tune` needs no source model."""
 
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -9,7 +9,6 @@ from torch import Tensor
 from vllm_hybrid_moe.calibrate.model import StagedModel
 from vllm_hybrid_moe.calibrate.record import last_stream
 from vllm_hybrid_moe.calibrate.work import WorkFolder
-from vllm_hybrid_moe.errors import HybridMoEError
 
 FOLDER = "calibration"
 WINDOW = 512
@@ -52,6 +51,4 @@ class Sample(NamedTuple):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        if not cls.is_in(folder):
-            raise HybridMoEError(f"{folder} has no {FOLDER}/sample. Give text with --calibration.")
         return cls(**WorkFolder(folder / FOLDER).load("sample"))

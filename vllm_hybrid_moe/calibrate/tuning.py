@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +33,10 @@ from vllm_hybrid_moe.calibrate.workload import for_workload
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
-from vllm_hybrid_moe.layout import TokenFlag
+from vllm_hybrid_moe.layout import FAST_DISCOUNT, TokenFlag
 from vllm_hybrid_moe.machine import usable_cores
 from vllm_hybrid_moe.moe.rules import with_tiers
+from vllm_hybrid_moe.pack.store import profile_folder
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
@@ -74,10 +74,10 @@ class Target:
     latency: Latency | None = None
 
 
-def open_judge(folder: Path, source: str | None = None) -> Judge:
+def open_judge(checkpoint: Checkpoint, source: str | None = None, recipe: Any = "auto") -> Judge:
     threads = min(torch.get_num_threads(), usable_cores())
-    settings = Settings(critical="all", pool="local", threads=threads)
-    return Judge(Checkpoint(folder), settings, source)
+    settings = Settings(critical="all", recipe=recipe, pool="local", threads=threads)
+    return Judge(checkpoint, settings, source)
 
 
 class Tuner:
@@ -88,7 +88,8 @@ class Tuner:
     def __init__(self, judge: Judge, sample: Sample) -> None:
         self.judge, self.sample = judge, sample
         pack, shapes = judge.experts.pack, judge.shapes
-        self.kept = WorkFolder(judge.checkpoint.folder / FOLDER / "measurements")
+        self.folder = profile_folder(pack.path)
+        self.kept = WorkFolder(self.folder / FOLDER / "measurements")
         text = hashlib.sha256(sample.windows.numpy().tobytes()).hexdigest()
         self.kept.start({"pack": pack.fingerprint, "text": text})
 
@@ -113,11 +114,22 @@ class Tuner:
             width_weights={layer: worth.weights for layer, worth in width.items()},
         )
 
+    def with_levels(self, profile: Profile) -> Profile:
+        # What the flag FAST does to a token's shares.
+        alpha, price = profile.alpha * FAST_DISCOUNT, profile.price * FAST_DISCOUNT**2
+        fast = replace(profile, alpha=alpha, price=price)
+        points = map(self.measure, (self.all_critical, profile, fast))
+        levels = {
+            # Rounding can leave a KL just below 0.
+            name: {"read_bits": point.read_bits, "kl": max(0.0, point.kl)}
+            for name, point in zip(("best", "balanced", "fast"), points, strict=True)
+        }
+        return replace(profile, levels=levels, levels_for=profile.rules_digest())
+
     def save(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, float]:
-        folder = self.judge.checkpoint.folder
         profile = for_workload(profile, counts, self.ablations, self.routing)
-        with writing_in(folder):
-            profile.save(folder / PROFILE_FILE)
+        with writing_in(self.folder):
+            profile.save(self.folder / PROFILE_FILE)
         tiered = self.usage(with_tiers(profile.rules(), profile), decode=True)
         return {"tiers_read_bits": tiered.read_bits, "drift_limit": profile.drift_limit}
 
@@ -237,7 +249,7 @@ class Tuner:
 
     def refresh(self, profile: Profile, counts: Mapping[int, np.ndarray]) -> dict[str, Any]:
         """Writes `profile` with new tiers and frequencies, and returns its figures."""
-        return self.measure(profile).figures() | self.save(profile, counts)
+        return self.measure(profile).figures() | self.save(self.with_levels(profile), counts)
 
     def tune(self, target: Target, counts: Mapping[int, np.ndarray]) -> dict[str, Any]:
         """Writes the profile and the report, and returns the chosen point's figures."""
@@ -249,7 +261,7 @@ class Tuner:
         self.climb_ladder()
         if not target.read_bits and not target.latency:
             chosen = self.for_max_kl(target.max_kl)
-        folder = self.judge.checkpoint.folder
-        with writing_in(folder):
-            write_report(folder, self.points, chosen, self.divergences)
-        return chosen.figures() | facts | self.save(chosen.profile, counts)
+        profile = self.with_levels(chosen.profile)
+        with writing_in(self.folder):
+            write_report(self.folder, self.points, chosen, self.divergences)
+        return chosen.figures() | facts | self.save(profile, counts)

@@ -14,8 +14,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.paths import LOCK_FILE
 
-LOCK_FILE, JOB_FILE = ".lock", "job.json"
+JOB_FILE = "job.json"
 
 
 @contextmanager

@@ -2,18 +2,26 @@
 
 import argparse
 import json
+import logging
 from typing import Any
 
 from vllm_hybrid_moe.checkpoint.reader import PACK_FILE
+from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import SWIGLU, ActivationSpec
+from vllm_hybrid_moe.moe.levels import Level, levels_of
+from vllm_hybrid_moe.moe.rules import fixed_rule, profile_for
 from vllm_hybrid_moe.pack.container import FORMAT_VERSION
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder, expanded
 
+logger = logging.getLogger(__name__)
+
 # Given for the first layer, and again for each that is unlike it.
 _MAY_DIFFER = "experts", "code", "mathematics"
+# A pack does not say how many experts a token has, and estimates hardly depend on it.
+_USUAL_TOP_K = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +33,17 @@ def _activation_spec(activation_spec: ActivationSpec) -> str:
     fields = zip(ActivationSpec._fields[1:], activation_spec[1:], SWIGLU[1:], strict=True)
     changes = [f"{name}={value}" for name, value, plain in fields if value != plain]
     return " ".join([activation_spec.activation.name.lower(), *changes])
+
+
+def _levels(pack: Pack) -> dict[str, Level]:
+    """With the default settings."""
+    rules = {n: fixed_rule(_USUAL_TOP_K, Settings(), own.shape) for n, own in pack.layers.items()}
+    try:
+        profile = profile_for(pack)
+    except HybridMoEError as error:  # The pack is still worth describing.
+        logger.warning("%s", error)
+        profile = None
+    return levels_of(pack, rules | (profile.rules() if profile else {}), _USUAL_TOP_K, profile)
 
 
 def _describe(pack: Pack) -> dict[str, Any]:
@@ -64,13 +83,17 @@ def run(args: argparse.Namespace) -> None:
         )
     pack = Pack(path)
     pack.verify()
-    facts = _describe(pack)
+    facts, levels = _describe(pack), _levels(pack)
     if args.json:
-        print(json.dumps(facts, indent=2))
+        figures = {name: level._asdict() for name, level in levels.items()}
+        print(json.dumps(facts | {"levels": figures}, indent=2))
         return
     layers = facts.pop("layers")
     for name, value in facts.items():
         print(f"{name:15}{round(value, 3) if isinstance(value, float) else value}")
+    print("\nlevel          read for each weight when decoding")
+    for name, level in levels.items():
+        print(f"{name:15}{level}")
     print("\nlayer  base bits  stored bits")
     for row in layers:
         own = (f"  {key} {row[key]}" for key in _MAY_DIFFER if row[key] != facts[key])

@@ -1,4 +1,4 @@
-"""hybrid-moe tune: a new profile for a prepared folder. No weight changes."""
+"""hybrid-moe tune: a new profile for a model. No weight changes."""
 
 import argparse
 
@@ -11,7 +11,7 @@ from vllm_hybrid_moe.routing.latency import Estimator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=expanded, help="a folder that `prepare` wrote")
+    parser.add_argument("model", help="as it is served, or the path of its cached pack")
     parser.add_argument("--calibration", type=expanded, help="text of the new workload")
     parser.add_argument(
         "--routing", type=expanded, help="counts that a server saved in routing_file"
@@ -44,5 +44,5 @@ def run(args: argparse.Namespace) -> None:
     if sum(map(bool, (args.read_bits, args.max_kl, latency))) > 1:
         raise HybridMoEError("Give one target: --read-bits, --max-kl, or the latency limits.")
     target = Target(args.read_bits, args.max_kl, latency)
-    figures = retune(args.folder, target, args.calibration, args.reference, args.routing)
+    figures = retune(args.model, target, args.calibration, args.reference, args.routing)
     print_figures(figures, args.json)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from vllm_hybrid_moe.checkpoint.reader import Checkpoint
@@ -12,7 +13,8 @@ from vllm_hybrid_moe.moe.cpu_layer import CpuMoELayer
 from vllm_hybrid_moe.moe.gpu.layer import HybridMoELayer
 from vllm_hybrid_moe.moe.gpu.workspace import DeviceSpec, Workspace
 from vllm_hybrid_moe.moe.housing import house
-from vllm_hybrid_moe.moe.rules import choose_rules
+from vllm_hybrid_moe.moe.levels import Level, levels_of
+from vllm_hybrid_moe.moe.rules import choose_rules, follows_profile, profile_for, profile_path
 from vllm_hybrid_moe.native.disk import Disk, DiskCounts
 from vllm_hybrid_moe.native.unit import WHOLE, Shard
 from vllm_hybrid_moe.pack.layer import by_layer
@@ -21,6 +23,7 @@ from vllm_hybrid_moe.pack.store import Devices, open_pack
 from vllm_hybrid_moe.pool.base import Pool
 from vllm_hybrid_moe.pool.choice import start_pool
 from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.profile import Profile
 from vllm_hybrid_moe.routing.router import Router
 
 MoELayer = CpuMoELayer | HybridMoELayer
@@ -31,10 +34,22 @@ class Experts:
     pack: Pack
     rules: dict[int, Rule]
     pool: Pool
-    workspace: Workspace | None = None
-    disk: Disk | None = None
-    # The flag of the setting `quality`.
-    level: int = 0
+    workspace: Workspace | None
+    disk: Disk | None
+    settings: Settings
+
+    @property
+    def level(self) -> int:
+        """The flag of the setting `quality`."""
+        return LEVELS[self.settings.quality]
+
+    @cached_property
+    def _profile(self) -> Profile | None:
+        return profile_for(self.pack) if follows_profile(self.settings) else None
+
+    @cached_property
+    def levels(self) -> dict[str, Level]:
+        return levels_of(self.pack, self.rules, self.pool.channel.shape.top_k, self._profile)
 
     def layer(self, index: int, router: Router | None) -> MoELayer:
         """With no `router`, only the layer's `routed` may be called."""
@@ -57,10 +72,16 @@ class Experts:
     def summary(self) -> str:
         pool, rest = self.pool, " and the rest on disk" if self.disk else ""
         device_bytes = self.workspace.cache.nbytes if self.workspace else 0
+        levels = ", ".join(
+            f"{name}{' (default)' * (name == self.settings.quality)} {level}"
+            for name, level in self.levels.items()
+        )
+        by = f"by {profile_path(self.pack)}" if self._profile else "`hybrid-moe tune` measures KL"
         return (
             f"recipe {self.pack.origin.recipe}, {device_bytes / 1e9:.2f} GB on the device, "
             f"{self.host_bytes / 1e9:.2f} GB on the host{rest}, pool {pool.kind}, "
-            f"units {pool.channel.shape.units}, threads {pool.threads}, {pool.instruction_set}"
+            f"units {pool.channel.shape.units}, threads {pool.threads}, {pool.instruction_set}; "
+            f"read for each weight: {levels} ({by})"
         ) + (f"; {self.workspace.summary()}" if self.workspace else "")
 
 
@@ -95,10 +116,9 @@ def open_experts(
     disk, outlook = house(checkpoint, pack, settings, chosen, shard, devices, workers_here)
     waiting = device_spec.waiting if device_spec else None
     pool = start_pool(pack, chosen, checkpoint.family.top_k, settings, shard, waiting, disk)
-    level = LEVELS[settings.quality]
     if device_spec is None:
-        return Experts(pack, rules, pool, None, disk, level)
+        return Experts(pack, rules, pool, None, disk, settings)
     workspace = Workspace(device_spec, pool, rules, settings.stream_from, shard, disk, outlook)
     if settings.device_budget != "auto":
         workspace.reserve(settings.device_budget.of(workspace.cache.base_bytes))
-    return Experts(pack, rules, pool, workspace, disk, level)
+    return Experts(pack, rules, pool, workspace, disk, settings)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vllm_hybrid_moe.checkpoint.reader import PACK_FILE
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.moe.experts import MoELayer
 from vllm_hybrid_moe.moe.rules import profile_for
@@ -119,7 +120,8 @@ class RoutingMonitor:
 
     def _judge(self, drift: float) -> None:
         if drift > self._limit and not self._has_warned:
-            folder = self._pack.path.parent
+            path = self._pack.path
+            folder = path.parent if path.name == PACK_FILE else path
             counted = f", or `hybrid-moe tune {folder} --routing {self._file}`" * bool(self._file)
             logger.warning(
                 "Routing has drifted from the profile: by %.3f, and its limit is %.3f. To fit it "

@@ -4,15 +4,17 @@ import logging
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from vllm_hybrid_moe.checkpoint.reader import PACK_FILE, Checkpoint
+from vllm_hybrid_moe.checkpoint.reader import Checkpoint
 from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import GROUP
 from vllm_hybrid_moe.pack.layer import LayerShape
 from vllm_hybrid_moe.pack.reader import Pack
+from vllm_hybrid_moe.pack.store import profile_folder
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import PROFILE_FILE, Profile
 from vllm_hybrid_moe.routing.tiers import cut_table
@@ -32,10 +34,13 @@ def follows_profile(settings: Settings) -> bool:
     return settings.critical != "all" or settings.width == "tiers"
 
 
+def profile_path(pack: Pack) -> Path:
+    return profile_folder(pack.path) / PROFILE_FILE
+
+
 def profile_for(pack: Pack, needed: Iterable[int] = ()) -> Profile | None:
-    """Only a prepared folder has one."""
-    path = pack.path.with_name(PROFILE_FILE)
-    if pack.path.name != PACK_FILE or not (path.exists() or path.is_symlink()):
+    path = profile_path(pack)
+    if not (path.exists() or path.is_symlink()):
         return None
     profile = Profile.load(path)
     shapes = {index: layer.shape for index, layer in pack.layers.items()}
@@ -120,10 +125,9 @@ def choose_rules(checkpoint: Checkpoint, pack: Pack, settings: Settings) -> dict
 
     if width == "tiers":
         if not profile or not profile.tiers:
-            command = "tune" if pack.path.name == PACK_FILE else "prepare"
             raise HybridMoEError(
                 f'`width` is "tiers", but {checkpoint.name} has no profile with tiers. '
-                f"`hybrid-moe {command}` makes one."
+                "`hybrid-moe tune` makes one."
             )
         return with_tiers(rules, profile)
     if width == "full":

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vllm_hybrid_moe.errors import HybridMoEError
+from vllm_hybrid_moe.paths import LOCK_FILE
 
 _STAMP = "[0-9a-f]{16}"
 _PACK = re.compile(rf"(?P<pack>.+-{_STAMP}-[\w+.]+\.gguf)(?P<unfinished>\.partial)?")
+_TUNED = re.compile(rf".+-{_STAMP}-[\w+.]+\.tuned")
 FREE, IN_USE, BEING_WRITTEN = "free", "in use", "being written"
 
 
@@ -32,6 +34,8 @@ def _claim(path: Path) -> Iterator[str]:
     state, locks = FREE, {IN_USE: path}
     if match := _PACK.fullmatch(path.name):
         locks[BEING_WRITTEN] = path.with_name(match["pack"] + ".lock")
+    elif _TUNED.fullmatch(path.name):
+        locks[BEING_WRITTEN] = path / LOCK_FILE
     with ExitStack() as held:
         for meaning, lock in locks.items():
             try:
@@ -49,6 +53,9 @@ def _paths(folder: Path) -> Iterator[tuple[Path, str]]:
     for path in sorted(folder.glob("*.gguf*")):
         if match := _PACK.fullmatch(path.name):
             yield path, "unfinished pack" if match["unfinished"] else "pack"
+    for path in sorted(folder.glob("*.tuned/")):
+        if _TUNED.fullmatch(path.name):
+            yield path, "tuned profile"
     for path in sorted(folder.glob("reference/*/")):
         if re.fullmatch(_STAMP, path.name):
             yield path, "reference outputs"
@@ -60,7 +67,8 @@ def list_entries(folder: Path) -> list[Entry]:
     for path, kind in _paths(folder):
         # A conversion may finish, and rename its file, meanwhile.
         with suppress(FileNotFoundError), _claim(path) as state:
-            files = [file.stat() for file in (path.iterdir() if path.is_dir() else [path])]
+            inside = (file for file in path.rglob("*") if not file.is_dir())
+            files = [file.stat() for file in (inside if path.is_dir() else [path])]
             used = max((max(file.st_atime, file.st_mtime) for file in files), default=0)
             size = sum(file.st_size for file in files)
             entries.append(Entry(str(path.relative_to(folder)), kind, size, used, state))

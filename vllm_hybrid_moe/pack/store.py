@@ -18,6 +18,7 @@ from vllm_hybrid_moe.formats import NVFP4
 from vllm_hybrid_moe.machine import numa_nodes, total_memory
 from vllm_hybrid_moe.pack.convert import AnyRecipe, convert, layer_shapes
 from vllm_hybrid_moe.pack.layer import LayerShape
+from vllm_hybrid_moe.pack.origin import remember_source
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.paths import cache_folder
 
@@ -126,6 +127,11 @@ def _find(checkpoint: Checkpoint, recipe: AnyRecipe) -> Path | None:
 
 def _is_prepared(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / PACK_FILE).exists()
+
+
+def profile_folder(pack: Path) -> Path:
+    """Where `tune` writes: a prepared folder itself, or one beside a cached pack."""
+    return pack.parent if pack.name == PACK_FILE else pack.with_suffix(".tuned")
 
 
 def _memory(checkpoint: Checkpoint, devices: Devices) -> tuple[int, int]:
@@ -240,6 +246,7 @@ def _cached_pack(checkpoint: Checkpoint, settings: Settings, devices: Devices) -
         if not path.exists():
             logger.info("Converting %s, once, at recipe %s into %s", checkpoint.name, recipe, path)
             convert(checkpoint, path, recipe)
+            remember_source(Pack(path), checkpoint)
     return path
 
 

@@ -22,6 +22,11 @@ COUNTERS = {
     "pool_wait_seconds": ("Time that the device waited for its pool.", "worker"),
     "unit_restarts": ("Times that a unit was started again.", "worker", "unit"),
 }
+GAUGES = {
+    "routing_drift": ("Distance of recent routing from the profile's, from 0 to 1.",),
+    "level_read_bits": ("Bits read for each weight when decoding; with no KL, estimated.", "level"),
+    "level_kl": ("KL from the unquantised model, as `tune` measured it.", "level"),
+}
 
 Readings = Sequence[dict[str, Any] | None]
 Series = tuple[str, ...]  # a counter's name, then its labels' values
@@ -61,16 +66,19 @@ class Metrics:
             name: Counter(PREFIX + name, text, ["model_name", *labels], registry=None)
             for name, (text, *labels) in COUNTERS.items()
         }
-        self._drift = Gauge(
-            PREFIX + "routing_drift",
-            "Distance of recent routing from the profile's, from 0 to 1.",
-            ["model_name"],
-            registry=None,
-            multiprocess_mode="mostrecent",
-        )
+        self._gauges = {
+            name: Gauge(
+                PREFIX + name,
+                text,
+                ["model_name", *labels],
+                registry=None,
+                multiprocess_mode="mostrecent",
+            )
+            for name, (text, *labels) in GAUGES.items()
+        }
         # Of several engines in one process, vLLM too shows only one.
         with suppress(ValueError):
-            for metric in *self._counters.values(), self._drift:
+            for metric in *self._counters.values(), *self._gauges.values():
                 REGISTRY.register(metric)
         self._published: dict[Series, float] = defaultdict(float)
 
@@ -84,7 +92,14 @@ class Metrics:
             self._published[name, *labels] += rise
         stages = _routings(readings)
         if stages and all(stage["drift"] is not None for stage, _ in stages):
-            self._drift.labels(self._model).set(sum(s["drift"] * share for s, share in stages))
+            drift = sum(stage["drift"] * share for stage, share in stages)
+            self._gauges["routing_drift"].labels(self._model).set(drift)
+        # Every worker speaks of the whole pack.
+        levels = next((reading["levels"] for reading in readings if reading), {})
+        for level, figures in levels.items():
+            for name, value in figures.items():
+                if value is not None:
+                    self._gauges[f"level_{name}"].labels(self._model, level).set(value)
 
 
 async def poll_workers(engine: Any) -> None:

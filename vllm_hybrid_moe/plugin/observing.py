@@ -57,6 +57,7 @@ class Observer:
         pool_unread, taken, device_unread = (self._bytes() - self._bytes_at_start).tolist()
         return {
             "routing": routing,
+            "levels": {name: level._asdict() for name, level in experts.levels.items()},
             "caches": caches,
             "units": units,
             "unread_bytes": pool_unread + device_unread,

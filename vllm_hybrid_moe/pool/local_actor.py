@@ -15,7 +15,7 @@ from vllm_hybrid_moe.native.library import instruction_set
 from vllm_hybrid_moe.native.unit import Waiting
 from vllm_hybrid_moe.pool.actor import Assignment, UnitActor, node_for
 from vllm_hybrid_moe.pool.cluster import start_ray
-from vllm_hybrid_moe.pool.member import UnitSpec
+from vllm_hybrid_moe.pool.member import DiedStarting, UnitSpec
 from vllm_hybrid_moe.pool.topology import Site
 
 logger = logging.getLogger(__name__)
@@ -56,9 +56,10 @@ class LocalActor:
         except (ray.exceptions.RayError, psutil.Error) as error:
             if isinstance(cause := getattr(error, "cause", None), HybridMoEError):
                 raise cause from None
-            raise HybridMoEError(
-                f"A unit could not start on Ray: {error}\nRay's workers need this package, and to "
-                'run as this user in this container. Otherwise use pool="local".'
+            has_died = isinstance(error, ray.exceptions.RayActorError | psutil.NoSuchProcess)
+            raise (DiedStarting if has_died else HybridMoEError)(
+                f"A unit could not start on Ray: {error}\nRay's workers need free memory and this "
+                'package, and to run as this user in this container. Otherwise use pool="local".'
             ) from None
 
     def is_alive(self) -> bool:

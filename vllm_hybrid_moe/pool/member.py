@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.channel import Channel
 from vllm_hybrid_moe.native.unit import Shard, Waiting
 from vllm_hybrid_moe.pack.layer import PackedLayer
 from vllm_hybrid_moe.pack.reader import Pack
+
+
+class DiedStarting(HybridMoEError):
+    """The one failure to start that another try may not meet."""
 
 
 class UnitSpec(NamedTuple):

@@ -12,7 +12,7 @@ from vllm_hybrid_moe.pool.base import FOR_CPU, ROUND_TOKENS, Pool
 from vllm_hybrid_moe.pool.local_actor import LocalUnit
 from vllm_hybrid_moe.pool.member import Member, UnitSpec
 from vllm_hybrid_moe.pool.near_memory import NearMemory
-from vllm_hybrid_moe.pool.supervisor import Supervisor
+from vllm_hybrid_moe.pool.supervisor import Supervisor, start
 from vllm_hybrid_moe.pool.topology import choose_sites
 
 
@@ -62,7 +62,7 @@ class RayPool(Pool):
         ]
         try:
             with ThreadPoolExecutor(count) as starters:
-                list(starters.map(lambda member, spec: member.start(spec), self.members, specs))
+                list(starters.map(start, self.members, specs))
         except BaseException:
             self.close()
             for member in self.members:

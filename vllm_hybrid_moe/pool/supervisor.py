@@ -11,7 +11,7 @@ from threading import Thread
 
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.native.channel import Status
-from vllm_hybrid_moe.pool.member import Member, UnitSpec
+from vllm_hybrid_moe.pool.member import DiedStarting, Member, UnitSpec
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,18 @@ LOOK_SECONDS = 0.1
 MAX_RESTARTS = 3
 # An idle unit that has lived this long was started well, though it has answered nothing.
 PROVEN_SECONDS = 10.0
+
+
+def start(member: Member, spec: UnitSpec) -> None:
+    """A member's first start."""
+    for _ in range(MAX_RESTARTS):
+        try:
+            return member.start(spec)
+        except DiedStarting:
+            logger.warning("Restarting %s of the CPU pool. It died while starting.", member.name)
+            member.fence()
+            spec.channel.note_restart(spec.mailbox)
+    member.start(spec)
 
 
 class Supervisor(Thread):

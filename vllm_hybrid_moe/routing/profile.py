@@ -1,5 +1,6 @@
 """The small file beside a pack that says how to spend its bits. docs/profile-format.md has it."""
 
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
@@ -12,6 +13,12 @@ from vllm_hybrid_moe.routing.plan import Rule
 PROFILE_FILE, FORMAT_VERSION = "profile.json", 2
 
 ByLayer = dict[int, tuple[float, ...]]
+# The fields that `rules` is made from, and those that format 1 lacks.
+_DECIDING = (
+    *("theta", "alpha", "beta", "omega", "price"),
+    *("block_factors", "precision_weights", "width_weights"),
+)
+_NEW_IN_2 = "price", "levels", "levels_for"
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,16 @@ class Profile:
     # For width="tiers": see routing/tiers.py.
     tiers: dict[int, tuple[str, ...]] = field(default_factory=dict)
     note: str = ""
-    # For a pack with a row for each neuron: times β, it is Rule.price. Format 1 lacks it.
+    # For a pack with a row for each neuron: times β, it is Rule.price.
     price: float = 0.0
+    # Each level's read_bits and kl, and the `rules_digest` that they were measured with.
+    levels: dict[str, dict[str, float]] = field(default_factory=dict)
+    levels_for: str = ""
+
+    def rules_digest(self) -> str:
+        # By way of JSON, so that it is the same after saving and loading.
+        values = json.loads(json.dumps([vars(self)[name] for name in _DECIDING]), parse_int=float)
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
     def rules(self) -> dict[int, Rule]:
         def rule(layer: int, threshold: float) -> Rule:
@@ -63,6 +78,7 @@ class Profile:
             return "it has a price, and this pack has no row for each neuron"
         layers = {*needed, *self.beta} & shapes.keys()
         tables = {name: table for name, table in vars(self).items() if isinstance(table, dict)}
+        del tables["levels"]
         for name, table in tables.items():
             if (table or name == "beta") and (odd := table.keys() ^ layers):
                 return f"{name} {'lacks' if min(odd) in layers else 'has a'} layer {min(odd)}"
@@ -74,8 +90,8 @@ class Profile:
 
     def save(self, path: Path) -> None:
         fields = {"format": FORMAT_VERSION, **asdict(self)}
-        if not self.price:  # Then older releases can read it.
-            del fields["price"]
+        fields = {key: value for key, value in fields.items() if value or key not in _NEW_IN_2}
+        if fields.keys().isdisjoint(_NEW_IN_2):  # Then older releases can read it.
             fields["format"] = 1
         unfinished = path.with_name(path.name + ".part")
         unfinished.write_text(json.dumps(fields, indent=1))

@@ -67,6 +67,17 @@ class _Version(TypedDict):
     format: Annotated[_Whole, _must("be 1 or more", bool)]
 
 
+class _Level(TypedDict):
+    read_bits: _Number
+    kl: _Number
+
+
+class _Levels(TypedDict):
+    best: _Level
+    balanced: _Level
+    fast: _Level
+
+
 class _Fields(TypedDict, total=False):
     pack: Required[Annotated[str, AfterValidator(lambda text: text.strip().lower()[:64])]]
     theta: Required[_Number]
@@ -81,6 +92,8 @@ class _Fields(TypedDict, total=False):
     tiers: _ByLayer[_Tiers]
     note: str
     price: _Number
+    levels: _Levels
+    levels_for: str
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -109,9 +122,9 @@ def _validate(kind: type, values: dict[str, Any]) -> Any:
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
     name, *places = (str(part)[:20] for part in fault["loc"] if part != "[key]")
-    if fault["type"] == "missing":
-        raise ValueError(f"it lacks {name}")
     where = name + "".join(f"[{place}]" for place in places)
+    if fault["type"] == "missing":
+        raise ValueError(f"it lacks {where}")
     claim = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     claim = claim.replace("valid tuple", "list").replace("a valid dictionary", "an object")
     raise ValueError(f"in {where}, {reprlib.repr(fault['input'])} {claim}")

@@ -15,7 +15,7 @@ from vllm_hybrid_moe.native.memory import guarded
 from vllm_hybrid_moe.native.weights import Read, file_reader, shard_runs
 from vllm_hybrid_moe.pack.reader import Pack
 from vllm_hybrid_moe.pool.local_actor import START_SECONDS, LocalActor
-from vllm_hybrid_moe.pool.member import UnitSpec
+from vllm_hybrid_moe.pool.member import DiedStarting, UnitSpec
 from vllm_hybrid_moe.pool.remote.client import Client
 from vllm_hybrid_moe.pool.remote.link import Address, new_keys
 from vllm_hybrid_moe.pool.remote.relay import Relay, RelayJob
@@ -72,7 +72,8 @@ class RemoteUnit(LocalActor):
         except ray.exceptions.RayError as error:
             if isinstance(cause := getattr(error, "cause", None), HybridMoEError):
                 raise cause from None
-            raise HybridMoEError(
+            has_died = isinstance(error, ray.exceptions.RayActorError)
+            raise (DiedStarting if has_died else HybridMoEError)(
                 f"Ray could not start {self.name} on {self._host}: {error}\nThat node must be "
                 "reachable, and have this package."
             ) from None
