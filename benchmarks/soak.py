@@ -2,12 +2,14 @@
 
 python benchmarks/soak.py [--minutes 20]
 
-Exits with 1 if a request fails, or memory moves by more than 2 % after the warm-up.
+The settings are the defaults but for pool="ray", as with a GPU, which gives a unit to kill. Exits
+with 1 if a request fails, or memory moves by more than 2 % once the KV cache is full.
 """
 
 import argparse
 import json
 import random
+import re
 import subprocess
 import tempfile
 import time
@@ -23,16 +25,15 @@ import psutil
 from openai import OpenAI
 
 from vllm_hybrid_moe.bench.servers import HOST, Server, running, vllm_command
+from vllm_hybrid_moe.config import LEVEL_KEY
+from vllm_hybrid_moe.layout import LEVELS
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-# With no GPU, a KV cache of automatic size would take its pages only as it filled.
-FLAGS = (
-    *("--kv-cache-memory-bytes", str(2 * 2**30)),
-    *("--enable-auto-tool-choice", "--tool-call-parser", "granite"),
-)
+FLAGS = "--enable-auto-tool-choice", "--tool-call-parser", "granite"
 CONCURRENCIES = (1, 8, 32, 2, 16, 4)
 LONG_TOKENS = 16384
 MAX_CHANGE = 0.02
+KILL_SECONDS = 60
 CITIES = ("Paris", "Tokyo", "Rome", "Madrid", "Berlin", "Cairo", "Oslo", "Lima")
 TOOL = {
     "type": "function",
@@ -50,10 +51,14 @@ class Soak:
         url = f"http://{HOST}:{server.port}/v1"
         self.client = OpenAI(base_url=url, api_key="none", max_retries=0, timeout=3600)
         self.messages: list[Any] = []
-        self.cities, self.levels, self.seeds = cycle(CITIES), cycle(CONCURRENCIES), count()
+        self.cities, self.at_once, self.seeds = cycle(CITIES), cycle(CONCURRENCIES), count()
+
+    def level(self) -> dict[str, Any]:
+        name = random.Random(next(self.seeds)).choice(list(LEVELS))
+        return {"vllm_xargs": {LEVEL_KEY: name}}
 
     def bench(self, at_once: int | None = None) -> None:
-        at_once = at_once or next(self.levels)
+        at_once = at_once or next(self.at_once)
         prompts = max(4, at_once + at_once // 2)
         options = (
             f"--host {HOST} --port {self.server.port} --model {MODEL} --dataset-name random "
@@ -62,13 +67,14 @@ class Soak:
             "--save-result --result-filename result.json"
         )
         command = [vllm_command(MODEL)[0], "bench", "serve", *options.split()]
+        command += ["--extra-body", json.dumps(self.level())]
         subprocess.run(command, cwd=self.folder, check=True, capture_output=True)
         completed = json.loads((self.folder / "result.json").read_text())["completed"]
         self.done.update({f"requests, {at_once} at once": completed, "failed": prompts - completed})
 
     def complete(self, tokens: int, **options: Any) -> Any:
         prompt = random.Random(next(self.seeds)).choices(range(100, 40000), k=tokens)
-        extra = {"ignore_eos": True}
+        extra = {"ignore_eos": True} | self.level()
         return self.client.completions.create(
             model=MODEL, prompt=prompt, extra_body=extra, **options
         )
@@ -80,6 +86,19 @@ class Soak:
         self.complete(256, max_tokens=500, stream=True).close()
         self.done["cancelled"] += 2
         time.sleep(10)
+
+    def kill_unit(self) -> None:
+        time.sleep(KILL_SECONDS)
+        family = psutil.Process(self.server.process.pid).children(recursive=True)
+        [unit] = (process for process in family if process.name().startswith("ray::UnitActor"))
+        unit.kill()
+        self.done["units killed"] += 1
+
+    def fill_cache(self) -> None:
+        """With no GPU, the KV cache takes its pages as they fill."""
+        size = re.search(r"KV cache size: ([\d,]+) tokens", self.server.log.read_text())
+        for _ in range(int(size[1].replace(",", "")) // 256 + 1):
+            self.complete(256, max_tokens=1)
 
     def long_prompt(self) -> None:
         usage = self.complete(LONG_TOKENS, max_tokens=4).usage
@@ -96,6 +115,7 @@ class Soak:
                 tool_choice=choice,
                 temperature=0,
                 max_tokens=40,
+                extra_body=self.level(),
             )
             self.messages.append(
                 (message := reply.choices[0].message).model_dump(exclude_none=True)
@@ -117,11 +137,12 @@ class Soak:
         return total * 1024
 
     def run(self, seconds: float) -> list[int]:
-        with ThreadPoolExecutor(4) as clients:
+        with ThreadPoolExecutor(5) as clients:
             warm_up = (
                 *(clients.submit(work) for work in (self.converse, self.cancel)),
                 clients.submit(self.bench, max(CONCURRENCIES)),
                 clients.submit(self.complete, 2500, max_tokens=4),
+                clients.submit(self.fill_cache),
             )
             for job in warm_up:
                 job.result()
@@ -132,7 +153,8 @@ class Soak:
                 while time.monotonic() < end:
                     work()
 
-            jobs = [clients.submit(repeat, w) for w in (self.bench, self.cancel, self.converse)]
+            works = self.bench, self.cancel, self.converse, self.kill_unit
+            jobs = [clients.submit(repeat, work) for work in works]
             jobs.append(clients.submit(lambda: (time.sleep(seconds / 3), self.long_prompt())))
             while not all(job.done() for job in jobs):
                 sizes.append(self.memory())
@@ -148,7 +170,7 @@ def main() -> None:
     minutes = parser.parse_args().minutes
     folder = Path(tempfile.mkdtemp(prefix="soak"))
     print(f"The server's log is in {folder}", flush=True)
-    with running(vllm_command(MODEL, *FLAGS), folder / "server.log") as server:
+    with running(vllm_command(MODEL, *FLAGS, pool="ray"), folder / "server.log") as server:
         soak = Soak(server, folder)
         sizes, is_healthy = soak.run(60 * minutes), server.is_healthy()
     (folder / "memory.json").write_text(json.dumps(sizes))

@@ -95,7 +95,7 @@ class Metrics:
             drift = sum(stage["drift"] * share for stage, share in stages)
             self._gauges["routing_drift"].labels(self._model).set(drift)
         # Every worker speaks of the whole pack.
-        levels = next((reading["levels"] for reading in readings if reading), {})
+        levels: dict[str, Any] = next((reading["levels"] for reading in readings if reading), {})
         for level, figures in levels.items():
             for name, value in figures.items():
                 if value is not None:
