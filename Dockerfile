@@ -1,4 +1,4 @@
-# Untested: this image has never been built. docs/docker.md has the flags to run it with.
+# Untested: this image has never been built. docs/deployment.md has the flags to run it with.
 FROM vllm/vllm-openai:v0.36.0 AS vllm
 
 FROM vllm AS build

@@ -1,6 +1,16 @@
 """Everything that needs a GPU, in one command: build, self-test, benchmarks and `gpu` tests.
 
-It runs from a checkout, and installs nothing. docs/gpu.md lists what it needs.
+It runs from a checkout, and installs nothing. It needs a C++20 compiler, Python's headers, 8 GB in
+the temporary folder, and torch, Triton, numpy, cuda-bindings, nanobind, cmake, ninja, pytest,
+pytest-xdist, hypothesis, psutil and Transformers. The report is written after each stage. Its aims:
+
+    of_bandwidth        0.7 or more: a decode step's bytes a second, over those of a plain sum
+    hand_off_round_us   15 or less
+    waves_of_link       0.85 or more: streaming, over a plain copy from pinned memory
+    prefill.of_link     0.85 or more in cache_0
+    registered          true; otherwise `errors` says why copies are staged
+    decode.pool_share   below a static placement's of the same held_share, and 0 in cache_100
+    over_all_cpu        above a static placement's
 """
 
 import argparse

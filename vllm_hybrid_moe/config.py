@@ -144,7 +144,7 @@ _File = Annotated[Path, _Form(_file, "the path of a file in a folder that exists
 
 @dataclass(frozen=True)
 class Settings:
-    """docs/settings.md explains each."""
+    """docs/reference.md explains each."""
 
     critical: Literal["auto", "all"] | Annotated[int, _between(0, MAX_COUNT)] = "auto"
     width: Literal["auto", "full", "tiers"] = "auto"

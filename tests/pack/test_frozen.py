@@ -86,8 +86,7 @@ def test_rows_open_whole_and_give_the_stored_outputs(rows, index):
 
 def test_a_profile_of_format_2_keeps_its_prices_and_levels(rows):
     profile = Profile.load(ROWS / "profile.json")
-    assert (
-        profile.misfit(rows.fingerprint, {n: own.shape for n, own in rows.layers.items()}) is None
-    )
+    shapes = {index: layer.shape for index, layer in rows.layers.items()}
+    assert profile.misfit(rows.fingerprint, shapes) is None
     assert [profile.rules()[n].price for n in (0, 1)] == [0.005, 0.02]
     assert levels_of(rows, profile.rules(), 2, profile)["balanced"] == (2.5, 0.03)

@@ -10,7 +10,7 @@ from vllm_hybrid_moe.config import EXACT, Recipe
 from vllm_hybrid_moe.pack.convert import AnyRecipe
 from vllm_hybrid_moe.pack.store import GRANITE_KL
 
-# docs/quality.md has the method: the worse of two 4-bit sources, and tiles at their defaults.
+# docs/benchmarks.md has the method: the worse of two 4-bit sources, and tiles at their defaults.
 EXACT_KL, TILED_KL = 0.024, {Recipe(3, 2): 0.047, Recipe(2, 2): 0.164}
 # In a core's seconds for each weight of the experts, and for each that a token uses. They are
 # fitted to Granite's steps, and larger experts cost more.

@@ -1,4 +1,25 @@
-"""The few calls of NVIDIA's driver that torch does not offer. docs/gpu.md cites each."""
+"""The few calls of NVIDIA's driver that torch does not offer.
+
+The GPU path rests on these, which were read in CUDA 13.1's cuda.h and not seen on a GPU:
+
+- Existing host memory can be registered, and the GPU may see it at another address. No text names
+  memfd mappings, whose refusal stops the start, or mapped files, whose refusal means staged copies.
+- A refused registration leaves the context usable (CUresult).
+- Any thread may unregister memory, once it has pushed the context and waited for queued copies.
+- cuMemcpy2DAsync takes any pitch in registered memory, up to the GPU's limit.
+- Stream memory operations take the device's address, need no kernel module option, and give an
+  error where the driver lacks them. A write follows a system-wide fence.
+- No text promises that they can be captured. So start-up tries, and else takes host functions. A
+  failed capture ends with cuStreamEndCapture, and harms no other stream.
+- A wait cannot deadlock, since units and the watchdog call neither CUDA nor Python.
+- A host function runs after earlier work, holds up later work, and may not call CUDA.
+
+And in torch 2.14:
+
+- A high-priority stream is none of vLLM's ordinary ones. If it were, only overlap would be lost.
+- A copy to the host waits for its own stream alone, and `torch.cuda.graph` synchronises first.
+- A thread that sets its GPU before it enters a stream makes no context on GPU 0.
+"""
 
 import ctypes
 import os
