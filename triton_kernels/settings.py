@@ -1,4 +1,7 @@
-"""Launch settings by GPU generation, and the override that tuning.py stores."""
+"""Launch settings by GPU generation, and the override that tuning.py stores.
+
+The table is reasoned from the compiled code, and not timed.
+"""
 
 import json
 import os

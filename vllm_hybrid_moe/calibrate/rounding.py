@@ -17,7 +17,8 @@ from vllm_hybrid_moe.native.rounding import round_with_feedback
 # Of the mean diagonal. The base may stray only as far as the precise reading can bear, so it is
 # asked to correct only the directions that matter most.
 BASE_DAMPING, PRECISE_DAMPING = 0.25, 0.1
-# What a squared error of the base counts for, beside one of the precise reading.
+# What a squared error of the base counts for, beside one of the precise reading. Fitting the
+# residual to a frozen base, the limit of a large weight, doubles the precise error.
 BASE_WEIGHT = 0.06
 SCALE_STEPS = range(-2, 1)
 # Rows pass their errors on in bands of this many.

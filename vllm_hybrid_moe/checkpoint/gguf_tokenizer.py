@@ -1,7 +1,8 @@
 """The tokenizer that a GGUF file describes.
 
 Transformers' own conversion has no normaliser, takes an unknown way of splitting for GPT-2's, and
-cuts DeepSeek's control tokens into pieces.
+cuts DeepSeek's control tokens into pieces. Tokens follow the original model where llama.cpp does
+not: spaces before a digit (refact), capitals within a word (kimi-k2), and a leading space.
 """
 
 from pathlib import Path

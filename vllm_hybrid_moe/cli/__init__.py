@@ -12,7 +12,7 @@ from vllm_hybrid_moe.errors import HybridMoEError
 COMMANDS = {
     "plan": "will a model fit, where will it sit, and how fast will it be",
     "prepare": "write a calibrated, self-contained model folder",
-    "tune": "search a prepared folder's profile again, for a new workload or target",
+    "tune": "search a model's profile again, for a new workload or target",
     "eval": "measure quality against the unquantised model",
     "inspect": "list a pack's contents and verify its checksums",
     "bench": "measure speed, beside llama.cpp",

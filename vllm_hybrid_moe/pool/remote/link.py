@@ -1,6 +1,7 @@
 """The encrypted connection between a relay and its unit: ZeroMQ with CURVE.
 
-Each end makes its own key pair, and only the public halves travel through Ray.
+Each end makes its own key pair, and only the public halves travel through Ray. ZeroMQ bounds a
+frame's size but not a message's frames, which only the key's holder can send.
 """
 
 from collections.abc import Iterator
