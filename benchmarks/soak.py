@@ -170,7 +170,7 @@ def main() -> None:
     minutes = parser.parse_args().minutes
     folder = Path(tempfile.mkdtemp(prefix="soak"))
     print(f"The server's log is in {folder}", flush=True)
-    with running(vllm_command(MODEL, *FLAGS, pool="ray"), folder / "server.log") as server:
+    with running(vllm_command(MODEL, *FLAGS, pool="ray", units=1), folder / "server.log") as server:
         soak = Soak(server, folder)
         sizes, is_healthy = soak.run(60 * minutes), server.is_healthy()
     (folder / "memory.json").write_text(json.dumps(sizes))

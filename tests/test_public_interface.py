@@ -109,6 +109,7 @@ FLAGS = {
         "--calibration": PATH,
         "--routing": PATH,
         "--reference": TEXT,
+        "--revision": TEXT,
         "--read-bits": NUMBER,
         "--max-kl": NUMBER,
         "--prefill-latency": NUMBER,

@@ -1,5 +1,6 @@
 """What is said of each level, beside what `eval` finds; and `tune` on a server's own pack."""
 
+import gc
 import json
 import shutil
 
@@ -49,6 +50,10 @@ def test_a_path_picks_one_of_several_packs_and_needs_no_text(
     assert 2.3 < served(tiny.folder, recipe="4.5bit").levels["balanced"].read_bits <= 2.4
     assert served(tiny.folder).pack.path == usual and served(tiny.folder).levels["fast"].kl is None
 
+    with pytest.raises(SystemExit, match=f"several packs(.|\n)*{small.name}"):
+        command("tune", tiny.folder)
+    assert 2.3 < command("tune", small)["read_bits"] <= 2.4
+
     other = shutil.copytree(tiny.folder, empty_cache.with_name("other"), copy_function=shutil.copy)
     with pytest.raises(SystemExit, match="another model, or has changed"):
         command("tune", small, "--reference", other)
@@ -58,13 +63,49 @@ def test_a_path_picks_one_of_several_packs_and_needs_no_text(
     assert entry["bytes"] > (folder / "calibration" / "sample").stat().st_size
     with alone_in(folder), pytest.raises(SystemExit, match="being written"):
         command("cache", "prune", folder.name, "--yes")
+    server = served(tiny.folder, recipe="4.5bit")
+    with pytest.raises(SystemExit, match="in use"):
+        command("cache", "prune", folder.name, "--yes")
+    del server
+    gc.collect()
     main(["cache", "prune", folder.name, "--yes"])
     assert not folder.exists() and small.exists()
 
 
+def test_a_models_only_pack_is_tuned_and_tiles_keep_whole_prompts(tiny, empty_cache, command):
+    pack = served(tiny.folder, recipe="2+2").pack.path
+    assert command("inspect", pack)["levels"]["fast"] == {"read_bits": None, "kl": None}
+    tuned = command("tune", tiny.folder, "--calibration", tiny.calibration)
+    # Three of four experts were critical.
+    assert (tuned["prefill_mean_critical"], tuned["read_bits"]) == (
+        4,
+        pytest.approx(3.56, abs=0.03),
+    )
+    assert list(empty_cache.glob("*.gguf")) == [pack]
+
+    judge = Judge(Checkpoint(tiny.folder), Settings(quality="fast", pool="local", threads=1))
+    found = judge.evaluate(Sample.load(pack.with_suffix(".tuned")).windows)
+    said = judge.experts.levels["fast"]
+    assert said == pytest.approx((found["read_bits"], found["kl"]), rel=0.15)
+
+
+def test_an_edit_to_the_configuration_is_measured_afresh(tiny, empty_cache, command, tmp_path):
+    model = shutil.copytree(tiny.folder, tmp_path / "model")
+    before = command("tune", model, "--calibration", tiny.calibration, "--read-bits", 3)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"norm_topk_prob": False}))
+    after = command("tune", model, "--read-bits", 3)
+    shutil.rmtree(*empty_cache.glob("*.tuned"))
+    fresh = command("tune", model, "--calibration", tiny.calibration, "--read-bits", 3)
+    assert before["kl"] != after["kl"] == pytest.approx(fresh["kl"], rel=0.02)
+
+
 @pytest.mark.parametrize(
     "settings",
-    [{"recipe": "6bit"}, {"recipe": "4bit"}, {"recipe": "3+2"}, {"recipe": "2+2", "critical": 2}],
+    [
+        *({"recipe": recipe} for recipe in ("6bit", "4bit", "2bit", "3+2")),
+        {"recipe": "2+2", "critical": 2},
+    ],
 )
 def test_estimates_are_near_what_is_read(tiny, command, settings):
     for name, level in served(tiny.folder, **settings).levels.items():

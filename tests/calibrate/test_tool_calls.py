@@ -56,8 +56,9 @@ def test_the_figures_are_those_of_two_whole_models(tiny, command, monkeypatch, c
     assert command(*words)["well_formed_interval"] == [0, 0]
 
 
-def test_a_template_that_shows_no_tools_is_refused(tiny, command, tmp_path):
+@pytest.mark.parametrize("body", ["messages[-1].content", "raise_exception('No system role')"])
+def test_a_template_that_shows_no_tools_is_refused(tiny, command, tmp_path, body):
     folder = shutil.copytree(tiny.folder, tmp_path / "model")
-    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    (folder / "chat_template.jinja").write_text("{{ " + body + " }}")
     with pytest.raises(SystemExit, match="no chat template that shows tools"):
         command("eval", folder, "--tool-calls")

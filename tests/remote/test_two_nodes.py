@@ -15,6 +15,7 @@ from support.layers import random_input, random_plan, relative_error
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.pool.local import LocalPool
 from vllm_hybrid_moe.pool.ray_pool import RayPool
+from vllm_hybrid_moe.pool.remote import member
 from vllm_hybrid_moe.pool.remote.member import RemoteUnit
 
 pytestmark = pytest.mark.slow
@@ -74,6 +75,21 @@ def test_a_dead_or_stopped_unit_is_replaced(pool, pack, fault):
     check(pool, pack)
     assert far_pid(pool) != pid
     assert not psutil.pid_exists(pid) or not psutil.wait_procs([psutil.Process(pid)], 60)[1]
+
+
+def test_a_unit_that_dies_while_it_is_sent_its_shard_is_replaced(nodes, pack, monkeypatch):
+    remote, send, victims = RemoteUnit(0, 1), member.shard_pieces, []
+
+    def pieces(*given):
+        if not victims:
+            victims.append(ray.get(remote.unit.__ray_call__.remote(lambda _: os.getpid())))
+            os.kill(victims[0], signal.SIGKILL)
+        return send(*given)
+
+    monkeypatch.setattr(member, "shard_pieces", pieces)
+    with RayPool(pack, pack.layers, 2, 1, others=[remote]) as pool:
+        check(pool, pack)
+        assert far_pid(pool) not in victims and pool.channel.totals()[1].restarts == 1
 
 
 def test_a_link_that_comes_back_loses_nothing(nodes, pool, pack):

@@ -129,7 +129,8 @@ class Judge:
     def evaluate(self, windows: Tensor, phase: str | None = None) -> dict[str, Any]:
         """Every token but the first counts as of this phase; by default, the one that selects."""
         reads_all = all(rule.prefill_threshold == 0 for rule in self.experts.rules.values())
-        phase = phase or ("decode" if self.by_neuron or reads_all else "prefill")
+        is_fast = self.experts.level == TokenFlag.FAST
+        phase = phase or ("decode" if self.by_neuron or reads_all or is_fast else "prefill")
         flags = TokenFlag.DECODE.value * (phase == "decode")
         usage, reference = Usage(), self.reference(windows)
         result = self.compare(windows, reference, self.experts.rules, flags, usage)

@@ -50,11 +50,17 @@ def final_number(text: str) -> float | None:
 def _right_answer(answer: Any) -> float | None:
     """None unless it is plain which number is meant."""
     _, marked, ending = str(answer).rpartition("####")
-    if marked or _GROUPING_SPACE.sub("", ending).isdecimal():
-        numbers = _numbers(_GROUPING_SPACE.sub("", ending))
+    joined = _GROUPING_SPACE.sub("", ending)
+    numbers = _numbers(joined)
+    if marked or (len(numbers) == 1 and not any(map(str.isalpha, ending))):
         number = numbers[0] if len(numbers) == 1 else None
     else:
-        number = final_number(ending)
+        # Among words, "5 100" may be one number or two, and "3/4 cup" a fraction or a rate.
+        readings = {
+            final_number(ending),
+            final_number(re.sub(r"(\d/\d+) ?[^\W\d]+", r"\1", joined)),
+        }
+        number = readings.pop() if len(readings) == 1 else None
     return number if number is not None and math.isfinite(number) else None
 
 

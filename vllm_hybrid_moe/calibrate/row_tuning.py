@@ -15,10 +15,8 @@ from vllm_hybrid_moe.calibrate.modulators import row_beta
 from vllm_hybrid_moe.calibrate.report import Point
 from vllm_hybrid_moe.calibrate.sample import Sample
 from vllm_hybrid_moe.calibrate.tuning import FIRST_OMEGA, READ_MARGIN, Latency, Tuner
-from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
-from vllm_hybrid_moe.moe.rules import fixed_rule
 from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.profile import Profile
@@ -123,15 +121,13 @@ class RowTuner(Tuner):
             self._bits_at(float(f"{math.exp(np.interp(bits - SAME_BITS / 2, *known)):.4g}"))
         return self.measure(replace(self.all_critical, price=price))
 
+    def like(self, rules: dict[int, Rule]) -> Point:
+        return self.for_read_bits(self.usage(rules, decode=True).read_bits)
+
     def for_max_kl(self, limit: float | None) -> Point:
         if limit:
             self.measure(replace(self.all_critical, price=LADDER[1]))
             return super().for_max_kl(limit)
-        if self.folder != self.judge.checkpoint.folder:
-            # A cached pack goes on reading as much as it did.
-            top_k, shapes = self.judge.checkpoint.family.top_k, self.judge.shapes
-            rules = {n: fixed_rule(top_k, Settings(), shape) for n, shape in shapes.items()}
-            return self.for_read_bits(self.usage(rules, decode=True).read_bits)
         return self.for_read_bits((self._base_bits + DEFAULT_EXTRA_BITS) * READ_MARGIN)
 
     def for_latency(self, latency: Latency) -> tuple[Point, dict[str, Any]]:

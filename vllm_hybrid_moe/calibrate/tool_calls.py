@@ -7,10 +7,12 @@ import json
 import logging
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
@@ -69,12 +71,15 @@ def tools_of(group: dict[str, Any]) -> list[dict[str, Any]]:
 def render(tokenizer: PreTrainedTokenizerBase, group: dict[str, Any]) -> Tokens:
     tools, system = tools_of(group), {"role": "system", "content": group["system"]}
     chats = [[system, {"role": "user", "content": request}] for request in group["requests"]]
-    prompts = tokenizer.chat_template and tokenizer.apply_chat_template(
-        chats, tools, add_generation_prompt=True, enable_thinking=False, return_dict=False
+    with suppress(TemplateError, TypeError, ValueError):
+        prompts = tokenizer.apply_chat_template(
+            chats, tools, add_generation_prompt=True, enable_thinking=False, return_dict=False
+        )
+        if tools[0]["function"]["name"] in tokenizer.decode(prompts[0]):
+            return prompts
+    raise HybridMoEError(
+        "This model has no chat template that shows tools after a system prompt. Drop --tool-calls."
     )
-    if not prompts or tools[0]["function"]["name"] not in tokenizer.decode(prompts[0]):
-        raise HybridMoEError("This model has no chat template that shows tools. Drop --tool-calls.")
-    return prompts
 
 
 def answer(model: StagedModel, prompts: Tokens) -> Tokens:

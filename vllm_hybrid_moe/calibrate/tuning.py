@@ -1,8 +1,10 @@
 """From a target to a profile, with a handful of evaluations on held-out windows."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from vllm_hybrid_moe.calibrate.report import Point, write_report
 from vllm_hybrid_moe.calibrate.sample import FOLDER, WINDOW, Sample
 from vllm_hybrid_moe.calibrate.search import (
     THETAS,
+    Limits,
     Routing,
     first_within,
     latency_limits,
@@ -35,7 +38,7 @@ from vllm_hybrid_moe.config import Settings
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import FAST_DISCOUNT, TokenFlag
 from vllm_hybrid_moe.machine import usable_cores
-from vllm_hybrid_moe.moe.rules import with_tiers
+from vllm_hybrid_moe.moe.rules import fixed_rule, profile_for, with_tiers
 from vllm_hybrid_moe.pack.store import profile_folder
 from vllm_hybrid_moe.routing.latency import Estimator
 from vllm_hybrid_moe.routing.plan import Rule
@@ -54,6 +57,7 @@ BETA_TOKENS = 192
 MAX_REFINEMENTS = 4
 # Points nearer than this are the same point, as far as a few windows can tell.
 CLOSE_BITS = 0.03
+MEASUREMENTS = f"{FOLDER}/measurements"
 
 
 class Latency(NamedTuple):
@@ -80,6 +84,11 @@ def open_judge(checkpoint: Checkpoint, source: str | None = None, recipe: Any = 
     return Judge(checkpoint, settings, source)
 
 
+def config_digest(checkpoint: Checkpoint) -> str:
+    """A pack outlives an edit to config.json, and what was measured with it does not."""
+    return hashlib.sha256(json.dumps(checkpoint.config, sort_keys=True).encode()).hexdigest()
+
+
 class Tuner:
     """Every measurement is kept in the folder, so a second search repeats none."""
 
@@ -89,9 +98,10 @@ class Tuner:
         self.judge, self.sample = judge, sample
         pack, shapes = judge.experts.pack, judge.shapes
         self.folder = profile_folder(pack.path)
-        self.kept = WorkFolder(self.folder / FOLDER / "measurements")
+        self.kept = WorkFolder(self.folder / MEASUREMENTS)
+        config = config_digest(judge.checkpoint)
         text = hashlib.sha256(sample.windows.numpy().tobytes()).hexdigest()
-        self.kept.start({"pack": pack.fingerprint, "text": text})
+        self.kept.start({"pack": pack.fingerprint, "text": text, "config": config})
 
         self.routing = Routing(shapes, sample.experts, sample.gates, WINDOW)
         self.divergences = layer_divergences(judge, sample.windows[:, :BETA_TOKENS], self.kept)
@@ -121,7 +131,7 @@ class Tuner:
         points = map(self.measure, (self.all_critical, profile, fast))
         levels = {
             # Rounding can leave a KL just below 0.
-            name: {"read_bits": point.read_bits, "kl": max(0.0, point.kl)}
+            name: {"read_bits": point.read_bits, "kl": max(0.0, point.decode_kl)}
             for name, point in zip(("best", "balanced", "fast"), points, strict=True)
         }
         return replace(profile, levels=levels, levels_for=profile.rules_digest())
@@ -178,6 +188,22 @@ class Tuner:
                     break
                 best = point
         return best
+
+    def rules_in_use(self) -> dict[int, Rule]:
+        with suppress(HybridMoEError):  # A profile that cannot be used is about to be replaced.
+            if profile := profile_for(self.judge.experts.pack, self.judge.shapes):
+                return profile.rules()
+        top_k = self.judge.checkpoint.family.top_k
+        return {n: fixed_rule(top_k, Settings(), shape) for n, shape in self.judge.shapes.items()}
+
+    def like(self, rules: dict[int, Rule]) -> Point:
+        """Reading no more than these do, in either phase."""
+        prefill, decode = (self.usage(rules, decode).read_bits for decode in (False, True))
+        limits = Limits(lambda use: use.read_bits <= prefill, lambda use: use.read_bits <= decode)
+        narrows = any(rule.width_thresholds for rule in rules.values())
+        form = replace(self.all_critical, omega=FIRST_OMEGA if narrows else 0.0)
+        found = first_within(form, self.routing, limits)
+        return self.measure(found) if found else self.for_read_bits(decode)
 
     def least_bits(self, omega: float) -> float:
         cheapest = replace(self.all_critical, theta=THETAS[-1], omega=omega)
@@ -254,12 +280,16 @@ class Tuner:
     def tune(self, target: Target, counts: Mapping[int, np.ndarray]) -> dict[str, Any]:
         """Writes the profile and the report, and returns the chosen point's figures."""
         facts: dict[str, Any] = {}
-        if target.read_bits:
+        # A cached pack is in service already, so with no target its speed stays.
+        keeps_speed = target == Target() and self.folder != self.judge.checkpoint.folder
+        if keeps_speed:
+            chosen = self.like(self.rules_in_use())
+        elif target.read_bits:
             chosen = self.for_read_bits(target.read_bits * READ_MARGIN)
         elif target.latency:
             chosen, facts = self.for_latency(target.latency)
         self.climb_ladder()
-        if not target.read_bits and not target.latency:
+        if not (keeps_speed or target.read_bits or target.latency):
             chosen = self.for_max_kl(target.max_kl)
         profile = self.with_levels(chosen.profile)
         with writing_in(self.folder):

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,12 @@ class WorkFolder:
         shutil.rmtree(self.path, ignore_errors=True)
         with writing_in(self.path):
             note.write_text(text)
+
+    def job(self) -> dict[str, Any]:
+        """Of the last run, if any."""
+        with suppress(OSError, ValueError):
+            return json.loads((self.path / JOB_FILE).read_text())
+        return {}
 
     def has(self, step: str) -> bool:
         return (self.path / step).exists()

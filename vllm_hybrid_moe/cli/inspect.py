@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 # Given for the first layer, and again for each that is unlike it.
 _MAY_DIFFER = "experts", "code", "mathematics"
-# A pack does not say how many experts a token has, and estimates hardly depend on it.
-_USUAL_TOP_K = 8
+# A pack does not say how many experts a token has. Only the estimates for tiles depend on it.
+_ANY_TOP_K = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,15 +35,20 @@ def _activation_spec(activation_spec: ActivationSpec) -> str:
     return " ".join([activation_spec.activation.name.lower(), *changes])
 
 
-def _levels(pack: Pack) -> dict[str, Level]:
+def _levels(pack: Pack) -> dict[str, Level | None]:
     """With the default settings."""
-    rules = {n: fixed_rule(_USUAL_TOP_K, Settings(), own.shape) for n, own in pack.layers.items()}
+    rules = {n: fixed_rule(_ANY_TOP_K, Settings(), own.shape) for n, own in pack.layers.items()}
     try:
         profile = profile_for(pack)
     except HybridMoEError as error:  # The pack is still worth describing.
         logger.warning("%s", error)
         profile = None
-    return levels_of(pack, rules | (profile.rules() if profile else {}), _USUAL_TOP_K, profile)
+    rules |= profile.rules() if profile else {}
+    is_priced = all(rule.price for rule in rules.values())
+    return {
+        name: level if is_priced or name == "best" or level.kl is not None else None
+        for name, level in levels_of(pack, rules, _ANY_TOP_K, profile).items()
+    }
 
 
 def _describe(pack: Pack) -> dict[str, Any]:
@@ -85,7 +90,8 @@ def run(args: argparse.Namespace) -> None:
     pack.verify()
     facts, levels = _describe(pack), _levels(pack)
     if args.json:
-        figures = {name: level._asdict() for name, level in levels.items()}
+        unknown = dict.fromkeys(Level._fields)
+        figures = {name: level._asdict() if level else unknown for name, level in levels.items()}
         print(json.dumps(facts | {"levels": figures}, indent=2))
         return
     layers = facts.pop("layers")
@@ -93,7 +99,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"{name:15}{round(value, 3) if isinstance(value, float) else value}")
     print("\nlevel          read for each weight when decoding")
     for name, level in levels.items():
-        print(f"{name:15}{level}")
+        print(f"{name:15}{level or 'as the log of its server says'}")
     print("\nlayer  base bits  stored bits")
     for row in layers:
         own = (f"  {key} {row[key]}" for key in _MAY_DIFFER if row[key] != facts[key])

@@ -4,7 +4,7 @@ import argparse
 
 from vllm_hybrid_moe.calibrate.retune import retune
 from vllm_hybrid_moe.calibrate.tuning import Latency, Target
-from vllm_hybrid_moe.cli.options import positive, print_figures
+from vllm_hybrid_moe.cli.options import add_revision, positive, print_figures, revision_of
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.paths import expanded
 from vllm_hybrid_moe.routing.latency import Estimator
@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--routing", type=expanded, help="counts that a server saved in routing_file"
     )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
+    add_revision(parser)
     targets = parser.add_argument_group("targets (one kind at a time)")
     targets.add_argument("--read-bits", type=positive, help="most bits read for each routed weight")
     targets.add_argument("--max-kl", type=positive, help="most KL from the unquantised model")
@@ -44,5 +45,6 @@ def run(args: argparse.Namespace) -> None:
     if sum(map(bool, (args.read_bits, args.max_kl, latency))) > 1:
         raise HybridMoEError("Give one target: --read-bits, --max-kl, or the latency limits.")
     target = Target(args.read_bits, args.max_kl, latency)
-    figures = retune(args.model, target, args.calibration, args.reference, args.routing)
+    revision = revision_of(args)
+    figures = retune(args.model, target, args.calibration, args.reference, args.routing, revision)
     print_figures(figures, args.json)

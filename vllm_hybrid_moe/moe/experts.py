@@ -76,12 +76,16 @@ class Experts:
             f"{name}{' (default)' * (name == self.settings.quality)} {level}"
             for name, level in self.levels.items()
         )
-        by = f"by {profile_path(self.pack)}" if self._profile else "`hybrid-moe tune` measures KL"
+        if self._profile:
+            levels += f", by {profile_path(self.pack)}"
+        is_tunable = (self.settings.critical, self.settings.width) == ("auto", "auto")
+        if is_tunable and not self.settings.token_averaged and self.levels["best"].kl is None:
+            levels += " (`hybrid-moe tune` measures KL)"
         return (
             f"recipe {self.pack.origin.recipe}, {device_bytes / 1e9:.2f} GB on the device, "
             f"{self.host_bytes / 1e9:.2f} GB on the host{rest}, pool {pool.kind}, "
             f"units {pool.channel.shape.units}, threads {pool.threads}, {pool.instruction_set}; "
-            f"read for each weight: {levels} ({by})"
+            f"read for each weight: {levels}"
         ) + (f"; {self.workspace.summary()}" if self.workspace else "")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_hybrid_moe.layout import FAST_DISCOUNT, GROUP, LEVELS, TokenFlag
+from vllm_hybrid_moe.layout import FAST_DISCOUNT, GROUP, LEVELS, MAX_DEPTH, TokenFlag
 from vllm_hybrid_moe.moe.rules import SAFE_PRICE
 from vllm_hybrid_moe.pack.layer import LayerShape, Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.reader import Pack
@@ -39,7 +39,8 @@ def _estimate(shape: LayerShape, rule: Rule, top_k: int, flag: int) -> float:
     if not plan.prices.any():
         return usage.read_bits
     price = rule.price * (FAST_DISCOUNT**2 if flag & TokenFlag.FAST else 1)
-    stored = 1 if shape.format.keeps_codes else shape.bits.mean() / GROUP
+    # In a row format, `bits` has the rows of a block with each later plane.
+    stored = 1 if shape.format.keeps_codes else (1 + 2 * shape.bits.mean() / GROUP) / MAX_DEPTH
     bits = DECODING_BITS * (price / SAFE_PRICE) ** PRICE_POWER * stored**STORED_POWER
     return min(usage.read_bits, float(bits) + bits_for_each_weight([shape], Plane.SCALES))
 

@@ -35,7 +35,7 @@ def _claim(path: Path) -> Iterator[str]:
     if match := _PACK.fullmatch(path.name):
         locks[BEING_WRITTEN] = path.with_name(match["pack"] + ".lock")
     elif _TUNED.fullmatch(path.name):
-        locks[BEING_WRITTEN] = path / LOCK_FILE
+        locks = {IN_USE: path.with_suffix(".gguf"), BEING_WRITTEN: path / LOCK_FILE}
     with ExitStack() as held:
         for meaning, lock in locks.items():
             try:

@@ -125,6 +125,10 @@ def _find(checkpoint: Checkpoint, recipe: AnyRecipe) -> Path | None:
     return next(chain(*found), None)
 
 
+def cached_packs(checkpoint: Checkpoint) -> list[Path]:
+    return sorted(cache_folder().glob(f"*-{checkpoint.stamp}-*.gguf"))
+
+
 def _is_prepared(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / PACK_FILE).exists()
 

@@ -126,7 +126,13 @@ class RemoteUnit(LocalActor):
         self.address, warnings = ray.get(self.unit.open.remote(job), timeout=START_SECONDS)
         for warning in warnings:
             logger.warning("In the CPU pool, %s may be slow. %s", self.name, warning)
-        self._send_shard(spec, shard_runs(tables, spec.shard))
+        try:
+            self._send_shard(spec, shard_runs(tables, spec.shard))
+        except HybridMoEError:
+            # The link cannot tell that the unit has died, and Ray can.
+            with suppress(ray.exceptions.GetTimeoutError):
+                ray.get(self.unit.admit.remote(b""), timeout=ROLL_CALL_SECONDS)
+            raise
 
     def _send_shard(self, spec: UnitSpec, runs: np.ndarray) -> None:
         self._read = self._read or pack_reader(spec.pack)
