@@ -74,7 +74,8 @@ def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):
 
 def test_the_levels_are_in_order_and_best_is_every_plane(tiny, command):
     def figures(setting):
-        return command("eval", tiny.folder, "--text", tiny.fresh, "--windows", 1, "--set", setting)
+        settings = "--set", "recipe=6bit", "--set", setting
+        return command("eval", tiny.folder, "--text", tiny.fresh, "--windows", 1, *settings)
 
     best, balanced, fast = (figures(f"quality={level}") for level in ("best", "balanced", "fast"))
     assert best == figures("critical=all")

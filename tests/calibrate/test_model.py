@@ -47,7 +47,7 @@ def test_the_adapter_flags_padding_first_tokens_and_decoding(tiny):
     experts.register_forward_hook(lambda module, *_: seen.append(module.hook.flags.tolist()))
     mask = torch.tensor([[1, 1, 1], [0, 1, 1]])
     model.generate(TOKENS[:, :3], attention_mask=mask, max_new_tokens=2, do_sample=False)
-    first, decode, padding = TokenFlag
+    first, decode, padding = TokenFlag.FIRST, TokenFlag.DECODE, TokenFlag.PADDING
     assert seen == [[first, 0, 0, padding, first, 0], [decode, decode]]
 
 

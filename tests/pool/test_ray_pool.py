@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from support.layers import random_input, random_layer, random_plan, relative_error
-from support.processes import family_of, listeners, wait_until
+from support.processes import family_of, is_running, listeners, wait_until
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.machine import Core, physical_cores
 from vllm_hybrid_moe.native.channel import Status
@@ -215,7 +215,8 @@ def test_a_refused_pin_or_binding_is_a_warning(pack, monkeypatch, caplog):
 
 def test_nothing_listens_beyond_loopback(pack):
     with RayPool(pack, pack.layers, 2, 1) as pool:
-        rays = [p for p in family_of(os.getpid()) if "session_" in " ".join(p.cmdline())]
+        family = filter(is_running, family_of(os.getpid()))
+        rays = [p for p in family if "session_" in " ".join(p.cmdline())]
         found = listeners(
             {*(own for p in rays for own in family_of(p.pid)), pool.members[0].process}
         )

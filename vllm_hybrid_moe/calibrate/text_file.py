@@ -75,8 +75,8 @@ class TextFile:
         if not (whole := self.path.stat().st_size):
             raise HybridMoEError(f"{self.path} is too long for a pipe. Save it as a file.")
         start = int(share * max(whole - size, 0)) // 4 * 4
-        text = (data := self._read(start, size + 4)).decode(self._encoding, "ignore")
-        if len(data) - len(text.encode(self._encoding)) > _CUT_BYTES:
+        text = self._read(start, size + 4).decode(self._encoding, "ignore")
+        if min(size + 4, whole - start) - len(text.encode(self._encoding)) > _CUT_BYTES:
             raise HybridMoEError(
                 f"{self.path} is binary or in an old encoding after byte {start:,}. {_CURE}"
             )
