@@ -65,7 +65,9 @@ def test_sizes_are_the_published_ones(folder, billions, active, token_bytes):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_agrees_with_transformers_on_each_family(name, tmp_path):
-    (built := build(name)).save_pretrained(tmp_path)
+    # vLLM builds DeepSeek-V4 only with heads of the published sizes.
+    heads = {"head_dim": 512, "index_head_dim": 128} if name == "deepseek_v4" else {}
+    (built := build(name, **heads)).save_pretrained(tmp_path)
     checkpoint, model = Checkpoint(tmp_path), describe_anywhere(str(tmp_path), None, None)
     assert model.layers == list(expert_modules(built))
     assert model.can_calibrate == (name != "deepseek_v4")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from vllm_hybrid_moe.capacity.hardware import MAX_GPUS, Split
@@ -93,8 +94,14 @@ class Footprint:
         dense, (tensor, stages) = self.model.dense, self.split
         first, last = dense.embedding.nbytes + dense.towers.nbytes, dense.head.nbytes
         body = dense.body.nbytes + dense.unsplit_bytes * (tensor - 1)
-        ends = first + last if stages == 1 else max(first, last)
-        return round((ends + body * self._stage_share) / tensor)
+        if stages == 1:
+            return round((first + body + last) / tensor)
+        # As vLLM deals them: layers that are left over go to the stages before the last.
+        each, left = divmod(len(dense.layer_weights), stages)
+        counts = [each + (0 < stages - 1 - stage <= left) for stage in range(stages)]
+        parts = np.split(np.array(dense.layer_weights), np.cumsum(counts[:-1]))
+        held = [body * (part.sum() / sum(dense.layer_weights)) for part in parts]
+        return round(max(held[0] + first, held[-1] + last, *held) / tensor)
 
     @property
     def _kv(self) -> int:

@@ -48,6 +48,8 @@ class Dense(NamedTuple):
     derived_bytes: int
     # What rounding the body to 8 bits would save, and what it would add to the above.
     rounding: tuple[int, int]
+    # Each layer's weights in the body. One with no experts has more.
+    layer_weights: tuple[int, ...]
 
     @property
     def output(self) -> Part:
@@ -86,7 +88,7 @@ class Attention(NamedTuple):
     heads: int
     # Values in one head's key and value together.
     head_values: int
-    # What latent attention keeps of a token in their place, or 0.
+    # The rank of latent attention, or 0.
     latent_values: int
     longest_context: int
     is_16_bit: bool

@@ -34,7 +34,7 @@ from vllm_hybrid_moe.adapters.model_types import runs_in_transformers
 from vllm_hybrid_moe.capacity.model import HALF, Attention, Cache, Dense, Model, Part
 from vllm_hybrid_moe.capacity.ram import TABLES_ON_DISK
 from vllm_hybrid_moe.checkpoint.families import LAYER, Family, no_experts, unsupported
-from vllm_hybrid_moe.checkpoint.stated_family import PREDICTION_KEYS
+from vllm_hybrid_moe.checkpoint.stated_family import PREDICTION_KEYS, stated_family
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import SWIGLU
 from vllm_hybrid_moe.plugin.method import HybridMethod, foreign_experts
@@ -67,6 +67,11 @@ def _family(name: str, model: nn.Module, served: Any) -> Family:
             f"{name} states the activation {stated!r}, but vLLM would compute its experts with "
             "SiLU. Mend `hidden_act` in config.json, or use another server."
         )
+    drops_clamp = getattr(text, "swiglu_limit", None) and built == SWIGLU
+    if drops_clamp and served.using_transformers_backend():
+        # With the true mathematics in the pack, a server refuses vLLM's layer.
+        true = stated_family(text.to_dict(), name).first.activation_spec
+        specs = {index: spec._replace(activation_spec=true) for index, spec in specs.items()}
     predicting = max(getattr(text, key, None) or 0 for key in PREDICTION_KEYS)
     return Family(name, text.model_type, depth, predicting, modules[0].top_k, specs)
 
@@ -93,10 +98,11 @@ def _bytes_of(module: nn.Module, values: Tensor) -> int:
     return values.numel() * HALF if current_platform.is_cpu() else values.nbytes
 
 
-def _dense(model: nn.Module) -> Dense:
+def _dense(model: nn.Module, depth: int) -> Dense:
     towers = list(getattr(model, "_tower_model_names", ()))
     weights: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
+    by_layer: Counter[int] = Counter()
     # A tied head shares its weight, which counts where it is met first.
     owners = {name.rpartition(".")[0] for name, _ in model.named_parameters()}
     for name in owners:
@@ -113,6 +119,7 @@ def _dense(model: nn.Module) -> Dense:
         sizes[part] += size
         if part != "body":
             continue
+        by_layer.update({int(number): count for number in LAYER.findall(name)[:1]})
         is_split = isinstance(module, LinearBase) and not isinstance(module, ReplicatedLinear)
         sizes["unsplit"] += 0 if is_split and not module.disable_tp else size
         # Latent attention decodes from these weights at 16 bits.
@@ -126,6 +133,7 @@ def _dense(model: nn.Module) -> Dense:
         unsplit_bytes=sizes["unsplit"],
         derived_bytes=sizes["derived"] + sum(buffer.nbytes for buffer in model.buffers()),
         rounding=(sizes["saved"], sizes["added"]),
+        layer_weights=tuple(by_layer[number] for number in range(depth)),
     )
 
 
@@ -167,7 +175,7 @@ def _attention(config: Any) -> Attention:
     served, layers = config.model_config, config.compilation_config.static_forward_context.values()
     heads, head_values, latent = served.get_num_attention_heads(config.parallel_config), 0, 0
     if expanding := next((n for n in layers if hasattr(n, "qk_head_dim")), None):
-        head_values, latent = expanding.qk_head_dim + expanding.v_head_dim, served.get_head_size()
+        head_values, latent = expanding.qk_head_dim + expanding.v_head_dim, expanding.kv_lora_rank
     head_values, longest = head_values or 2 * served.get_head_size(), served.max_model_len
     is_16_bit = config.cache_config.cache_dtype in ("auto", "float16", "bfloat16")
     caches = tuple(_caches(config, heads, head_values))
@@ -185,6 +193,7 @@ def _can_calibrate(served: Any) -> bool:
     """Transformers must have the model, and its layers need nothing but the residual stream."""
     kind, text = served.hf_config.model_type, served.hf_text_config
     reads_tokens = model_has_engram_layers(served) or getattr(text, "num_hash_layers", 0)
+    reads_tokens = reads_tokens or "hash_moe" in (getattr(text, "mlp_layer_types", None) or ())
     return runs_in_transformers(kind) and not reads_tokens
 
 
@@ -193,7 +202,7 @@ def read_off(name: str, model: nn.Module, config: Any) -> Model:
     served, capability = config.model_config, current_platform.get_device_capability()
     return Model(
         _family(name, model, served),
-        _dense(model),
+        _dense(model, served.get_total_num_hidden_layers()),
         _attention(config),
         hidden=served.get_hidden_size(),
         vocabulary=served.get_vocab_size(),
