@@ -116,6 +116,8 @@ def test_an_older_cpu_meets_no_instruction_that_it_lacks(cpu, expected, kind):
     given = pool.channel.shape, pool.channel.memory, table, torch.cat(layer.planes).numpy(), 3
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-P", "-c", ONE_ROUND]
     environment = {k: v for k, v in os.environ.items() if k != "HYBRID_MOE_ISA"}
+    # Under QEMU, numpy's BLAS may pick kernels that the emulated CPU lacks.
+    environment["OPENBLAS_CORETYPE"] = cpu
     output = subprocess.check_output(command, input=pickle.dumps(given), env=environment)
     chosen, y = pickle.loads(output)
     assert chosen == expected

@@ -86,7 +86,8 @@ def test_a_priced_pair_selects_its_rows_wherever_its_base_is(device, stream_from
 @pytest.mark.parametrize(("share", "stream_from"), [(0.5, "never"), (0.5, 8), (1, 8)])
 @pytest.mark.parametrize("device", FAST_DEVICES)
 def test_layers_may_differ_in_format_experts_and_activation(device, share, stream_from):
-    kinds = ("mxfp4", 3, "gpt-oss"), ("nvfp4-rows", 8, "clamped"), ("trellis", 5, "gelu")
+    # Not plain GELU: the stand-in cannot follow threads that part, as they do in erf.
+    kinds = ("mxfp4", 3, "gpt-oss"), ("nvfp4-rows", 8, "clamped"), ("trellis", 5, "gelu-tanh")
     packed = [
         random_coded_layer(
             WEIGHT_FORMATS[code], n, 256, 256, activation_spec=ACTIVATION_SPECS[name]
