@@ -83,10 +83,11 @@ def test_a_models_only_pack_is_tuned_and_tiles_keep_whole_prompts(tiny, empty_ca
     )
     assert list(empty_cache.glob("*.gguf")) == [pack]
 
-    judge = Judge(Checkpoint(tiny.folder), Settings(quality="fast", pool="local", threads=1))
-    found = judge.evaluate(Sample.load(pack.with_suffix(".tuned")).windows)
-    said = judge.experts.levels["fast"]
-    assert said == pytest.approx((found["read_bits"], found["kl"]), rel=0.15)
+    for name in LEVELS:
+        judge = Judge(Checkpoint(tiny.folder), Settings(quality=name, pool="local", threads=1))
+        found = judge.evaluate(Sample.load(pack.with_suffix(".tuned")).windows)
+        said = judge.experts.levels[name]
+        assert said == pytest.approx((found["read_bits"], found["kl"]), rel=0.15)
 
 
 def test_an_edit_to_the_configuration_is_measured_afresh(tiny, empty_cache, command, tmp_path):

@@ -24,6 +24,9 @@ from vllm_hybrid_moe.paths import cache_folder
 from vllm_hybrid_moe.routing.plan import Rule
 from vllm_hybrid_moe.routing.usage import Usage
 
+# Hardly any pair has less, and the search for a threshold starts just above 0.
+LEAST_SHARE = 1e-3
+
 
 class Comparison(NamedTuple):
     """Each field is [windows, tokens], and speaks of the prediction made at that token."""
@@ -128,7 +131,7 @@ class Judge:
 
     def evaluate(self, windows: Tensor, phase: str | None = None) -> dict[str, Any]:
         """Every token but the first counts as of this phase; by default, the one that selects."""
-        reads_all = all(rule.prefill_threshold == 0 for rule in self.experts.rules.values())
+        reads_all = all(r.prefill_threshold < LEAST_SHARE for r in self.experts.rules.values())
         is_fast = self.experts.level == TokenFlag.FAST
         phase = phase or ("decode" if self.by_neuron or reads_all or is_fast else "prefill")
         flags = TokenFlag.DECODE.value * (phase == "decode")

@@ -52,7 +52,7 @@ def _right_answer(answer: Any) -> float | None:
     _, marked, ending = str(answer).rpartition("####")
     joined = _GROUPING_SPACE.sub("", ending)
     numbers = _numbers(joined)
-    if marked or (len(numbers) == 1 and not any(map(str.isalpha, ending))):
+    if marked or not re.search(r"[^\W\d]|=", ending):
         number = numbers[0] if len(numbers) == 1 else None
     else:
         # Among words, "5 100" may be one number or two, and "3/4 cup" a fraction or a rate.
