@@ -172,10 +172,7 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
     record_property("kl", divergence.tolist())
     # With tiles, rounding gives 0.00013, and quantising the experts 0.05.
     # Rows round coarser and can tip: the pool is 0.001 from itself when its inputs move by 0.1 %.
-    assert divergence.mean() < 0.005
-    # Rounding may send one token to another expert: with the pool alone, moving its inputs by
-    # 0.05 % puts the tiles' mean anywhere from 0.00005 to 0.0008.
-    assert recipe == "6bit" or divergence.quantile(0.5) < 0.0005
+    assert divergence.mean() < {"3+2": 0.0005, "6bit": 0.005}[recipe]
     assert right.argmax(-1).tolist() == list(output.token_ids)
 
 
