@@ -60,6 +60,8 @@ def test_the_final_number_is_found(text, number):
         *(("-1 000", -1000), ("$1 000.5", 1000.5), ("16-3 = 13", 13), ("So it is 7 eggs", 7)),
         *(("The answer is 1 000", None), ("3/4 cup", None), ("2 1/2", None), ("1,5", None)),
         *(("#### 1,5", None), ("#### 2 1/2", None), ("7\n#### seven", None), ([1, 2], None)),
+        *(("5/2 = 2 1/2", None), ("3/2 = 1,5", None), ("2 1/2 * 2 = 5", 5)),
+        *(("The answer is 2 1/2", None), ("The answer is 1,5", None), ("So 1,500 eggs", 1500)),
     ],
 )
 def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):

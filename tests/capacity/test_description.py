@@ -162,6 +162,17 @@ def test_a_model_that_needs_a_newer_gpu_says_which(saved, plan):
         plan(folder, gpu_capability="8.6")
 
 
+def test_experts_that_vllm_would_not_clamp_are_refused_from_the_configuration(
+    plan, tmp_path, caplog
+):
+    build("minimax_m3_vl_text").save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(SystemExit, match="leave out the clamp"):
+        plan(tmp_path)
+    assert describe_anywhere(str(tmp_path), None, None).family.activation_spec.limit == 1
+    assert "Only Transformers" in caplog.text
+
+
 def test_a_models_own_code_is_asked_for_and_not_run(saved, plan):
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     known = json.loads(build("qwen3_moe").config.to_json_string(use_diff=False))

@@ -3,6 +3,7 @@
 import gc
 import os
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from support.models import GRANITE, tiny_model
 from vllm_hybrid_moe.errors import HybridMoEError
 from vllm_hybrid_moe.layout import TokenFlag
 from vllm_hybrid_moe.native.channel import Status
+from vllm_hybrid_moe.routing.router import select_experts
 
 PROMPT = [5, 77, 301, 12, 9, 140]
 # Of a log-probability, as a share of their spread. Running the wrong planes costs over 10 %.
@@ -76,7 +78,20 @@ def log_probabilities(output):
     return torch.tensor([[step[n].logprob for n in range(len(step))] for step in output.logprobs])
 
 
-def from_reference(model, prompt, output, **settings):
+def record_routing(llm):
+    """From now on: each layer's experts and gates for every token, from the engine's logits."""
+    routing = {layer.index: [] for layer in served(llm).layers}
+
+    def recording(layer, forward, x, route, logits, flags):
+        routing[layer.index].extend(zip(*select_experts(logits, layer.router), strict=True))
+        return forward(x, route, logits, flags)
+
+    for layer in served(llm).layers:
+        layer._forward = partial(recording, layer, layer._forward)
+    return routing
+
+
+def from_reference(model, prompt, output, routing=None, **settings):
     from vllm_hybrid_moe.adapters.skeleton import load_skeleton
     from vllm_hybrid_moe.checkpoint.reader import Checkpoint
     from vllm_hybrid_moe.config import Settings
@@ -87,6 +102,12 @@ def from_reference(model, prompt, output, **settings):
     experts = open_experts(model, Settings.parse({"threads": 1, **settings}))
 
     def run(index, x, chosen, gates, flags):
+        if routing:
+            theirs, their_gates = map(torch.stack, zip(*routing[index][: len(x)], strict=True))
+            # A tipped tie swaps two ranks or the last expert, and leaves each rank's gate alone.
+            assert (theirs[:, :, None] != chosen[:, None]).all(2).sum(1).max() <= 1
+            torch.testing.assert_close(their_gates, gates, rtol=0, atol=0.02)
+            chosen = theirs
         layer = experts.pack.layers[index]
         plan = make_plan(chosen, gates, flags, experts.rules[index], layer.shape.blocks)
         return reference(x, plan, layer)
@@ -158,6 +179,8 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
     with engine(GRANITE, recipe=recipe, device_budget=budget, stream_from=len(prompt)) as llm:
         work = served(llm).experts.workspace
         work.costs, sent = FREE_LINK, work.streamer.sent_bytes
+        # Among 24 layers some top-k is nearly a tie, and which way it tips differs by CPU.
+        routing = record_routing(llm)
         output = generate(llm, prompt, 4)
         assert work.streamer.sent_bytes > sent
         generate(llm, prompt[:2], 24, None)
@@ -167,7 +190,7 @@ def test_granite_on_the_emulated_device(budget, share, recipe, monkeypatch, reco
                 work.cache.copies
                 and work.cache.hits > work.cache.lookups * work.cache.held[0].mean()
             )
-    right = from_reference(GRANITE, prompt, output, recipe=recipe)
+    right = from_reference(GRANITE, prompt, output, routing, recipe=recipe)
     divergence = (right.exp() * (right - log_probabilities(output))).sum(-1)
     record_property("kl", divergence.tolist())
     # With tiles, rounding gives 0.00013, and quantising the experts 0.05.

@@ -22,10 +22,8 @@ from vllm_hybrid_moe.pack.layer import Plane, bits_for_each_weight
 from vllm_hybrid_moe.pack.origin import source_of
 from vllm_hybrid_moe.paths import cache_folder
 from vllm_hybrid_moe.routing.plan import Rule
+from vllm_hybrid_moe.routing.profile import PROFILE_FILE
 from vllm_hybrid_moe.routing.usage import Usage
-
-# Hardly any pair has less, and the search for a threshold starts just above 0.
-LEAST_SHARE = 1e-3
 
 
 class Comparison(NamedTuple):
@@ -129,11 +127,17 @@ class Judge:
             parts.append((divergence(exact, split), exact.argmax(1) == split.argmax(1), *surprises))
         return [torch.cat(part).cpu() for part in zip(*parts, strict=True)]
 
+    @property
+    def _usual_phase(self) -> str:
+        """Tiles with a stated `critical` or a prepared profile keep their released default."""
+        settings, profile = self.experts.settings, self.checkpoint.folder / PROFILE_FILE
+        is_as_released = not self.by_neuron and (settings.critical != "auto" or profile.exists())
+        # Only decoding knows `fast`.
+        return "prefill" if is_as_released and settings.quality != "fast" else "decode"
+
     def evaluate(self, windows: Tensor, phase: str | None = None) -> dict[str, Any]:
-        """Every token but the first counts as of this phase; by default, the one that selects."""
-        reads_all = all(r.prefill_threshold < LEAST_SHARE for r in self.experts.rules.values())
-        is_fast = self.experts.level == TokenFlag.FAST
-        phase = phase or ("decode" if self.by_neuron or reads_all or is_fast else "prefill")
+        """Every token but the first counts as of this phase."""
+        phase = phase or self._usual_phase
         flags = TokenFlag.DECODE.value * (phase == "decode")
         usage, reference = Usage(), self.reference(windows)
         result = self.compare(windows, reference, self.experts.rules, flags, usage)

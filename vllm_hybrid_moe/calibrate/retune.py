@@ -118,7 +118,7 @@ def retune(
     routing: Path | None = None,
     revision: str | None = None,
 ) -> dict[str, Any]:
-    """New text replaces the kept sample, and only that needs the unquantised model.
+    """New text or an edited config.json renews the kept sample, which needs the source model.
 
     With no sample and no text, the model writes some. With `routing` alone, the thresholds stay.
     """
@@ -139,6 +139,7 @@ def retune(
             _record(judge, folder, windows)
             kept.unlink(missing_ok=True)
         elif WorkFolder(folder / MEASUREMENTS).job().get("config") not in (None, config):
+            logger.info("config.json has changed, so the unquantised model must run again.")
             _record(judge, folder, Sample.load(folder).windows.clone())
         tuner = tuner_for(judge, Sample.load(folder))
         figures = tuner.refresh(current, counts) if current else tuner.tune(target, counts)

@@ -128,6 +128,8 @@ class Model:
     can_calibrate: bool
     # That of the GPU which it was built for.
     capability: tuple[int, int] | None
+    # Why vLLM would give wrong answers, though a pack can be made.
+    refusal: str = ""
     needs_own_code: bool = False
     # Its config.json lacks keys that vLLM needs, and they were assumed.
     is_sketch: bool = False
@@ -148,6 +150,11 @@ class Model:
     @property
     def can_round_dense(self) -> bool:
         return self.quantisation.method in _DENSE_AT_16_BITS and self.dense.rounding[0] > 0
+
+    def servable(self) -> Self:
+        if self.refusal:
+            raise HybridMoEError(self.refusal)
+        return self
 
     def at_8_bits(self) -> Self:
         """With its 16-bit dense layers rounded while they load."""

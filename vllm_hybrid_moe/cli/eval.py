@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--phase",
         choices=("decode", "prefill"),
-        help="whose precision the text gets (default: decode; prefill if tiles are skipped in it)",
+        help="whose precision the text gets (default: decode, but prefill for tiles with a stated "
+        "`critical` or a prepared profile, unless `quality` is fast)",
     )
     parser.add_argument("--reference", help="the unquantised model, if it has moved")
     add_revision(parser)

@@ -120,7 +120,7 @@ def _checkpoint(model: Model, args: argparse.Namespace) -> Checkpoint:
 
 def _forecast(name: str, args: argparse.Namespace, settings: Settings) -> Forecast:
     machine = hardware.hardware_of(args, settings)
-    model = _model(name, args, machine)
+    model = _model(name, args, machine).servable()
     pack = open_pack(_checkpoint(model, args), settings) if Path(name, PACK_FILE).exists() else None
     gpus, heads = max(machine.gpus.number, 1), model.attention.heads
     if not (args.engram_config or settings.remote_units) and tables_crowd_experts(

@@ -44,7 +44,7 @@ def described(config: Any) -> Model:
     if not (model := description_for(config)):
         served, name = config.model_config, source_name(config.model_config)
         quantisation = Quantisation.of(read_config(served.model, served.revision), name)
-        model = replace(describe_engine(name, config), quantisation=quantisation)
+        model = replace(describe_engine(name, config).servable(), quantisation=quantisation)
         config.device_config.hybrid_moe_model = model
     return model
 

@@ -43,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 Capability = tuple[int, int]
 TOKENIZER_FILE = "tokenizer_config.json"
+_ONLY_TRANSFORMERS = "Only Transformers will run the prepared folder. %s"
 _FILES = CONFIG_FILE, MODELOPT_FILE, TOKENIZER_FILE, "*processor_config.json"
 
 
@@ -85,7 +86,12 @@ def describe(
 
 def describe_anywhere(name: str, revision: str | None, config: str | None) -> Model:
     """For `prepare`, whose folder may be served on any machine."""
-    on = partial(describe, name, revision=revision, config=config)
+
+    def on(capabilities: Sequence[Capability], flags: Mapping[str, Any] = {}) -> Model:
+        if (model := describe(name, capabilities, flags, revision, config)).refusal:
+            logger.warning(_ONLY_TRANSFORMERS, model.refusal)
+        return model
+
     try:
         return on(CAPABILITIES)
     except HybridMoEError as error:
@@ -94,7 +100,7 @@ def describe_anywhere(name: str, revision: str | None, config: str | None) -> Mo
         with suppress(HybridMoEError):
             # We decode some quantisations that vLLM refuses, such as GPTQ with zero points.
             model = on((), {"hf_overrides": {"quantization_config": None}})
-            logger.warning("Only Transformers will run the prepared folder. %s", error)
+            logger.warning(_ONLY_TRANSFORMERS, error)
             return model
         raise
 

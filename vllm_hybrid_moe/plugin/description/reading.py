@@ -47,7 +47,8 @@ _ENDLESS = 2**26
 _PARTS = "embedding", "head", "body", "towers", "tables_in_ram", "tables_on_disk"
 
 
-def _family(name: str, model: nn.Module, served: Any) -> Family:
+def _family(name: str, model: nn.Module, served: Any) -> tuple[Family, str]:
+    """And Model.refusal."""
     modules = [module for module in model.modules() if isinstance(module, RoutedExperts)]
     if not modules and not served.is_moe:
         raise no_experts(name)
@@ -67,13 +68,16 @@ def _family(name: str, model: nn.Module, served: Any) -> Family:
             f"{name} states the activation {stated!r}, but vLLM would compute its experts with "
             "SiLU. Mend `hidden_act` in config.json, or use another server."
         )
-    drops_clamp = getattr(text, "swiglu_limit", None) and built == SWIGLU
+    refusal, drops_clamp = "", getattr(text, "swiglu_limit", None) and built == SWIGLU
     if drops_clamp and served.using_transformers_backend():
-        # With the true mathematics in the pack, a server refuses vLLM's layer.
+        refusal = (
+            f"vLLM has no code of its own for {name}'s architecture, and would leave out the clamp "
+            "in its experts (`swiglu_limit`). Serve the model as it was first published."
+        )
         true = stated_family(text.to_dict(), name).first.activation_spec
         specs = {index: spec._replace(activation_spec=true) for index, spec in specs.items()}
     predicting = max(getattr(text, key, None) or 0 for key in PREDICTION_KEYS)
-    return Family(name, text.model_type, depth, predicting, modules[0].top_k, specs)
+    return Family(name, text.model_type, depth, predicting, modules[0].top_k, specs), refusal
 
 
 def _part_of(name: str, module: nn.Module, towers: list[str]) -> str:
@@ -200,8 +204,9 @@ def _can_calibrate(served: Any) -> bool:
 def read_off(name: str, model: nn.Module, config: Any) -> Model:
     """`config` is spoilt."""
     served, capability = config.model_config, current_platform.get_device_capability()
+    family, refusal = _family(name, model, served)
     return Model(
-        _family(name, model, served),
+        family,
         _dense(model, served.get_total_num_hidden_layers()),
         _attention(config),
         hidden=served.get_hidden_size(),
@@ -210,4 +215,5 @@ def read_off(name: str, model: nn.Module, config: Any) -> Model:
         can_leave_tables=_can_leave_tables(served),
         can_calibrate=_can_calibrate(served),
         capability=capability and (capability.major, capability.minor),
+        refusal=refusal,
     )
