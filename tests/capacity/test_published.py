@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from support.families import build
 from support.pretended_gpu import reports
 from vllm_hybrid_moe.cli import plan as command
 from vllm_hybrid_moe.plugin.description import describe
@@ -50,6 +51,15 @@ def faults_of(plan, start):
             yield "the tables lie elsewhere"
         if plan["max_model_len"] != start["context"]:
             yield f"a context of {plan['max_model_len']} for {start['context']}"
+
+
+@pytest.mark.slow
+def test_both_refuse_experts_that_vllm_would_not_clamp(planned, tmp_path):
+    build("minimax_m3_vl_text").save_pretrained(folder := tmp_path / "model")
+    plan = planned(folder, MACHINES[0])
+    case = {"model": str(folder), "words": plan["words"], **MACHINES[0]}
+    start = reports({"text only": case}, tmp_path, "verdict")["text only"]
+    assert "leave out the clamp" in plan["error"] and "leave out the clamp" in start["error"]
 
 
 @pytest.mark.slow
