@@ -137,6 +137,17 @@ def test_of_a_multimodal_original_the_text_model_is_taken(tmp_path, prepare, kin
     assert config["model_type"] == ("kimi_k2" if "kimi" in kind else model.config.model_type)
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe_lite"])
+def test_the_file_says_which_layers_are_dense_if_the_original_does_not(tmp_path, prepare, kind):
+    tiny_model(original := tmp_path / "original", "deepseek_v3")
+    file, path = save_gguf(original, tmp_path / "m.gguf"), original / "config.json"
+    config = json.loads(path.read_text()) | {"model_type": kind, "architectures": None}
+    dense = config.pop("first_k_dense_replace")
+    path.write_text(json.dumps(config))
+    prepare(file, "--config", original, "--no-calibration")
+    assert Checkpoint(tmp_path / "out").config["first_k_dense_replace"] == dense == 1
+
+
 def test_a_forks_type_is_not_called_damage(plain, tmp_path):
     data = bytearray((file := save_gguf(plain, tmp_path / "m.gguf")).read_bytes())
     # After the name come the number of dimensions and the three sizes.

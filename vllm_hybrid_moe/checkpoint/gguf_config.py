@@ -322,9 +322,13 @@ def config_of(file: GgufFile) -> Config:
     return config | {"architectures": [ARCHITECTURES[config["model_type"]].model_class]}
 
 
-def text_model(original: Mapping[str, Any]) -> Config:
+def text_model(original: Mapping[str, Any], file: GgufFile) -> Config:
     """What a GGUF file holds of a model: no vision tower, and not its quantisation."""
     config = without_quantisation(text_config(original))
+    if "n_routed_experts" in config:
+        # vLLM needs this key, which Transformers leaves out when it saves GLM-4.7-Flash.
+        routed = (layer_of(name) or 0 for name in file.tensors if ".ffn_gate_inp." in name)
+        config = {"first_k_dense_replace": min(routed, default=0)} | config
     if text_config(original) is original or config.get("model_type") not in ARCHITECTURES:
         return config
     if original.get("model_type") == "kimi_k25":  # vLLM numbers its tool calls by this.

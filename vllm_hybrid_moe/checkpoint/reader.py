@@ -61,7 +61,9 @@ class Checkpoint:
             repository, file = on_hub(model) or (expanded(model).parent, Path(Path(model).name))
             self.files = self._open(repository, map(str, split_files(file)), revision, download_dir)
             gguf = GgufFile(self.files, self.files.folder / file)
-            self.config = text_model(read_json(given / CONFIG_FILE)) if given else config_of(gguf)
+            self.config = (
+                text_model(read_json(given / CONFIG_FILE), gguf) if given else config_of(gguf)
+            )
             self.source = GgufModel(gguf, self.config)
             self.folder = given or small_files_of(gguf, self.config)
         else:
