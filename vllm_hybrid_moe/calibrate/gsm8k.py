@@ -27,7 +27,7 @@ NUMBER = re.compile(
 )
 _GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u2009\u202f](?=\d{3}\b)")
 # As in "2 1/2" and "1,5", which NUMBER would take for two.
-_MISREAD = re.compile(r"\d \d+/\d|\d,(?!\d{3}\b)\d")
+_MISREAD = re.compile(r"(?<!\d)\d+(?: \d+/|,(?!\d{3}(?!\d)))\d+")
 
 
 class Problem(NamedTuple):
@@ -51,9 +51,8 @@ def final_number(text: str) -> float | None:
 
 def _right_answer(answer: Any) -> float | None:
     """None unless it is plain which number is meant."""
-    _, marked, ending = str(answer).rpartition("####")
-    if _MISREAD.search(ending.rpartition("=")[2]):
-        return None
+    # An infinity in their place is refused, but only if it is the answer.
+    _, marked, ending = _MISREAD.sub("1e999", str(answer)).rpartition("####")
     joined = _GROUPING_SPACE.sub("", ending)
     numbers = _numbers(joined)
     if marked or not re.search(r"[^\W\d]|=", ending):
