@@ -65,6 +65,8 @@ def randomise(model):
     for name, values in model.state_dict().items():
         if name.endswith("tid2eid"):
             values.copy_(torch.rand(len(values), 32).argsort()[:, : values.shape[1]])
+        elif values.dtype == torch.uint8:  # Exponents of scales, where a stray 255 is NaN.
+            values.fill_(127)
         elif values.is_floating_point():
             # A router's bias must not outweigh its scores.
             mean, spread = (0, 1 / 16) if values.ndim > 1 or "bias" in name else (1, 0.2)
