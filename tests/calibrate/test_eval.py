@@ -63,7 +63,9 @@ def test_the_final_number_is_found(text, number):
         *(("5/2 = 2 1/2", None), ("3/2 = 1,5", None), ("2 1/2 * 2 = 5", 5)),
         *(("The answer is 2 1/2", None), ("The answer is 1,5", None), ("#### 1,500kg", 1500)),
         *(("At (3,4), with 2 1/2 cups, the answer is 5", 5), ("The answer is 1,5 (x = 3)", None)),
-        *(("1,250,5", None), ("So it is 1,250,5", None)),
+        *(("1,250,5", None), ("So it is 1,250,5", None), ("So it is 1,00,000", None)),
+        *(("x = 12,34,567", None), ("x = 2,5e3", None), ("x = 1,5e-3", None), ("x = 2e-1,5", None)),
+        *(("3,4,5", None), ("(3,4) 5", None), ("2 1/2 5", None), ("x = 1,5 000", None)),
     ],
 )
 def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):

@@ -46,13 +46,20 @@ def evaluate(tiny, command):
     )
 
 
-def test_it_beats_whole_experts_and_no_calibration_at_fewer_bits(tiny, rows, prepared, evaluate):
+def test_it_beats_whole_experts_and_no_calibration_at_fewer_bits(tiny, rows, evaluate):
     ours, plain = evaluate(rows), evaluate(tiny.folder, "--set", "recipe=5bit")
-    assert (ours["phase"], evaluate(prepared)["phase"]) == ("decode", "prefill")
     assert ours["stored_bits"] <= plain["stored_bits"] == 5 + 16 / 128
     assert ours["read_bits"] < plain["read_bits"] and ours["kl"] < plain["kl"]
     whole = evaluate(tiny.folder, "--set", "recipe=2+2", "--set", "critical=2")
     assert ours["read_bits"] < whole["read_bits"] and 2 * ours["kl"] < whole["kl"]
+
+
+def test_eval_judges_decoding_but_for_tiles_as_released(tiny, rows, prepared, evaluate):
+    tiles = tiny.folder, "--set", "recipe=3+2"
+    assert evaluate(rows)["phase"] == evaluate(*tiles)["phase"] == "decode"
+    assert evaluate(prepared)["phase"] == "prefill"
+    assert evaluate(*tiles, "--set", "critical=all")["phase"] == "prefill"
+    assert evaluate(prepared, "--set", "quality=fast")["phase"] == "decode"
 
 
 def test_prefill_reads_every_plane_on_any_pack_with_no_profile(tiny, rows, evaluate):

@@ -26,8 +26,10 @@ NUMBER = re.compile(
     r"(?:/([1-9]\d*+)(?! ?\w))?"
 )
 _GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u2009\u202f](?=\d{3}\b)")
-# As in "2 1/2" and "1,5", which NUMBER would take for two.
-_MISREAD = re.compile(r"(?<!\d)\d+(?: \d+/|,(?!\d{3}(?!\d)))\d+")
+_NUMERAL = re.compile(r"\d(?:(?:[,./]|[eE][-+]?| (?=\d+/))?\d)*")
+# Within a numeral, as in "2 1/2" and "1,5", which NUMBER would take for two.
+_AMBIGUITY = re.compile(r" |,(?!\d{3}(?!\d))")
+_INFINITY = "9" * 400
 
 
 class Problem(NamedTuple):
@@ -51,8 +53,9 @@ def final_number(text: str) -> float | None:
 
 def _right_answer(answer: Any) -> float | None:
     """None unless it is plain which number is meant."""
-    # An infinity in their place is refused, but only if it is the answer.
-    _, marked, ending = _MISREAD.sub("1e999", str(answer)).rpartition("####")
+    # An infinity in an ambiguous numeral's place is refused, but only if it is the answer.
+    text = _NUMERAL.sub(lambda n: _INFINITY if _AMBIGUITY.search(n[0]) else n[0], str(answer))
+    _, marked, ending = text.rpartition("####")
     joined = _GROUPING_SPACE.sub("", ending)
     numbers = _numbers(joined)
     if marked or not re.search(r"[^\W\d]|=", ending):
