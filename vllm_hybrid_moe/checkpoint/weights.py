@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,10 +75,12 @@ class Scaled(Weight):
         values = self.stored.at(index).read()
         if values.dtype == torch.float8_e4m3fn and not _has_nan(values):
             # Thrice as fast as torch's own conversion.
-            values = (values.view(torch.int8).short() << 7).bitwise_and_(~0x4000).view(torch.half)
+            bits = _widened(values.view(torch.int8), np.int16)
+            values = bits.bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.half)
             scales = scales * _E4M3_AS_HALF
         scales = scales.reshape(*(() if self._is_shared else values.shape[:-2]), *self._grid)
-        return self.stored.require_finite(scale_blocks(values.float(), scales, self._block))
+        values = scale_blocks(_widened(values, np.float32), scales, self._block)
+        return self.stored.require_finite(values)
 
 
 class Mxfp4(Weight):
@@ -166,6 +169,11 @@ def _fp4_values(codes: Tensor, scales: Tensor, source: Stored) -> Tensor:
     values = table.index_select(0, codes.flatten().int()).view(codes.shape)
     group = codes.shape[-1] // scales.shape[-1]
     return source.require_finite(scale_blocks(values, scales, (1, group)))
+
+
+def _widened(values: Tensor, dtype: type[np.number]) -> Tensor:
+    """NumPy asks for huge pages. With torch's small ones, faults take a fifth of a conversion."""
+    return torch.from_numpy(np.empty(values.shape, dtype)).copy_(values)
 
 
 def _has_nan(e4m3: Tensor) -> bool:
