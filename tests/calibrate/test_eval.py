@@ -66,6 +66,10 @@ def test_the_final_number_is_found(text, number):
         *(("1,250,5", None), ("So it is 1,250,5", None), ("So it is 1,00,000", None)),
         *(("x = 12,34,567", None), ("x = 2,5e3", None), ("x = 1,5e-3", None), ("x = 2e-1,5", None)),
         *(("3,4,5", None), ("(3,4) 5", None), ("2 1/2 5", None), ("x = 1,5 000", None)),
+        *(("#### .5,5", None), ("x = .5 1/2", None), ("The answer is 12 500,75", None)),
+        *(("The answer is 1 000 1/2", None), ("x = 1/1,000", None), ("#### 0,125", None)),
+        *(("x = 1.250,500", None), ("x = 1.250.000", None), ("x = 2\u00a01/2", None)),
+        *(("x = 2\u00bd", None), ("100/2.5 = 40", 40), ("On 1.2.2020 it is 1,250.50.", 1250.5)),
     ],
 )
 def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):

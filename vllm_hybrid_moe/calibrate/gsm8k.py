@@ -25,11 +25,17 @@ NUMBER = re.compile(
     # "$18/2 weeks" is no fraction.
     r"(?:/([1-9]\d*+)(?! ?\w))?"
 )
-_GROUPING_SPACE = re.compile(r"(?<=\d)[ \u00a0\u2009\u202f](?=\d{3}\b)")
-_NUMERAL = re.compile(r"\d(?:(?:[,./]|[eE][-+]?| (?=\d+/))?\d)*")
-# Within a numeral, as in "2 1/2" and "1,5", which NUMBER would take for two.
-_AMBIGUITY = re.compile(r" |,(?!\d{3}(?!\d))")
-_INFINITY = "9" * 400
+_SPACE, _VULGAR = "[ \u00a0\u2009\u202f]", "[\u00bc-\u00be\u2150-\u215e]"
+_GROUPING_SPACE = re.compile(rf"(?<=\d){_SPACE}(?=\d{{3}}\b)")
+# All that may be one number, such as "2 1/2" or "1.250,5". NUMBER reads only a plain one rightly.
+_NUMERAL = re.compile(
+    rf"(?:(?<![\w.])\.)?\d(?:(?:[,./]|[eE][-+]?|{_GROUPING_SPACE.pattern}|{_SPACE}+(?=\d+/))?\d)*"
+    rf"(?:{_SPACE}*{_VULGAR})?"
+)
+_PLAIN = re.compile(
+    rf"(?:[1-9]\d{{0,2}}(?:,\d{{3}})+|\d*(?:{_SPACE}\d{{3}})*)(?:\.\d+)?"
+    r"(?:[eE][-+]?\d+)?(?:/[1-9]\d*)?"
+)
 
 
 class Problem(NamedTuple):
@@ -53,12 +59,12 @@ def final_number(text: str) -> float | None:
 
 def _right_answer(answer: Any) -> float | None:
     """None unless it is plain which number is meant."""
-    # An infinity in an ambiguous numeral's place is refused, but only if it is the answer.
-    text = _NUMERAL.sub(lambda n: _INFINITY if _AMBIGUITY.search(n[0]) else n[0], str(answer))
-    _, marked, ending = text.rpartition("####")
+    _, marked, written = str(answer).rpartition("####")
+    # An infinity in an unclear numeral's place is refused, but only if it is the answer.
+    ending = _NUMERAL.sub(lambda n: n[0] if _PLAIN.fullmatch(n[0]) else "9e999", written)
     joined = _GROUPING_SPACE.sub("", ending)
     numbers = _numbers(joined)
-    if marked or not re.search(r"[^\W\d]|=", ending):
+    if marked or not re.search(r"[^\W\d]|=", written):
         number = numbers[0] if len(numbers) == 1 else None
     else:
         # Among words, "5 100" may be one number or two, and "3/4 cup" a fraction or a rate.

@@ -172,7 +172,7 @@ def _fp4_values(codes: Tensor, scales: Tensor, source: Stored) -> Tensor:
 
 
 def _widened(values: Tensor, dtype: type[np.number]) -> Tensor:
-    """NumPy asks for huge pages. With torch's small ones, faults take a fifth of a conversion."""
+    """A copy in NumPy's huge pages. In torch's, page faults take a sixth of a conversion."""
     return torch.from_numpy(np.empty(values.shape, dtype)).copy_(values)
 
 
