@@ -235,7 +235,7 @@ def test_granites_device_takes_bytes_off_the_pool(budgets, most, monkeypatch, re
     right = from_reference(GRANITE, prompt, output, recipe="6bit")
     divergence = (right.exp() * (right - log_probabilities(output))).sum(-1).mean().item()
     bits = in_all * 8 / (128 * 24 * 8 * 3 * 1024 * 512)
-    record_property("figures", (by_pool / in_all, bits, from_disk, divergence))
+    record_property("figures", [*map(float, (by_pool / in_all, bits, from_disk, divergence))])
     assert by_pool <= most * in_all and 2.4 < bits < 3.3
     assert from_disk == 0 and divergence < 0.005
 
