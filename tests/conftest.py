@@ -22,6 +22,16 @@ def session_cache(tmp_path_factory):
     os.environ.setdefault("HYBRID_MOE_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def latent_attention_restored():
+    """A CPU engine turns it off for its process, which would mislead a later `plan` for a GPU."""
+    yield
+    if os.environ.pop("VLLM_MLA_DISABLE", None):
+        from vllm_hybrid_moe.plugin.description.requests import kept_builder
+
+        kept_builder.cache_clear()
+
+
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HYBRID_MOE_CACHE", str(tmp_path / "cache"))
