@@ -70,6 +70,7 @@ def test_the_final_number_is_found(text, number):
         *(("The answer is 1 000 1/2", None), ("x = 1/1,000", None), ("#### 0,125", None)),
         *(("x = 1.250,500", None), ("x = 1.250.000", None), ("x = 2\u00a01/2", None)),
         *(("x = 2\u00bd", None), ("100/2.5 = 40", 40), ("On 1.2.2020 it is 1,250.50.", 1250.5)),
+        *(("3 127/128", None), ("x = 2\u00bd1,5", None), ("#### 1 200/month", 1200)),
     ],
 )
 def test_a_right_answer_is_its_value_or_refused(tmp_path, answer, number):

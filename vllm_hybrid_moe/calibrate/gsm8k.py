@@ -33,7 +33,7 @@ _NUMERAL = re.compile(
     rf"(?:{_SPACE}*{_VULGAR})?"
 )
 _PLAIN = re.compile(
-    rf"(?:[1-9]\d{{0,2}}(?:,\d{{3}})+|\d*(?:{_SPACE}\d{{3}})*)(?:\.\d+)?"
+    rf"(?:[1-9]\d{{0,2}}(?:,\d{{3}})+|\d*(?:{_SPACE}\d{{3}}(?!/))*)(?:\.\d+)?"
     r"(?:[eE][-+]?\d+)?(?:/[1-9]\d*)?"
 )
 
@@ -61,7 +61,7 @@ def _right_answer(answer: Any) -> float | None:
     """None unless it is plain which number is meant."""
     _, marked, written = str(answer).rpartition("####")
     # An infinity in an unclear numeral's place is refused, but only if it is the answer.
-    ending = _NUMERAL.sub(lambda n: n[0] if _PLAIN.fullmatch(n[0]) else "9e999", written)
+    ending = _NUMERAL.sub(lambda n: n[0] if _PLAIN.fullmatch(n[0]) else "9e999 ", written)
     joined = _GROUPING_SPACE.sub("", ending)
     numbers = _numbers(joined)
     if marked or not re.search(r"[^\W\d]|=", written):
